@@ -1,0 +1,49 @@
+"""Runs the benchmarks, and writes each one's rows to a JSON-lines file."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+RESULTS = Path("build/benchmarks")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "[" + "  ".join(f"{name} {_shown(item)}" for name, item in value.items()) + "]"
+    return f"{value:.3g}" if isinstance(value, float) and value < 1000 else str(round(value) if isinstance(value, float) else value)
+
+
+def _record(name: str, rows: Iterable[dict[str, Any]]) -> None:
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    distances = []
+    with (RESULTS / f"{name}.jsonl").open("w") as file:
+        for row in rows:
+            print(json.dumps(row), file=file, flush=True)
+            click.echo(_shown(row)[1:-1])
+            distances += [row["of goal"]] if "of goal" in row else []
+    if distances:
+        click.echo(f"{name}: {sum(distance <= 1 for distance in distances)} of {len(distances)} cases meet the goal")
+
+
+@click.group()
+def main() -> None:
+    """Run on a machine that is doing nothing else."""
+
+
+@main.command("weight-quant")
+@click.option("--weight", "weights", multiple=True)
+@click.option("--x", "x_types", multiple=True)
+@click.option("--shape", "shapes", type=(int, int), multiple=True, metavar="K N")
+@click.option("-m", "rows", type=int, multiple=True)
+def weight_quant(weights: Any, x_types: Any, shapes: Any, rows: Any) -> None:
+    """The weight-quantised matmul beside PyTorch, ONNX Runtime and OpenVINO."""
+    from . import weight_quant as suite
+
+    _record("weight_quant", suite.run(weights or suite.WEIGHTS, x_types or suite.X_TYPES, shapes or suite.SHAPES, rows or suite.ROWS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Passes, building and caching."""

@@ -1,0 +1,47 @@
+"""The compiler from end to end: an operator at each stage from TE to a shared library."""
+
+from functools import cached_property
+from typing import Any
+
+from ..ir.operators import describe
+from ..schedules.defaults import default_schedule
+from ..schedules.settings import Schedule
+from ..signatures import Operator
+from ..targets.cpu import Cpu
+from . import toolchain
+from .driver import Driver
+from .module import kernel_module, to_llvm
+
+
+def object_code(llvm: Any) -> bytes:
+    with toolchain.scratch_folder() as folder:
+        llvm.write_to_file(str(folder / "kernel.o"))
+        return (folder / "kernel.o").read_bytes()
+
+
+class Build:
+    """`op` for `cpu`. `name` prefixes its symbols."""
+
+    def __init__(self, op: Operator, cpu: Cpu, schedule: Schedule | None = None, name: str = "kernel") -> None:
+        self.cpu, self.name, matmul = cpu, name, describe(op)
+        self.schedule = schedule or default_schedule(matmul, cpu)
+        self._driver = Driver(matmul, cpu, self.schedule)
+
+    @cached_property
+    def tir(self) -> Any:
+        return kernel_module(self._driver, self.name)
+
+    @cached_property
+    def llvm(self) -> Any:
+        return to_llvm(self.tir, self.cpu, self.name)
+
+    def library(self) -> bytes:
+        return toolchain.link_kernels(self.cpu.machine, [object_code(self.llvm)])
+
+    def source(self, stage: str) -> str:
+        if stage == "te":
+            stages = {"prepare": self._driver.definition.prepare(), "multiply": self._driver.definition.multiply()}
+            return "\n\n".join(func.with_attr("global_symbol", name).script() for name, func in stages.items())
+        if stage == "tir":
+            return str(self.tir.script())
+        return str(self.llvm.inspect_source("ll" if stage == "llvm" else "asm"))

@@ -1,0 +1,112 @@
+"""Compiled libraries, kept in the user's cache folder. It imports no TVM.
+
+An entry is a shared library followed by its SHA-256, which the dynamic loader ignores.
+"""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib import metadata, util
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+from ..errors import CompileError
+from .toolchain import scratch_folder
+
+MAX_BYTES = 256 << 20
+_DIGEST_BYTES = 32
+_COMPILER_PACKAGES = ("formats", "signatures", "ir", "targets", "schedules", "codegen")
+
+Loaded = TypeVar("Loaded")
+
+
+def folder() -> Path:
+    return platformdirs.user_cache_path("fractalmm")
+
+
+@cache
+def compiler_version() -> str:
+    """A digest of all that decides what the compiler emits."""
+    digest = hashlib.sha256()
+    for package in _COMPILER_PACKAGES:
+        spec = util.find_spec(f"fractalmm.{package}")
+        assert spec and spec.origin
+        for path in sorted(Path(spec.origin).parent.glob("*.*")):
+            if path.suffix in (".py", ".c"):
+                digest.update(path.read_bytes())
+    digest.update(" ".join(map(metadata.version, ("apache-tvm", "apache-tvm-ffi"))).encode())
+    return digest.hexdigest()
+
+
+def load(key: object, build: Callable[[], bytes], opener: Callable[[Path], Loaded]) -> Loaded:
+    """Opens the library that `key` names, building it first unless the cache has it whole."""
+    name = hashlib.sha256(f"{compiler_version()} {key!r}".encode()).hexdigest()[:40] + ".so"
+    with suppress(OSError):
+        path = _private_folder() / name
+        if _is_whole(path.read_bytes()):
+            with suppress(OSError):
+                os.utime(path)
+            return opener(path)
+    library = build()
+    with suppress(OSError):
+        return opener(_store(name, library))
+    # Without the cache. Some machines forbid running code from memory-backed folders, and some have no other room.
+    for make_folder in (scratch_folder, tempfile.TemporaryDirectory):
+        try:
+            with make_folder() as spare:
+                Path(spare, name).write_bytes(library)
+                return opener(Path(spare, name))
+        except OSError as error:
+            failure = error
+    raise CompileError(f"the compiled library could not be loaded: {failure}") from failure
+
+
+def _is_whole(entry: bytes) -> bool:
+    return hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]
+
+
+def _private_folder() -> Path:
+    """We run what is in it, so nobody else may be able to write there."""
+    path = folder()
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    status = path.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError(f"{path} is not private to this user")
+    if status.st_mode & 0o077:
+        path.chmod(0o700)
+    return path
+
+
+def _store(name: str, library: bytes) -> Path:
+    path = _private_folder() / name
+    handle, partial = tempfile.mkstemp(".partial", dir=path.parent)
+    try:
+        with open(handle, "wb") as file:
+            file.write(library + hashlib.sha256(library).digest())
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+    trim(MAX_BYTES)
+    return path
+
+
+def entries() -> list[tuple[Path, os.stat_result]]:
+    """The cache's own files, most recently used first. Those that a killed process left count too."""
+    found = []
+    for path in (*folder().glob("[0-9a-f]" * 40 + ".so"), *folder().glob("tmp*.partial")):
+        with suppress(FileNotFoundError):
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
+
+
+def trim(most_bytes: int) -> None:
+    """Removes the least recently used entries until the rest fit."""
+    for path, status in entries():
+        most_bytes -= max(status.st_size, 1)
+        if most_bytes < 0:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,35 @@
+"""From a scheduled function to flat loops that take plain pointers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from ..ir.decode import Expr
+from ..ir.definition import PrimFunc
+from ..schedules.scheduled import Scheduled
+from .loops import finish_loops, hoist_guards
+
+
+def _run(func: PrimFunc, *passes: Any) -> PrimFunc:
+    module = tvm.IRModule({"main": func})
+    for one in passes:
+        module = one(module)
+    return module["main"]
+
+
+def lower(scheduled: Scheduled) -> PrimFunc:
+    """The CPU's part of TVM's own pipeline, around our passes. Indices stay 64 bits wide."""
+    func = _run(
+        scheduled.func,
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.LowerMatchBuffer(),
+    )
+    func = _run(finish_loops(func, scheduled), s_tir.transform.LowerOpaqueBlock(), tirx.transform.ConvertSSA())
+    func = _run(hoist_guards(func), tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer())
+    return _run(func, tirx.transform.VectorizeLoop())

@@ -1,0 +1,78 @@
+"""Two tiny kernels that show what the machine can do at best: read memory, and issue one instruction."""
+
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ..ir.decode import Expr, operand_storage
+from ..ir.definition import index
+from ..ir.layout import PANEL
+from ..targets.cpu import Cpu, Dot
+from . import toolchain
+from .build import object_code
+from .module import to_llvm
+from .routines import Stmt, serial
+
+_PLENTY_OF_CYCLES = 1 << 40
+
+
+def _vector(first: Expr, count: int) -> Expr:
+    return tirx.Ramp(first, index(1), count)
+
+
+def _library(cpu: Cpu, params: list[Any], task: Expr, body: Stmt, wrappers: str = "") -> bytes:
+    tasks = params[0].shape[0]
+    loop = tirx.For(task, index(0), tasks, tirx.ForKind.PARALLEL, body)
+    plan = tirx.Evaluate(tirx.call_extern("int32", "fmm_plan", tasks, index(_PLENTY_OF_CYCLES)))
+    whole = tirx.SeqStmt([plan, loop])
+    if wrappers:
+        whole = tirx.AttrStmt(task, "pragma_import_llvm", tvm.ir.StringImm(wrappers), whole)
+    func = tirx.PrimFunc(params, whole).with_attr({"global_symbol": "probe", "s_tir": True})
+    module = tirx.transform.FlattenBuffer()(tvm.IRModule({"probe": func}))
+    return toolchain.link_kernels(cpu.machine, [object_code(to_llvm(module, cpu, "probe"))])
+
+
+def _array(name: str, shape: tuple[Expr, ...], dtype: str, scope: str = "global") -> Any:
+    return tirx.decl_buffer(shape, dtype, name, scope=scope, data_alignment=1 if scope == "global" else 64, layout=None)
+
+
+def _on_stack(buffer: Any) -> Stmt:
+    return tirx.AllocBuffer(buffer, {"disable_lower_builtin": True})
+
+
+def read_probe(cpu: Cpu) -> bytes:
+    """`probe(data, sums)` XORs each row of `data`, which is uint32 (tasks, lines, 16), into a row of `sums`."""
+    tasks, lines, task, line = (tirx.Var(name, "int64") for name in ("tasks", "lines", "task", "line"))
+    data, sums = _array("data", (tasks, lines, index(16)), "uint32"), _array("sums", (tasks, index(16)), "uint32")
+    total, whole = _array("total", (index(16),), "uint32", "local"), _vector(index(0), 16)
+    body = [
+        _on_stack(total),
+        tirx.BufferStore(total, sums[task, whole], [whole]),
+        serial(line, lines, tirx.BufferStore(total, total[whole] ^ data[task, line, whole], [whole])),
+        tirx.BufferStore(sums, total[whole], [task, whole]),
+    ]
+    return _library(cpu, [data, sums], task, tirx.SeqStmt(body))
+
+
+def chains(cpu: Cpu) -> int:
+    """As many accumulators of 16 lanes as leave room for the operands."""
+    return cpu.registers * 3 // 4 * cpu.vector_bits // 512
+
+
+def peak_probe(cpu: Cpu, dot: Dot) -> bytes:
+    """`probe(totals, a, b, repeats)` applies `dot` `repeats` times to each vector of `totals` (tasks, chains, 16)."""
+    tasks, repeats, task, turn = (tirx.Var(name, "int64") for name in ("tasks", "repeats", "task", "turn"))
+    arithmetic, count, width = dot.arithmetic, chains(cpu), PANEL * dot.arithmetic.depth
+    totals = _array("totals", (tasks, index(count * PANEL)), arithmetic.accumulator)
+    a, b = (_array(name, (index(width),), operand_storage(getattr(arithmetic, name))) for name in "ab")
+    held = _array("held", (index(count * PANEL),), arithmetic.accumulator, "local")
+    vectors, operand = [_vector(index(chain * PANEL), PANEL) for chain in range(count)], _vector(index(0), width)
+    updates = [tirx.BufferStore(held, dot.emit(held[v], a[operand], b[operand]), [v]) for v in vectors]
+    body = [
+        _on_stack(held),
+        *(tirx.BufferStore(held, totals[task, v], [v]) for v in vectors),
+        serial(turn, repeats, tirx.SeqStmt(updates)),
+        *(tirx.BufferStore(totals, held[v], [task, v]) for v in vectors),
+    ]
+    return _library(cpu, [totals, a, b, repeats], task, tirx.SeqStmt(body), dot.wrappers)

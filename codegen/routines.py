@@ -1,0 +1,55 @@
+"""Functions within one kernel, which call each other with plain pointers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from ..ir.decode import Expr
+from ..ir.definition import PrimFunc, index
+
+Stmt = Any
+
+
+def pointer(name: str) -> Expr:
+    return tirx.Var(name, "handle")
+
+
+def typed(address: Expr, dtype: str) -> Expr:
+    return tirx.reinterpret(ir.PointerType(ir.PrimType(dtype), "global"), address)
+
+
+def serial(variable: Expr, extent: Expr, body: Stmt) -> Stmt:
+    return tirx.For(variable, index(0), extent, tirx.ForKind.SERIAL, body)
+
+
+@dataclass(frozen=True)
+class Routine:
+    symbol: Any
+    parameters: tuple[str, ...]
+
+    def __call__(self, arguments: Mapping[str, Expr]) -> Stmt:
+        """A call that takes, from `arguments`, the ones that the routine has."""
+        return tirx.Evaluate(ir.Call(self.symbol, [arguments[name] for name in self.parameters], ret_ty="int32"))
+
+
+class Routines:
+    def __init__(self) -> None:
+        self.functions: dict[Any, PrimFunc] = {}
+
+    def add(self, name: str, params: list[Expr], body: Stmt, public: bool = False) -> Routine:
+        whole = tirx.SeqStmt([body, tirx.Return(tirx.const(0, "int32"))])
+        attributes = {"s_tir": True, **({"global_symbol": name} if public else {})}
+        symbol = ir.GlobalVar(name)
+        self.functions[symbol] = tirx.PrimFunc(params, whole, ir.PrimType("int32")).with_attr(attributes)
+        return Routine(symbol, tuple(str(param.name) for param in params))
+
+    def add_lowered(self, name: str, func: PrimFunc, scalars: list[Expr]) -> Routine:
+        """A function over buffers, made to take their addresses and `scalars`."""
+        addresses = [tirx.Var(str(buffer.name), "handle") for buffer in func.params]
+        declarations = [
+            tirx.DeclBuffer(buffer, data=typed(address, str(buffer.dtype)))
+            for buffer, address in zip(func.params, addresses, strict=True)
+        ]
+        return self.add(name, [*scalars, *addresses], tirx.SeqStmt([*declarations, func.body]))

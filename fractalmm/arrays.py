@@ -1,0 +1,116 @@
+"""Callers' arrays as NumPy views, and results in the caller's kind of array. Nothing here copies."""
+
+import ctypes
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .errors import ArgumentError
+
+_DLPACK_CPU = 1
+_DLPACK_UINT = 1
+_DLPACK_CODES = {
+    np.dtype(ml_dtypes.bfloat16): 4,
+    np.dtype(ml_dtypes.float8_e4m3fn): 10,
+    np.dtype(ml_dtypes.float8_e5m2): 12,
+    np.dtype(ml_dtypes.float8_e8m0fnu): 14,
+}
+"""The types that NumPy does not pass through DLPack. They cross as unsigned integers."""
+_DTYPES_BY_CODE = {code: dtype for dtype, code in _DLPACK_CODES.items()}
+_DTYPES_BY_TORCH_NAME = {f"torch.{dtype.name}": dtype for dtype in _DLPACK_CODES}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Relabelled:
+    """A DLPack producer whose type code is swapped on the way out."""
+
+    def __init__(self, source: Any, codes: dict[int, int]) -> None:
+        self._source, self._codes = source, codes
+        self.original_code = -1
+
+    def __dlpack_device__(self) -> Any:
+        return self._source.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._source.__dlpack__(**options)
+        name = _capsule_name(capsule)
+        tensor = _capsule_pointer(capsule, name) + (32 if name == b"dltensor_versioned" else 0)
+        code = ctypes.c_uint8.from_address(tensor + 20)  # DLTensor.dtype.code
+        self.original_code = code.value
+        code.value = self._codes.get(code.value, code.value)
+        return capsule
+
+
+def _is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def as_numpy(argument: str, value: Any, *, constant: bool = False) -> np.ndarray:
+    """A view of `value`. Unless it is a `constant`, a tensor that PyTorch wants a gradient for is refused."""
+    if isinstance(value, np.ndarray):
+        if isinstance(value, np.ma.MaskedArray):
+            raise ArgumentError(f"{argument} is a masked array, whose mask would be ignored. Pass its filled().")
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise ArgumentError(
+            f"{argument} is a {type(value).__name__}, but must be a NumPy or DLPack array. Wrap it with np.array()."
+        )
+    try:
+        if _is_torch(value):
+            if value.is_cpu:
+                return _from_torch(argument, value, constant)
+        elif value.__dlpack_device__()[0] == _DLPACK_CPU:
+            return _from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise ArgumentError(f"{argument} cannot be read as a dense array ({error}). Convert it to one.") from error
+    raise ArgumentError(f"{argument} is on {getattr(value, 'device', 'a device')}, but must be on the CPU. Move it there.")
+
+
+def _from_dlpack(value: Any) -> np.ndarray:
+    source = _Relabelled(value, dict.fromkeys(_DTYPES_BY_CODE, _DLPACK_UINT))
+    array = np.from_dlpack(source)
+    return array.view(_DTYPES_BY_CODE.get(source.original_code, array.dtype))
+
+
+def _from_torch(argument: str, tensor: Any, constant: bool) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad:
+        if not constant and torch.is_grad_enabled():
+            raise ArgumentError(
+                f"{argument} requires a gradient, which fractalmm does not compute. Detach it, or use torch.no_grad()."
+            )
+        tensor = tensor.detach()
+    dtype = _DTYPES_BY_TORCH_NAME.get(str(tensor.dtype))
+    if dtype is None:
+        return tensor.numpy()
+    return tensor.view(torch.int16 if dtype.itemsize == 2 else torch.uint8).numpy().view(dtype)
+
+
+def like(result: np.ndarray, template: Any) -> Any:
+    """`result` as an array of the library that `template` is from, or as it is if that has no `from_dlpack`."""
+    if isinstance(template, np.ndarray):
+        return result
+    code = _DLPACK_CODES.get(result.dtype)
+    plain = result if code is None else result.view(f"uint{8 * result.itemsize}")
+    if _is_torch(template):
+        torch = sys.modules["torch"]
+        return torch.from_numpy(plain) if code is None else torch.from_numpy(plain).view(getattr(torch, result.dtype.name))
+    if hasattr(template, "__array_namespace__"):
+        library = template.__array_namespace__()
+    else:
+        library = sys.modules.get(type(template).__module__.partition(".")[0])
+    if not hasattr(library, "from_dlpack"):
+        return result
+    return library.from_dlpack(plain if code is None else _Relabelled(plain, {_DLPACK_UINT: code}))
+
+
+def dense(array: np.ndarray) -> np.ndarray:
+    """`array` if kernels can read it in place, or else a copy that they can."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()

@@ -1,0 +1,126 @@
+"""`compile`, and the kernels that it gives. TVM is imported only when something has to be built."""
+
+import platform
+import threading
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import checks
+from .codegen import cache as library_cache
+from .codegen import toolchain
+from .errors import ArgumentError, CompileError
+from .formats.weights import QuantizedWeight
+from .runtime.library import entry_point, open_kernels
+from .runtime.machine import Machine
+from .runtime.weight_quant import WeightQuantCaller, require_same
+from .signatures import Operator, WeightQuantMatmul
+
+if TYPE_CHECKING:
+    from .codegen.build import Build
+    from .schedules.settings import Schedule
+
+STAGES = ("te", "tir", "llvm", "asm")
+
+
+@cache
+def this_machine() -> Machine:
+    def opener(path: Path) -> Machine:
+        return Machine(path, toolchain.support_soname())
+
+    host = platform.machine()
+    return library_cache.load(("support", host, platform.libc_ver()), partial(toolchain.support_library, host), opener)
+
+
+class _ForeignTarget(Exception):
+    """The kernel is for another machine than this one."""
+
+
+class Kernel:
+    """An operator compiled for a target, for any number of rows."""
+
+    def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
+        self.op, self._target, self._schedule = op, target, schedule
+        machine = this_machine()
+        key = op, target, schedule, machine.architecture, sorted(machine.features), platform.libc_ver()
+        self._entry: Callable[..., None] | None = None
+        try:
+            self._entry = entry_point(library_cache.load(key, self._library, open_kernels), "kernel")
+        except _ForeignTarget:
+            self._build.llvm  # noqa: B018  # it cannot run here, but it is compiled all the same
+
+    @cached_property
+    def _build(self) -> "Build":
+        from .codegen.build import Build
+        from .targets import resolve
+
+        return Build(self.op, resolve(self._target, this_machine().features), self._schedule)
+
+    def _lacking(self) -> list[str]:
+        return this_machine().lacks(self._build.cpu.machine, self._build.cpu.features)
+
+    def _library(self) -> bytes:
+        if self._lacking():
+            raise _ForeignTarget
+        return self._build.library()
+
+    def entry(self, op: Operator) -> Callable[..., None]:
+        """The compiled function, for arguments that belong to `op`."""
+        require_same(self.op, op)
+        if self._entry is None:
+            raise CompileError(
+                f"this kernel is for {self.target}, and this machine lacks {', '.join(self._lacking())}. "
+                "Compile it with target='cpu' to run it here."
+            )
+        return self._entry
+
+    @property
+    def target(self) -> str:
+        """The instruction set, by name even if "cpu" was asked for."""
+        return self._build.cpu.name
+
+    @property
+    def schedule(self) -> "Schedule":
+        return self._build.schedule
+
+    def source(self, stage: str = "tir") -> str:
+        """The kernel as "te" (before scheduling), "tir", "llvm" or "asm"."""
+        return self._build.source(checks.choice("stage", stage, STAGES))
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.op}, target={self._target!r})"
+
+
+class WeightQuantKernel(Kernel):
+    @cached_property
+    def _caller(self) -> WeightQuantCaller:
+        return WeightQuantCaller(self.entry)
+
+    def __call__(
+        self,
+        x: Any,
+        w: QuantizedWeight,
+        bias: Any = None,
+        quant_scale: Any = None,
+        quant_offset: Any = None,
+        out: Any = None,
+    ) -> Any:
+        """Takes what `weight_quant_matmul` takes."""
+        return self._caller(x, w, bias, quant_scale, quant_offset, out)
+
+
+def compile(op: Operator, target: str = "cpu", schedule: "Schedule | None" = None) -> Any:
+    """Compiles `op`, or loads it from the cache. "cpu" is the best target that this machine runs."""
+    if not isinstance(op, WeightQuantMatmul):
+        raise ArgumentError(f"op is a {type(op).__name__}, but must be an operator. Make one with WeightQuantMatmul().")
+    return WeightQuantKernel(op, target, schedule)
+
+
+def set_num_threads(threads: int | None) -> None:
+    """How many threads a call may use. None, the default, means the cores that the calling thread may run on."""
+    this_machine().set_num_threads(threads)
+
+
+def get_num_threads() -> int:
+    return this_machine().get_num_threads()

@@ -1,0 +1,112 @@
+"""The operators in float64 NumPy, to check kernels against. It shares no decoding or indexing with them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .formats.packing import Packed
+from .formats.weights import QuantizedWeight
+
+_FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The exact result, and how far a float32 sum in any order may stray from it before it is rounded to `dtype`."""
+
+    value: np.ndarray
+    slack: np.ndarray
+    dtype: np.dtype[Any]
+
+    def misses(self, result: np.ndarray) -> np.ndarray:
+        """Which elements of `result` lie outside their bounds. Rounding is monotonic, so it is applied to the bounds."""
+        with np.errstate(all="ignore"):
+            slack = np.where(np.isfinite(self.value), self.slack, 0)
+            low, high = self._round(self.value - slack), self._round(self.value + slack)
+            found = result.astype(np.float64)
+            return ~((low <= found) & (found <= high) | np.isnan(low) & np.isnan(found))
+
+    def _round(self, values: np.ndarray) -> np.ndarray:
+        if self.dtype == np.int8:
+            return np.clip(np.rint(np.where(np.isnan(values), 0, values)), -128, 127)
+        return values.astype(self.dtype).astype(np.float64)
+
+    def check(self, result: np.ndarray) -> None:
+        """Raises AssertionError unless every element is within its bound."""
+        if (result.shape, result.dtype) != (self.value.shape, self.dtype):
+            raise AssertionError(f"got {result.dtype} {result.shape}, not {self.dtype} {self.value.shape}")
+        wrong = np.argwhere(self.misses(result))
+        if len(wrong):
+            at = tuple(map(int, wrong[0]))
+            raise AssertionError(
+                f"{len(wrong)} of {result.size} elements are out of bounds. "
+                f"{at} is {result[at]}, not {self.value[at]} +- {self.slack[at]:.3g}"
+            )
+
+
+def _expected(value: np.ndarray, magnitude: np.ndarray, k: int, dtype: Any) -> Expected:
+    smallest = float(np.finfo(np.float32).smallest_subnormal)
+    return Expected(value, (k + 4) * 2.0**-24 * magnitude + smallest, np.dtype(dtype))
+
+
+def _real(array: np.ndarray) -> np.ndarray:
+    if array.dtype == ml_dtypes.float8_e8m0fnu:
+        codes = array.view(np.uint8)
+        return np.where(codes == 255, np.nan, 2.0 ** (codes - 127.0))
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.float64)
+
+
+def elements(packed: Packed) -> np.ndarray:
+    """The values of a packed matrix, each fetched from its own index."""
+    depth, column = np.ogrid[: packed.shape[0], : packed.shape[1]]
+    row, along = (column, depth) if packed.transposed else (depth, column)
+    nibbles = packed.dtype in ("int4", "float4_e2m1fn")
+    if packed.layout == "nz":
+        c0 = 16 if nibbles or packed.data.itemsize == 2 else 32
+        position = (along // c0 * -(-row.size // 16) * 16 + row) * c0 + along % c0
+    else:
+        position = row * (along.size + along.size % 2 * nibbles) + along
+    stored = packed.data.reshape(-1)
+    if not nibbles:
+        return _real(stored[position].view(packed.dtype))
+    codes = stored[position // 2] >> (position % 2 * 4).astype(np.uint8) & 15
+    return codes - 16.0 * (codes > 7) if packed.dtype == "int4" else _FP4[codes]
+
+
+def _scale_words(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    bits = words.view(np.uint64)
+    offset = (bits >> 37 & 0x1FF).astype(np.float64)
+    return _real((bits & 0xFFFFE000).astype(np.uint32).view(np.float32)), offset - 512 * (offset > 255)
+
+
+def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    # Not every BLAS keeps 0 * infinity.
+    return a @ b if np.isfinite(a).all() and np.isfinite(b).all() else np.einsum("...k,kn->...n", a, b)
+
+
+def weight_quant_matmul(
+    x: np.ndarray,
+    w: QuantizedWeight,
+    bias: np.ndarray | None = None,
+    quant_scale: np.ndarray | None = None,
+    quant_offset: np.ndarray | None = None,
+) -> Expected:
+    k = w.shape[0]
+    group = np.arange(k) // (w.group_size or k)
+    codes, scale = elements(w.packed), np.atleast_2d(_real(w.scale))[group]
+    offset = 0.0 if w.offset is None else np.atleast_2d(_real(w.offset))[group]
+    added = 0.0 if bias is None else _real(bias).reshape(-1)
+    with np.errstate(all="ignore"):
+        value = _product(_real(x), (codes + offset) * scale) + added
+        magnitude = _product(np.abs(_real(x)), (np.abs(codes) + np.abs(offset)) * np.abs(scale)) + np.abs(added)
+        if quant_scale is None:
+            return _expected(value, magnitude, k, x.dtype)
+        if quant_scale.dtype == np.float32:
+            factor, shift = _real(quant_scale), np.zeros(1) if quant_offset is None else _real(quant_offset)
+        else:
+            factor, shift = _scale_words(quant_scale)
+        factor, shift = factor.reshape(-1), shift.reshape(-1)
+        return _expected(value * factor + shift, magnitude * np.abs(factor) + np.abs(shift), k, np.int8)

@@ -1,0 +1,91 @@
+"""One call of a compiled weight-quantised matmul."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..arrays import as_numpy, like
+from ..errors import ArgumentError
+from ..formats.table import FORMATS
+from ..formats.weights import QuantizedWeight
+from ..signatures.weight_quant import WeightQuantMatmul, check_operands, epilogue_arrays, epilogue_types
+from .library import UNSIGNED, as_input, as_tensor
+
+Entry = Callable[..., None]
+
+
+def require_same(compiled: Any, needed: Any) -> None:
+    """Refuses arguments that belong to another operator than the one compiled."""
+    if needed != compiled:
+        names = [f.name for f in dataclasses.fields(needed) if getattr(needed, f.name) != getattr(compiled, f.name)]
+        given, expected = (", ".join(f"{name}={getattr(op, name)!r}" for name in names) for op in (needed, compiled))
+        raise ArgumentError(
+            f"the arguments have {given}, but the kernel was compiled for {expected}. "
+            f"Convert them, or compile {type(needed).__name__}.like(...) of these arguments."
+        )
+
+
+class WeightQuantCaller:
+    """Checks arguments and runs a kernel on them. `find` gives an operator's kernel, and is asked once for each."""
+
+    def __init__(self, find: Callable[[WeightQuantMatmul], Entry]) -> None:
+        self._find = find
+        self._known: dict[tuple[Any, ...], tuple[Entry, WeightQuantMatmul, np.dtype[Any]]] = {}
+
+    def __call__(self, x: Any, w: QuantizedWeight, bias: Any, quant_scale: Any, quant_offset: Any, out: Any) -> Any:
+        rows = check_operands(x, w)
+        tensors = w.__dict__.get("tensors") or _keep_tensors(w)
+        plain = bias is None and quant_scale is None and quant_offset is None
+        epilogue = (None, None, None) if plain else epilogue_arrays(w, bias, quant_scale, quant_offset)
+        key = (rows.dtype, w.traits) if plain else (rows.dtype, w.traits, *epilogue_types(epilogue))
+        known = self._known.get(key)
+        if known is None:
+            op = WeightQuantMatmul.of(*key)
+            known = self._known[key] = self._find(op), op, FORMATS[op.out].dtype
+        entry, op, dtype = known
+
+        shape = (*rows.shape[:-1], op.n)
+        destination = None if out is None else _check_out(out, shape, dtype)
+        in_place = destination is not None and _can_write_directly(destination, (rows, *w.arrays, *epilogue))
+        y = destination if destination is not None and in_place else np.empty(shape, dtype)
+        if y.size:
+            extras = () if plain else _epilogue_inputs(epilogue, op)
+            entry(as_input(rows, (-1, op.k)), *tensors, *extras, y.view(UNSIGNED[y.itemsize]).reshape(-1, op.n))
+        if destination is None:
+            return y if rows is x else like(y, x)
+        if not in_place:
+            destination[...] = y
+        return out
+
+
+def _keep_tensors(w: QuantizedWeight) -> tuple[Any, ...]:
+    tensors = tuple(as_tensor(array.view(UNSIGNED[array.itemsize]).reshape(-1)) for array in w.arrays)
+    w.__dict__["tensors"] = tensors
+    return tensors
+
+
+def _epilogue_inputs(epilogue: Any, op: WeightQuantMatmul) -> list[Any]:
+    arrays = (array for array in epilogue[: 2 + op.quant_offset] if array is not None)
+    return [as_input(array if array.size == op.n else array.repeat(op.n)) for array in arrays]
+
+
+def _check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    array = as_numpy("out", out)
+    if array.dtype != dtype:
+        checks.dtype_name("out", array.dtype, (dtype.name,))
+    checks.shape("out", array, (shape,), "the result", "Pass an array of that shape, or none.")
+    if not array.flags.writeable:
+        raise ArgumentError("out is read-only, but must be writable. Pass another array, or none.")
+    if array.size and any(stride == 0 and extent > 1 for stride, extent in zip(array.strides, shape, strict=True)):
+        raise ArgumentError(f"out has strides {array.strides}, so its elements share memory. Pass a dense array.")
+    return array
+
+
+def _can_write_directly(out: np.ndarray, inputs: tuple[np.ndarray | None, ...]) -> bool:
+    flags = out.flags
+    if not (flags.c_contiguous and flags.aligned):
+        return False
+    return not any(array is not None and np.may_share_memory(out, array) for array in inputs)

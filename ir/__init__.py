@@ -1,0 +1,1 @@
+"""The operators in TE: decode rules, index maps, scales and epilogues."""

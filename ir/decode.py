@@ -1,0 +1,135 @@
+"""Decode and rounding rules. Each works on a scalar or a vector, so TE and the intrinsics share them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+
+from ..formats.table import FORMATS
+
+Expr = Any
+
+
+def lanes(value: Expr) -> int:
+    return int(value.expr_ty().dtype.lanes)
+
+
+def lane_bits(value: Expr) -> int:
+    return int(value.expr_ty().dtype.bits)
+
+
+def _typed(dtype: str, like: Expr) -> str:
+    return dtype if lanes(like) == 1 else f"{dtype}x{lanes(like)}"
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    return value.astype(_typed(dtype, value))
+
+
+def bitcast(value: Expr, dtype: str) -> Expr:
+    """The same bits as `dtype`, which has the same width."""
+    return tirx.reinterpret(_typed(dtype, value), value)
+
+
+def constant(number: float, like: Expr) -> Expr:
+    """`number` in the type and lane count of `like`."""
+    scalar = tirx.const(number, str(like.expr_ty().dtype).split("x")[0])
+    return scalar if lanes(like) == 1 else tirx.Broadcast(scalar, lanes(like))
+
+
+def select(condition: Expr, number: float, otherwise: Expr) -> Expr:
+    return tirx.Select(condition, constant(number, otherwise), otherwise)
+
+
+def _signed(code: Expr, bits: int) -> Expr:
+    """The low `bits` of `code` as a two's complement int32."""
+    if lane_bits(code) == bits:
+        return cast(bitcast(code, f"int{bits}"), "int32")
+    return (cast(code, "int32") << (32 - bits)) >> (32 - bits)
+
+
+def _half(bits: Expr) -> Expr:
+    return cast(bitcast(cast(bits, "uint16"), "float16"), "float32")
+
+
+def _on_top(code: Expr, bits: int) -> Expr:
+    """The low `bits` of `code` as the top bits of an int16."""
+    wide = cast(code, "int16")
+    return wide << constant(16 - bits, wide)
+
+
+def _as_half_fields(top: Expr, exponent_bits: int) -> Expr:
+    """A small float's sign, exponent and mantissa in float16's places. Subnormals line up; the bias differs."""
+    gap = 5 - exponent_bits
+    return (top >> constant(gap, top)) & constant(-0x8000 | (0x7FFF >> gap), top)
+
+
+def _e4m3(code: Expr) -> Expr:
+    top = _on_top(code, 8)
+    all_ones = constant(0x7F00, top)
+    return _half(select((top & all_ones) == all_ones, 0x7E00, _as_half_fields(top, 4))) * 2.0**8
+
+
+def _e8m0(code: Expr) -> Expr:
+    # 0x00 is the subnormal 2^-127 and 0xFF is NaN: both set the top bit of the mantissa.
+    wide = cast(code, "int32")
+    return bitcast(tirx.Select(((wide + 1) & 0xFE) == 0, (wide << 23) | 0x400000, wide << 23), "float32")
+
+
+RULES: dict[str, Callable[[Expr], Expr]] = {
+    "float32": lambda code: bitcast(code, "float32"),
+    "float16": _half,
+    "bfloat16": lambda code: bitcast(cast(code, "int32") << 16, "float32"),
+    "float8_e4m3fn": _e4m3,
+    "float8_e5m2": lambda code: _half(_on_top(code, 8)),
+    "float8_e8m0fnu": _e8m0,
+    "float4_e2m1fn": lambda code: _half(_as_half_fields(_on_top(code, 4), 2)) * 2.0**14,
+    "int8": lambda code: _signed(code, 8),
+    "int4": lambda code: _signed(code, 4),
+    "packed_scale": lambda word: bitcast(cast(word, "int32") & -0x2000, "float32"),
+    "packed_offset": lambda word: _signed(cast(word, "int64") >> 37, 9),
+}
+"""From an element's bits to its exact value, as int32 or float32. Operand rules ignore any higher bits."""
+
+OPERAND_STORAGE = {"bfloat16": "uint16", "int8+128": "uint8"}
+"""Operand types that TVM does not compute in, and the type that carries their bits."""
+
+
+def operand_storage(operand: str) -> str:
+    return OPERAND_STORAGE.get(operand, operand)
+
+
+def to_operand(value: Expr, operand: str) -> Expr:
+    """`value` in an instruction's operand type, which holds it exactly."""
+    if operand == "bfloat16":
+        return cast(bitcast(cast(value, "float32"), "int32") >> 16, "uint16")
+    if operand == "int8+128":
+        return cast(value + 128, "uint8")
+    return cast(value, operand)
+
+
+def from_operand(value: Expr, operand: str, dtype: str) -> Expr:
+    """An operand as a number of `dtype`. The 128 of int8+128 stays in, as it does in the instruction."""
+    return cast(RULES[operand](value) if operand == "bfloat16" else value, dtype)
+
+
+def element(unit: Expr, format: str, position: Expr) -> Expr:
+    """The value of the element at `position` along the packed axis, given the storage unit that holds it."""
+    if FORMATS[format].per_unit == 2:
+        unit = cast(unit, "int32") >> cast(position % 2 * 4, "int32")
+    return RULES[format](unit)
+
+
+def rounded(value: Expr, format: str) -> Expr:
+    """The bits of `value` rounded to an output format: to nearest, ties to even."""
+    single = cast(value, "float32")
+    bits = bitcast(single, "int32")
+    is_nan = (bits & 0x7FFFFFFF) > 0x7F800000  # TVM does not vectorise isnan
+    if format == "int8":
+        clamped = tirx.min(tirx.max(select(is_nan, 0, single), constant(-128, single)), constant(127, single))
+        # Beside 1.5 * 2^23 a float32 has no fraction, so the sum rounds, and its low byte is the result.
+        return cast(bitcast(clamped + 1.5 * 2**23, "int32"), "uint8")
+    if format == "bfloat16":
+        number = select(is_nan, 0x7FC00000, bits)
+        return cast((number + 0x7FFF + ((number >> 16) & 1)) >> 16, "uint16")
+    return bitcast(cast(single, format), FORMATS[format].storage)

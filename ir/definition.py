@@ -1,0 +1,280 @@
+"""The matmul in TE, in two functions: `prepare` decodes rows of A once, and `multiply` does the rest."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from tvm import te, tirx
+
+from ..formats.table import E8M0, cdiv, round_up
+from . import decode
+from .decode import Expr, cast, constant
+from .layout import PANEL, WeightLayout
+from .matmul import WIDE, Arithmetic, Factor, Matmul
+
+Tensor = Any
+PrimFunc = Any
+
+SAFE_RANGE = (2.0**-96, 2.0**60)
+"""Magnitudes in A whose products and block sums stay normal float32 numbers."""
+SAFE_SCALE_RANGE = (2.0**-60, 2.0**60)
+"""The same for a row's scale, which multiplies a block sum."""
+
+
+def index(value: int) -> Expr:
+    return tirx.const(value, "int64")
+
+
+def _compute(name: str, shape: tuple[Expr, ...], body: Any) -> Tensor:
+    return te.compute(tuple(index(s) if isinstance(s, int) else s for s in shape), body, name=name)
+
+
+def _placeholder(name: str, shape: tuple[Expr, ...], dtype: str) -> Tensor:
+    return te.placeholder(tuple(index(s) if isinstance(s, int) else s for s in shape), dtype, name=name)
+
+
+def _axis(name: str, extent: int) -> Any:
+    return te.reduce_axis((index(0), index(extent)), name)
+
+
+def _zero_unless(inside: Expr, value: Expr) -> Expr:
+    return tirx.if_then_else(inside, value, constant(0, value))
+
+
+def weight_element(
+    layout: WeightLayout, operand: str, source: Tensor, origin: tuple[Expr, ...], depth: Expr, column: Expr
+) -> Expr:
+    """The operand at (depth, column) within the step of a panel that starts at `origin` in `source`."""
+    *tile, first_line, first_unit = origin
+    line, position = layout.orient(depth, column)
+    unit = source[(*tile, first_line + line, first_unit + position // layout.format.per_unit)]
+    return decode.to_operand(decode.element(unit, layout.format.name, position), operand)
+
+
+def product(arithmetic: Arithmetic, a: Expr, b: Expr) -> Expr:
+    dtype = arithmetic.accumulator
+    return decode.from_operand(a, arithmetic.a, dtype) * decode.from_operand(b, arithmetic.b, dtype)
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The multiples to which `multiply` rounds its extents, so that tiles are whole."""
+
+    rows: int = 1
+    columns: int = PANEL
+    blocks: int = 1
+
+
+class _Inputs:
+    """The tensors that a function reads, declared at their first use."""
+
+    def __init__(self, real: str) -> None:
+        self.real = real
+        self.tensors: dict[str, Tensor] = {}
+
+    def declare(self, name: str, shape: tuple[Expr, ...], dtype: str) -> Tensor:
+        if name not in self.tensors:
+            self.tensors[name] = _placeholder(name, shape, dtype)
+        return self.tensors[name]
+
+    def read(self, factor: Factor, depth: Expr, position: Expr) -> Expr:
+        tensor = self.declare(factor.argument, (factor.size,), factor.storage)
+        return cast(decode.RULES[factor.rule](tensor[factor.index(depth, position)]), self.real)
+
+
+class Definition:
+    """`matmul` in the given arithmetic, for the `rows` rows of A that start at row `first`."""
+
+    def __init__(self, matmul: Matmul, arithmetic: Arithmetic) -> None:
+        self.matmul, self.arithmetic = matmul, arithmetic
+        self.rows, self.first = te.var("rows", "int64"), te.var("first", "int64")
+        self.block = arithmetic.block(matmul)
+        self.blocks: int = cdiv(matmul.k, self.block)
+        # A power of two scales A exactly, once, instead of every block sum.
+        self._row_scale_folded = matmul.row_scale is not None and matmul.row_scale.rule == E8M0
+        # An offset times the row's sum would turn one infinite term into NaN.
+        self._offset_folded = arithmetic is WIDE
+        self.prepared = self._prepared_shapes()
+
+    def _prepared_shapes(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """What `prepare` hands to `multiply` for each row: name, shape and dtype."""
+        matmul, real = self.matmul, self.arithmetic.real
+        # Rows an odd number of cache lines apart do not compete for cache sets.
+        dtype = decode.operand_storage(self.arithmetic.a)
+        line = max(32, 512 // decode.lane_bits(tirx.const(0, dtype)))
+        shapes = {"a": (((cdiv(self.blocks * self.block, line) | 1) * line,), dtype)}
+        if (matmul.offset and not self._offset_folded) or self.arithmetic.b == "int8+128":
+            shapes["row_sum"] = (self.blocks,), real
+        if matmul.row_scale and not self._row_scale_folded:
+            shapes["row_scale"] = (self.blocks,), real
+        if matmul.row_factor:
+            shapes["row_factor"] = (1,), real
+        if self.arithmetic is not WIDE and (self._a_can_be_extreme or {"row_scale", "row_factor"} & shapes.keys()):
+            shapes["extreme"] = (1,), "int32"
+        return shapes
+
+    @property
+    def _a_can_be_extreme(self) -> bool:
+        return self.matmul.a.name in ("bfloat16", "float32") or self._row_scale_folded or bool(self.matmul.offset)
+
+    def prepare(self) -> PrimFunc:
+        """Rows of A as operands, with what else depends on the row alone. `extreme` marks rows that need `WIDE`."""
+        matmul, arithmetic, rows, block = self.matmul, self.arithmetic, self.rows, self.block
+        inputs = _Inputs(arithmetic.real)
+        x = inputs.declare("x", (rows, matmul.row_units), matmul.a.storage)
+        out: dict[str, Tensor] = {}
+
+        def output(name: str, body: Any) -> None:
+            if name in self.prepared:
+                out[name] = _compute(name, (rows, *self.prepared[name][0]), body)
+
+        def value(i: Expr, depth: Expr) -> Expr:
+            number = decode.element(x[i, depth // matmul.a.per_unit], matmul.a.name, depth)
+            if self._row_scale_folded and matmul.row_scale:
+                number = cast(number, arithmetic.real) * inputs.read(matmul.row_scale, depth, self.first + i)
+            return _zero_unless(depth < matmul.k, number)
+
+        def operand(i: Expr, depth: Expr) -> Expr:
+            return decode.from_operand(out["a"][i, depth], arithmetic.a, arithmetic.real)
+
+        output("a", lambda i, depth: decode.to_operand(value(i, depth), arithmetic.a))
+        if "row_sum" in self.prepared:
+            part, lane = _axis("part", block // PANEL), _axis("lane", PANEL)
+            lane_sum = _compute(
+                "lane_sum",
+                (rows, self.blocks, PANEL),
+                lambda i, b, c: te.sum(operand(i, b * block + part * PANEL + c), axis=part),
+            )
+            output("row_sum", lambda i, b: te.sum(lane_sum[i, b, lane], axis=lane))
+        for name, factor in (("row_scale", matmul.row_scale), ("row_factor", matmul.row_factor)):
+            if factor:
+                output(name, _reader(inputs, factor, block, self.first))
+        if "extreme" in self.prepared:
+            output("extreme", self._extreme(out, value))
+        return te.create_prim_func([*inputs.tensors.values(), *out.values()])
+
+    def _extreme(self, prepared: dict[str, Tensor], value: Any) -> Any:
+        def outside(number: Expr, limits: tuple[float, float]) -> Expr:
+            size = tirx.abs(cast(number, "float32"))  # NaN compares false: it propagates in any arithmetic
+            return cast(tirx.any(tirx.all(size > 0, size < limits[0]), size > limits[1]), "int32")
+
+        parts = []
+        if self._a_can_be_extreme:
+            part, lane = _axis("part", cdiv(self.matmul.k, PANEL)), _axis("lane", PANEL)
+            lanes = _compute(
+                "lane_extreme",
+                (self.rows, PANEL),
+                lambda i, c: te.max(outside(value(i, part * PANEL + c), SAFE_RANGE), axis=part),
+            )
+            parts.append(_compute("a_extreme", (self.rows,), lambda i: te.max(lanes[i, lane], axis=lane)))
+        for scales in (prepared[name] for name in ("row_scale", "row_factor") if name in prepared):
+            b = _axis("b", int(scales.shape[1]))
+            body = lambda i: te.max(outside(scales[i, b], SAFE_SCALE_RANGE), axis=b)  # noqa: B023, E731
+            parts.append(_compute(f"{scales.name}_extreme", (self.rows,), body))
+        return lambda i, _: reduce(tirx.max, [part[i] for part in parts])
+
+    def multiply(self, padding: Padding = Padding()) -> PrimFunc:  # noqa: B008
+        """From prepared rows, B and the columns' factors to y."""
+        matmul, arithmetic, block = self.matmul, self.arithmetic, self.block
+        rows, columns = round_up(self.rows, padding.rows), round_up(matmul.n, padding.columns)
+        blocks, depth = round_up(self.blocks, padding.blocks), arithmetic.depth
+        inputs = _Inputs(arithmetic.real)
+        row = {
+            name: inputs.declare(name, (rows, *shape), dtype)
+            for name, (shape, dtype) in self.prepared.items()
+            if name != "extreme"
+        }
+        weight = self._weight(inputs, blocks * block, columns)
+
+        def by_block(name: str, factor: Factor | None) -> Tensor | None:
+            return factor and _compute(
+                name,
+                (blocks, columns),
+                lambda b, j: _zero_unless(tirx.all(b < self.blocks, j < matmul.n), inputs.read(factor, b * block, j)),
+            )
+
+        scale, offset = by_block("column_scale", matmul.column_scale), by_block("column_offset", matmul.offset)
+        axes = [_axis("q", block // depth)] + ([_axis("e", depth)] if depth > 1 else [])
+
+        def block_dot(b: Expr, i: Expr, j: Expr) -> Expr:
+            q, e = b * (block // depth) + axes[0], axes[1] if depth > 1 else 0
+            w = weight[q, j * depth + e]
+            if offset is not None and self._offset_folded:
+                w = w + offset[b, j]
+            return te.sum(product(arithmetic, row["a"][i, q * depth + e], w), axis=axes)
+
+        dot = _compute("dot", (blocks, rows, columns), block_dot)
+        b = _axis("b", blocks)
+
+        def scaled_sum(i: Expr, j: Expr) -> Expr:
+            term = cast(dot[b, i, j], arithmetic.real)
+            if "row_sum" in row:
+                term = term + row["row_sum"][i, b] * (constant(-128, term) if offset is None else offset[b, j])
+            if "row_scale" in row:
+                term = term * row["row_scale"][i, b]
+            return te.sum(term if scale is None else term * scale[b, j], axis=b)
+
+        total = _compute("total", (rows, columns), scaled_sum)
+
+        def epilogue(i: Expr, j: Expr) -> Expr:
+            value = total[i, j]
+            if matmul.bias:
+                value = value + inputs.read(matmul.bias, 0, j)
+            if matmul.row_factor:
+                value = value * row["row_factor"][i, 0]
+            if matmul.column_factor:
+                value = value * inputs.read(matmul.column_factor, 0, j)
+            if matmul.shift:
+                value = value + inputs.read(matmul.shift, 0, j)
+            return decode.rounded(value, matmul.out.name)
+
+        y = _compute("y", (self.rows, matmul.n), epilogue)
+        return te.create_prim_func([*inputs.tensors.values(), y])
+
+    def _weight(self, inputs: _Inputs, k: int, columns: int) -> Tensor:
+        """B as operands, with the `depth` values that one lane multiplies side by side."""
+        layout, depth = self.matmul.b, self.arithmetic.depth
+        stored = inputs.declare("w", layout.shape, layout.format.storage)
+        if layout.in_whole_steps:
+            source = stored
+
+            def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
+                # Padding repeats the last step or panel, which A's zeros or y's bounds then discard.
+                return layout.step_origin(
+                    _clamp(step, cdiv(layout.k, layout.step), k // layout.step),
+                    _clamp(panel, cdiv(layout.n, PANEL), columns // PANEL),
+                )
+        else:
+            source = _zero_padded(layout, stored, k, columns)
+
+            def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
+                line, position = layout.orient(step * layout.step, panel * PANEL)
+                return line, position // layout.format.per_unit
+
+        def operand(q: Expr, lane: Expr) -> Expr:
+            per_step, per_panel = layout.step // depth, PANEL * depth
+            within = q % per_step * depth + lane % depth, lane % per_panel // depth
+            return weight_element(layout, self.arithmetic.b, source, origin(q // per_step, lane // per_panel), *within)
+
+        return _compute("b", (k // depth, columns * depth), operand)
+
+
+def _reader(inputs: _Inputs, factor: Factor, block: int, first: Expr) -> Any:
+    return lambda i, b: inputs.read(factor, b * block, first + i)
+
+
+def _clamp(position: Expr, count: int, padded: int) -> Expr:
+    return position if count >= padded else tirx.min(position, index(count - 1))
+
+
+def _zero_padded(layout: WeightLayout, stored: Tensor, k: int, columns: int) -> Tensor:
+    """The storage units of B as plain lines, with zeros past its edges."""
+    per_unit, width = layout.format.per_unit, layout.shape[2]
+    lines, length = layout.orient(layout.k, layout.n)
+    padded_lines, padded_length = layout.orient(k, columns)
+
+    def unit(line: Expr, u: Expr) -> Expr:
+        value = stored[u // width, line, u % width] if layout.nz else stored[0, line, u]
+        return _zero_unless(tirx.all(line < lines, u < cdiv(length, per_unit)), value)
+
+    return _compute("staged", (padded_lines, padded_length // per_unit), unit)

@@ -1,0 +1,52 @@
+"""Where the elements of B lie: FRACTAL_NZ or ND, transposed or not."""
+
+from dataclasses import dataclass
+
+from ..formats.table import TILE_HEIGHT, Format, cdiv, round_up
+from .decode import Expr
+
+PANEL = 16
+"""Columns in a panel: one float32 each fills the widest vector."""
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """Storage seen as (tiles, lines, units). A line is a row of B, or a column if B is transposed.
+
+    FRACTAL_NZ cuts each line into tiles of C0 elements. ND is the case of one tile as wide as the line.
+    """
+
+    format: Format
+    k: int
+    n: int
+    nz: bool = True
+    transposed: bool = False
+
+    def orient(self, depth: Expr, column: Expr) -> tuple[Expr, Expr]:
+        """Which of a position along k and a column picks the line, and which runs along it."""
+        return (column, depth) if self.transposed else (depth, column)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        lines, length = self.orient(self.k, self.n)
+        if not self.nz:
+            return 1, lines, cdiv(length, self.format.per_unit)
+        width = self.format.tile_width
+        return cdiv(length, width), round_up(lines, TILE_HEIGHT), width // self.format.per_unit
+
+    @property
+    def step(self) -> int:
+        """The k of a step: how much of a panel is decoded at once."""
+        return self.format.tile_width if self.transposed else 4
+
+    @property
+    def in_whole_steps(self) -> bool:
+        """Whether every step of every panel can be read whole, and its padding multiplied by zero."""
+        return self.nz and (self.format.finite or self.k % self.step == 0)
+
+    def step_origin(self, step: Expr, panel: Expr) -> tuple[Expr, Expr, Expr]:
+        """The index in FRACTAL_NZ storage of the first element of a step of a panel."""
+        if self.transposed:
+            return step, panel * PANEL, 0
+        panels = self.format.tile_width // PANEL
+        return panel // panels, step * self.step, panel % panels * (PANEL // self.format.per_unit)

@@ -1,0 +1,98 @@
+"""The one computation that every mode of both operators is, described as data.
+
+    total[i, j] = sum over k-blocks b of  column_scale[b, j] * row_scale[i, b] * dot_b(A[i, :], B[:, j] + offset[b, j])
+    y[i, j]     = round((total[i, j] + bias[j]) * row_factor[i] * column_factor[j] + shift[j])
+
+A factor that a mode lacks is None.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..formats.table import FORMATS, Format, cdiv
+from .decode import Expr
+from .layout import WeightLayout
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A scale, offset or bias: the argument that holds it, and where."""
+
+    argument: str
+    rule: str
+    """Its key in `decode.RULES`."""
+    size: Expr
+    """Elements in the argument."""
+    index: Callable[[Expr, Expr], Expr]
+    """From a position along k, and a row or column, to the index of the element."""
+
+    @property
+    def storage(self) -> str:
+        return "uint64" if self.rule.startswith("packed") else FORMATS[self.rule].storage
+
+
+@dataclass(frozen=True)
+class Matmul:
+    a: Format
+    b: WeightLayout
+    out: Format
+    group: int = 0
+    """How many steps along k share their scales; 0 for all."""
+    row_scale: Factor | None = None
+    column_scale: Factor | None = None
+    offset: Factor | None = None
+    bias: Factor | None = None
+    row_factor: Factor | None = None
+    column_factor: Factor | None = None
+    shift: Factor | None = None
+
+    @property
+    def k(self) -> int:
+        return self.b.k
+
+    @property
+    def n(self) -> int:
+        return self.b.n
+
+    @property
+    def factors(self) -> dict[str, Factor]:
+        """By argument."""
+        fields = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return {factor.argument: factor for factor in fields if isinstance(factor, Factor)}
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return "x", "w", *self.factors, "y"
+
+    @property
+    def row_units(self) -> int:
+        """Storage units in one row of A."""
+        return cdiv(self.k, self.a.per_unit)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The types that an instruction multiplies and sums. With the `Matmul`, this alone fixes a result's bits."""
+
+    a: str
+    b: str
+    accumulator: str
+    depth: int
+    """Products that one lane sums in one instruction."""
+
+    @property
+    def real(self) -> str:
+        """The type of the scales and the total."""
+        return "float64" if self.accumulator == "float64" else "float32"
+
+    def block(self, matmul: Matmul) -> int:
+        """The k of one block: at most 128 instructions, so that an int32 sum is exact as a float32 too."""
+        longest = 128 * self.depth
+        if matmul.group == 0 or matmul.group >= matmul.k:
+            return min(longest, cdiv(matmul.k, 32) * 32)
+        return max(size for size in range(32, longest + 1, 32) if matmul.group % size == 0)
+
+
+WIDE = Arithmetic("float64", "float64", "float64", 1)
+"""For rows so large or small that float32 would overflow or flush on the way to a result that it can hold."""

@@ -1,0 +1,1 @@
+"""Tensorized schedules, their settings and their defaults."""

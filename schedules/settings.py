@@ -1,0 +1,35 @@
+"""What a schedule may choose. None of it changes a result's bits."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One loop nest. From the outside in: tasks, chunks of k, strips of columns, register tiles."""
+
+    up_to: int
+    """It serves calls of at most this many rows; 0 for any number."""
+    rows: int
+    """Rows of a register tile."""
+    panels: int
+    """Panels of 16 columns in a register tile, and so in a strip."""
+    chains: int = 1
+    """Blocks of k that a register tile sums side by side, to hide latency when it has few rows."""
+    rounds: int = 1
+    """Times `chains`, the blocks in a chunk."""
+    row_tiles: int = 1
+    """Register tiles down a task. With one, weights are decoded in registers; with more, once into the L1 cache."""
+    strips: int = 1
+    """Strips across a task."""
+    lookahead: int = 1
+    """Chunks of weights that are prefetched, in memory order, while as many are multiplied; 0 for none."""
+
+    @property
+    def chunk_blocks(self) -> int:
+        return self.chains * self.rounds
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tilings: tuple[Tiling, ...]
+    """In order of `up_to`; the last serves any number of rows."""

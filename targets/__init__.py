@@ -1,0 +1,24 @@
+"""What each CPU offers: its features, its tensor intrinsics and its compiler flags."""
+
+import platform
+from collections.abc import Set
+
+from .. import checks
+from . import arm, x86
+from .cpu import Cpu
+
+PORTABLE = Cpu("portable", machine=platform.machine(), model="generic")
+"""Vectors of LLVM's own, which it lowers to whatever the baseline of this machine's architecture has."""
+
+CPUS = {cpu.name: cpu for cpu in (*x86.TARGETS, *arm.TARGETS, PORTABLE)}
+"""Best first."""
+
+
+def runnable(features: Set[str]) -> list[Cpu]:
+    """The targets that a CPU of this machine's architecture with these features can run, best first."""
+    return [cpu for cpu in CPUS.values() if cpu.machine == PORTABLE.machine and features >= set(cpu.features)]
+
+
+def resolve(target: str, features: Set[str]) -> Cpu:
+    checks.choice("target", target, ("cpu", *CPUS))
+    return runnable(features)[0] if target == "cpu" else CPUS[target]

@@ -1,0 +1,67 @@
+"""What describes a CPU target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..formats.table import Format
+from ..ir.decode import Expr
+from ..ir.matmul import WIDE, Arithmetic, Matmul
+from .vectors import llvm
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An instruction that adds `arithmetic.depth` products to each of 16 lanes."""
+
+    name: str
+    arithmetic: Arithmetic
+    emit: Callable[[Expr, Expr, Expr], Expr]
+    """From the accumulators, A's operands (the same in every lane) and B's, to the new accumulators."""
+    exact_for: Callable[[Format], bool] = lambda format: True
+    wrappers: str = ""
+    """LLVM IR for an instruction whose types TVM cannot name."""
+
+
+def _multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
+    return llvm(str(total.ty.dtype), "llvm.fmuladd", a, b, total)
+
+
+FMA = Dot("fma", Arithmetic("float32", "float32", "float32", 1), _multiply_add)
+WIDE_FMA = Dot("fma64", WIDE, _multiply_add)
+
+Lookup = Callable[[Expr, np.ndarray], Expr]
+"""From lanes with a code in their low bits, and the operand bits of each code, to lanes of operand bits."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cpu:
+    name: str
+    machine: str
+    """The architecture, as `platform.machine()` names it."""
+    model: str
+    """LLVM's name for the baseline."""
+    features: tuple[str, ...] = ()
+    """Extensions, in LLVM's names, that the kernels use and the CPU must have."""
+    tuning: tuple[str, ...] = ()
+    """Further LLVM attributes, which ask nothing of the CPU."""
+    vector_bits: int = 128
+    registers: int = 16
+    dots: tuple[Dot, ...] = ()
+    """Instructions faster than `FMA`, best first."""
+    lookups: dict[tuple[str, str], Lookup] = field(default_factory=dict)
+    """By weight format and operand type: a table lookup that beats the format's decode rule."""
+
+    def dot_for(self, matmul: Matmul) -> Dot:
+        """The best instruction that multiplies these formats exactly."""
+        return next(dot for dot in (*self.dots, FMA) if dot.exact_for(matmul.a) and dot.exact_for(matmul.b.format))
+
+    @property
+    def llvm_options(self) -> dict[str, object]:
+        return {
+            "kind": "llvm",
+            "mtriple": f"{self.machine}-unknown-linux-gnu",
+            "mcpu": self.model,
+            "mattr": [*(f"+{feature}" for feature in self.features), *self.tuning],
+        }

@@ -1,0 +1,51 @@
+"""Vector expressions that the intrinsics are built from. LLVM splits them to the target's width."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from tvm import tirx
+
+from ..formats.table import cdiv
+from ..ir.decode import Expr, lane_bits, lanes
+
+
+def bits(vector: Expr) -> int:
+    return lane_bits(vector) * lanes(vector)
+
+
+def vector(values: Iterable[int], dtype: str) -> Expr:
+    scalars = [tirx.const(int(value), dtype) for value in values]
+    return tirx.Shuffle(scalars, list(range(len(scalars))))
+
+
+def shuffle(vectors: Sequence[Expr], indices: Iterable[int]) -> Expr:
+    """The given lanes of `vectors` laid end to end."""
+    wanted = list(indices)
+    # Shuffle refuses more indices than it has lanes, so repeat the input.
+    return tirx.Shuffle(list(vectors) * cdiv(len(wanted), sum(map(lanes, vectors))), wanted)
+
+
+def concatenate(vectors: Sequence[Expr]) -> Expr:
+    return vectors[0] if len(vectors) == 1 else shuffle(vectors, range(sum(map(lanes, vectors))))
+
+
+def view(value: Expr, dtype: str) -> Expr:
+    """The bits of `value` as lanes of `dtype`."""
+    count = bits(value) // bits(tirx.const(0, dtype))
+    return tirx.reinterpret(dtype if count == 1 else f"{dtype}x{count}", value)
+
+
+def by_register(width: int, instruction: Callable[..., Expr], *operands: Expr) -> Expr:
+    """`instruction` applied to each `width`-bit slice of the operands."""
+    count = bits(operands[0]) // width
+    if count == 1:
+        return instruction(*operands)
+
+    def part(operand: Expr, index: int) -> Expr:
+        size = lanes(operand) // count
+        return shuffle([operand], range(index * size, (index + 1) * size))
+
+    return concatenate([instruction(*(part(operand, index) for operand in operands)) for index in range(count)])
+
+
+def llvm(dtype: str, name: str, *operands: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(dtype, name, *operands)

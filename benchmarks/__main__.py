@@ -13,7 +13,11 @@ RESULTS = Path("build/benchmarks")
 def _shown(value: Any) -> str:
     if isinstance(value, dict):
         return "[" + "  ".join(f"{name} {_shown(item)}" for name, item in value.items()) + "]"
-    return f"{value:.3g}" if isinstance(value, float) and value < 1000 else str(round(value) if isinstance(value, float) else value)
+    return (
+        f"{value:.3g}"
+        if isinstance(value, float) and value < 1000
+        else str(round(value) if isinstance(value, float) else value)
+    )
 
 
 def _record(name: str, rows: Iterable[dict[str, Any]]) -> None:
@@ -42,7 +46,10 @@ def weight_quant(weights: Any, x_types: Any, shapes: Any, rows: Any) -> None:
     """The weight-quantised matmul beside PyTorch, ONNX Runtime and OpenVINO."""
     from . import weight_quant as suite
 
-    _record("weight_quant", suite.run(weights or suite.WEIGHTS, x_types or suite.X_TYPES, shapes or suite.SHAPES, rows or suite.ROWS))
+    _record(
+        "weight_quant",
+        suite.run(weights or suite.WEIGHTS, x_types or suite.X_TYPES, shapes or suite.SHAPES, rows or suite.ROWS),
+    )
 
 
 if __name__ == "__main__":

@@ -46,7 +46,8 @@ class Layer:
 
 
 def _tensor(array: np.ndarray) -> Any:
-    return like(np.ascontiguousarray(array), torch.empty(0))
+    # The copy is aligned to 64 bytes, which PyTorch's int8 kernel assumes.
+    return like(np.ascontiguousarray(array), torch.empty(0)).clone()
 
 
 def _rotating(weights: list[Any], prepare: Callable[[np.ndarray], Any], multiply: Callable[[Any, Any], Any]) -> Any:
@@ -139,7 +140,9 @@ def openvino(layer: Layer) -> list[Peer]:
 
     def request() -> Any:
         x = ops.parameter([-1, layer.k], precision)
-        kind, scale = (ov.Type.f8e8m0, layer.scale) if element == ov.Type.f4e2m1 else (ov.Type.f16, layer.scale.astype("f2"))
+        kind, scale = (
+            (ov.Type.f8e8m0, layer.scale) if element == ov.Type.f4e2m1 else (ov.Type.f16, layer.scale.astype("f2"))
+        )
         weight = ops.multiply(constant(element, shape, stored), constant(kind, [*shape[:-1], 1], scale))
         weight = ops.reshape(weight, [layer.n, layer.k], False) if layer.w.group_size else weight
         y = ops.convert(ops.matmul(ops.convert(x, ov.Type.f32), weight, False, True), precision)

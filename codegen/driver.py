@@ -89,7 +89,9 @@ class Driver:
 
         height, slab, start, count = (tirx.Var(name, "int64") for name in ("height", "slab", "start", "count"))
         flags = round_up(height * 4, 64)
-        arguments = on_rows(start, count) | _carve(self.definition, workspace, flags, height)[0] | {"extreme": workspace}
+        arguments = (
+            on_rows(start, count) | _carve(self.definition, workspace, flags, height)[0] | {"extreme": workspace}
+        )
         multiply = nests[-1](arguments)
         for tiling, nest in reversed(list(zip(self.schedule.tilings[:-1], nests, strict=False))):
             multiply = tirx.IfThenElse(count <= tiling.up_to, nest(arguments), multiply)
@@ -105,5 +107,10 @@ class Driver:
             again = tirx.IfThenElse(extreme[row] != 0, tirx.SeqStmt([stage(one_row) for stage in wide]), None)
             steps += [tirx.DeclBuffer(extreme, data=typed(workspace, "int32")), serial(row, count, again)]
         slabs = tirx.ceildiv(rows, self._slab_capacity(rows))
-        body = [tirx.Bind(height, tirx.ceildiv(rows, slabs)), serial(slab, tirx.ceildiv(rows, height), tirx.SeqStmt(steps))]
-        return routines.add("matmul", [first, rows, workspace, *given.values()], tirx.IfThenElse(rows > 0, tirx.SeqStmt(body), None))
+        body = [
+            tirx.Bind(height, tirx.ceildiv(rows, slabs)),
+            serial(slab, tirx.ceildiv(rows, height), tirx.SeqStmt(steps)),
+        ]
+        return routines.add(
+            "matmul", [first, rows, workspace, *given.values()], tirx.IfThenElse(rows > 0, tirx.SeqStmt(body), None)
+        )

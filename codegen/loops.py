@@ -1,13 +1,14 @@
 """Passes over loops: padding skipped, short register tiles, prefetches, and guards moved out of vector code."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, s_tir, sym, tirx
+from tvm import ir, tirx
 
 from ..ir.decode import Expr
 from ..ir.definition import PrimFunc, index
-from ..schedules.scheduled import Prefetch, RowTile, Scheduled
+from ..schedules.scheduled import Overlap, Prefetch, RowTile, Scheduled
 
 Stmt = Any
 
@@ -34,8 +35,6 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
     def finish(loop: Stmt) -> Stmt:
         variable, body, extent = loop.loop_var, loop.body, loop.extent
         pending.discard(variable)
-        if scheduled.row_tile and variable.same_as(scheduled.row_tile.loop):
-            body = _by_height(body, scheduled.row_tile)
         if variable in scheduled.limits:
             extent = tirx.min(extent, scheduled.limits[variable])
         if wanted := scheduled.prefetches.get(variable):
@@ -45,26 +44,76 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
             return rebuilt
         return tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_plan", extent, scheduled.work)), rebuilt])
 
-    body = tvm_ffi.structural_map(func.body, (tirx.For, finish))
+    tile = scheduled.row_tile
+    body = tvm_ffi.structural_map(_balanced(func.body, tile) if tile else func.body, (tirx.For, finish))
     if pending:
         raise AssertionError(f"lowering removed the loops {pending}, which had limits or prefetches")
+    if tile:
+        if scheduled.overlap:
+            body = _overlapped(body, tile.loop, scheduled.overlap)
+        body = _replace(body, tile.loop, lambda loop: _by_height(loop, tile))
     return func.with_body(body)
 
 
-def _by_height(body: Stmt, tile: RowTile) -> Stmt:
+def _replace(body: Stmt, variable: Expr, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """`body` with each loop over `variable` changed."""
+    return tvm_ffi.structural_map(
+        body, (tirx.For, lambda loop: change(loop) if loop.loop_var.same_as(variable) else loop)
+    )
+
+
+def _balanced(body: Stmt, tile: RowTile) -> Stmt:
+    """Starts each tile where the one before ends, instead of at a multiple of the padded height."""
+    if tile.padded_height == 1:
+        return body
+    height, taller = tirx.truncdiv(tile.rows, tile.count), tirx.truncmod(tile.rows, tile.count)
+    first_row = tirx.Var("first_row", "int64")
+
+    def move(product: Expr) -> Expr:
+        if product.a.same_as(tile.loop) and int(product.b) % tile.padded_height == 0:
+            return first_row * (int(product.b) // tile.padded_height)
+        return product
+
+    def balance(loop: Stmt) -> Stmt:
+        moved = tvm_ffi.structural_map(loop.body, (tirx.Mul, move))
+        if any(map(tile.loop.same_as, tirx.analysis.undefined_vars(moved, []))):
+            raise AssertionError("a register tile's index is not a multiple of its height")
+        start = tile.loop * height + tirx.min(tile.loop, taller)
+        return _rebuilt(loop, body=substitute(moved, first_row, start))
+
+    return _replace(body, tile.loop, balance)
+
+
+def _overlapped(body: Stmt, tile: Expr, overlap: Overlap) -> Stmt:
+    produced = []
+
+    def take(loop: Stmt) -> Stmt:
+        produced.append(substitute(loop.body, overlap.producer, overlap.iteration))
+        return tirx.Evaluate(0)
+
+    def peel(loop: Stmt) -> Stmt:
+        first = _replace(loop, overlap.consumer, lambda step: _rebuilt(step, body=tirx.SeqStmt([*produced, step.body])))
+        return tirx.SeqStmt([_rebuilt(first, extent=index(1)), _rebuilt(loop, min=index(1), extent=loop.extent - 1)])
+
+    return _replace(_replace(body, overlap.producer, take), tile, peel)
+
+
+def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
     """One copy of a register tile for each number of rows, so that a short tile does no spare work."""
 
     def with_height(height: int) -> Stmt:
         def cut(loop: Stmt) -> Stmt:
             return _rebuilt(loop, extent=index(height)) if any(map(loop.loop_var.same_as, tile.row_loops)) else loop
 
-        return tvm_ffi.structural_map(body, (tirx.For, cut))
+        return tvm_ffi.structural_map(tiles.body, (tirx.For, cut))
 
-    shortest, *taller = tile.heights
+    own_rows = tirx.truncdiv(tile.rows + tile.count - 1 - tile.loop, tile.count)
+    # Where there is a second tile, each is at least half full.
+    shortest, *taller = (height for height in tile.heights if int(tiles.min) == 0 or height >= tile.padded_height // 2)
     chosen = with_height(shortest)
     for height in taller:
-        chosen = tirx.IfThenElse(tile.rows_left >= height, with_height(height), chosen)
-    return chosen
+        chosen = tirx.IfThenElse(own_rows >= height, with_height(height), chosen)
+    return _rebuilt(tiles, body=chosen)
 
 
 def hoist_guards(func: PrimFunc) -> PrimFunc:

@@ -30,6 +30,7 @@ def lower(scheduled: Scheduled) -> PrimFunc:
         s_tir.transform.CompactBufferAllocation(),
         s_tir.transform.LowerMatchBuffer(),
     )
-    func = _run(finish_loops(func, scheduled), s_tir.transform.LowerOpaqueBlock(), tirx.transform.ConvertSSA())
+    # Our passes copy loops, and TVM's go wrong, silently, unless each copy has variables of its own.
+    func = _run(finish_loops(func, scheduled), s_tir.transform.ConvertSSA(), s_tir.transform.LowerOpaqueBlock())
     func = _run(hoist_guards(func), tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer())
     return _run(func, tirx.transform.VectorizeLoop())

@@ -22,7 +22,9 @@ def kernel_module(driver: Driver, name: str) -> Any:
     routines.add(f"{name}_workspace", [m, answer], tirx.SeqStmt(store), public=True)
 
     m, given = tirx.Var("m", "int64"), {name: pointer(name) for name in ("workspace", *matmul.arguments)}
-    run = routines.add(f"{name}_run", [m, *given.values()], multiply({**given, "first": index(0), "rows": m}), public=True)
+    run = routines.add(
+        f"{name}_run", [m, *given.values()], multiply({**given, "first": index(0), "rows": m}), public=True
+    )
 
     m, workspace = tirx.Var("m", "int64"), pointer("workspace")
     shapes = {

@@ -29,7 +29,7 @@ def _library(cpu: Cpu, params: list[Any], task: Expr, body: Stmt, wrappers: str 
     if wrappers:
         whole = tirx.AttrStmt(task, "pragma_import_llvm", tvm.ir.StringImm(wrappers), whole)
     func = tirx.PrimFunc(params, whole).with_attr({"global_symbol": "probe", "s_tir": True})
-    module = tirx.transform.FlattenBuffer()(tvm.IRModule({"probe": func}))
+    module = tirx.transform.StmtSimplify()(tirx.transform.FlattenBuffer()(tvm.IRModule({"probe": func})))
     return toolchain.link_kernels(cpu.machine, [object_code(to_llvm(module, cpu, "probe"))])
 
 
@@ -38,7 +38,7 @@ def _array(name: str, shape: tuple[Expr, ...], dtype: str, scope: str = "global"
 
 
 def _on_stack(buffer: Any) -> Stmt:
-    return tirx.AllocBuffer(buffer, {"disable_lower_builtin": True})
+    return tirx.AllocBuffer(buffer, {"disable_lower_builtin": tirx.const(1, "int32")})
 
 
 def read_probe(cpu: Cpu) -> bytes:

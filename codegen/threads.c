@@ -55,16 +55,16 @@ static int run_team(Task task, void *data, int threads) {
   TaskGroup group = {NULL, planned_tasks};
   Share shares[threads];
   for (int t = 0; t < threads; t++) shares[t] = (Share){planned_tasks * t / threads, planned_tasks * (t + 1) / threads};
-  int status = 0;
+  atomic_int status = 0;
   double start = omp_get_wtime(), alone = 0;
-#pragma omp parallel num_threads(threads) reduction(| : status)
+#pragma omp parallel num_threads(threads)
   {
     int self = omp_get_thread_num(), done = 0;
     double began = omp_get_wtime();
     for (int turn = 0; turn < threads; turn++) {
       Share *share = &shares[(self + turn) % threads];
       for (int next; share->next < share->end && (next = share->next++) < share->end; done++)
-        status |= task(next, &group, data);
+        if (task(next, &group, data)) status = -1;
     }
     if (self == 0 && done) alone = (omp_get_wtime() - began) / done * group.tasks;
   }

@@ -33,7 +33,9 @@ def compiler(architecture: str) -> list[str]:
     command = shlex.split(os.environ.get("CC") or "gcc") if native else [f"{architecture}-linux-gnu-gcc"]
     if shutil.which(command[0]) is None:
         package = "gcc" if native else f"gcc-{architecture.replace('_', '-')}-linux-gnu"
-        raise CompileError(f"linking for {architecture} needs {command[0]}, which is not on the PATH. Install {package}.")
+        raise CompileError(
+            f"linking for {architecture} needs {command[0]}, which is not on the PATH. Install {package}."
+        )
     return command
 
 

@@ -69,7 +69,9 @@ def as_numpy(argument: str, value: Any, *, constant: bool = False) -> np.ndarray
             return _from_dlpack(value)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ArgumentError(f"{argument} cannot be read as a dense array ({error}). Convert it to one.") from error
-    raise ArgumentError(f"{argument} is on {getattr(value, 'device', 'a device')}, but must be on the CPU. Move it there.")
+    raise ArgumentError(
+        f"{argument} is on {getattr(value, 'device', 'a device')}, but must be on the CPU. Move it there."
+    )
 
 
 def _from_dlpack(value: Any) -> np.ndarray:
@@ -100,7 +102,9 @@ def like(result: np.ndarray, template: Any) -> Any:
     plain = result if code is None else result.view(f"uint{8 * result.itemsize}")
     if _is_torch(template):
         torch = sys.modules["torch"]
-        return torch.from_numpy(plain) if code is None else torch.from_numpy(plain).view(getattr(torch, result.dtype.name))
+        return (
+            torch.from_numpy(plain) if code is None else torch.from_numpy(plain).view(getattr(torch, result.dtype.name))
+        )
     if hasattr(template, "__array_namespace__"):
         library = template.__array_namespace__()
     else:

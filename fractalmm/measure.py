@@ -34,7 +34,9 @@ _TASKS_PER_THREAD = 8
 @cache
 def cold_bytes() -> int:
     """How much must be read between two uses of a weight for it to have left every cache."""
-    sizes = [int(path.read_text().strip()[:-1]) << 10 for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")]
+    sizes = [
+        int(path.read_text().strip()[:-1]) << 10 for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
+    ]
     return min(6 * max([*sizes, 32 << 20]), 1 << 30)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from ..formats.table import cdiv
 from ..ir.decode import Expr
@@ -12,11 +12,13 @@ from ..ir.matmul import WIDE
 from ..targets.cpu import Cpu, Dot
 from ..targets.intrinsics import decode_intrinsic, dot_intrinsic
 from .prefetch import CACHE_LINE, Position, factor_prefetches, weight_prefetches
-from .scheduled import Prefetch, RowTile, Scheduled, Var
+from .scheduled import Overlap, Prefetch, RowTile, Scheduled, Var
 from .settings import Tiling
 
 Block = Any
 Loop = Any
+
+_MOST_UNROLLED = 4
 
 
 class _Stages:
@@ -69,18 +71,18 @@ def schedule_prepare(definition: Definition) -> Scheduled:
 def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling, fewest_rows: int = 1) -> Scheduled:
     """The loop nest of `tiling`, for calls of at least `fewest_rows` rows."""
     matmul, layout, depth = definition.matmul, definition.matmul.b, dot.arithmetic.depth
-    padding = Padding(tiling.rows * tiling.row_tiles, PANEL * tiling.panels * tiling.strips, tiling.chunk_blocks)
+    padding = Padding(tiling.rows * tiling.row_tiles, PANEL * tiling.panels * tiling.strips, tiling.blocks)
     stages = _Stages(definition.multiply(padding))
     sch, var, blocks = stages.sch, stages.var, stages.blocks
     steps, dots_per_step = definition.block // layout.step, layout.step // depth
-    in_registers = tiling.row_tiles == 1
+    in_registers = not tiling.buffered
 
     # 1. Tile the sum over blocks, and finish each task's outputs while they are in the cache.
     i, j, b = sch.get_loops(blocks["total"])
     row_block, tile, total_row = sch.split(i, [None, tiling.row_tiles, tiling.rows])
     column_block, strip, total_panel, column = sch.split(j, [None, tiling.strips, tiling.panels, PANEL])
-    chunk, turn, total_chain = sch.split(b, [None, tiling.rounds, tiling.chains])
-    sch.reorder(row_block, column_block, chunk, strip, tile, turn, total_row, total_panel, total_chain, column)
+    chunk, block = sch.split(b, [None, tiling.blocks])
+    sch.reorder(row_block, column_block, chunk, strip, tile, block, total_row, total_panel, column)
     sch.vectorize(column)
     sch.set_scope(blocks["total"], 0, "local")
     sch.reverse_compute_at(blocks["y"], column_block, preserve_unit_loops=True)
@@ -88,11 +90,15 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     y_panel = stages.vectorize(y_column)
 
     # 2. Sum a block's products in registers.
-    chain, row, j, q, *lane_depth = stages.place("dot", turn, 4 + (depth > 1))
+    row, j, q, *lane_depth = stages.place("dot", block, 3 + (depth > 1))
     panel, column = sch.split(j, [None, PANEL])
     step, q = sch.split(q, [None, dots_per_step])
-    within_step = (panel, q, row) if in_registers else (q, row, panel)
-    sch.reorder(step, chain, *within_step, column, *lane_depth)
+    if in_registers:
+        sch.reorder(step, panel, q, row, column, *lane_depth)
+    else:
+        # A transposed weight's steps are long. Unrolled whole, they would overflow the registers and the uop cache.
+        part, q = sch.split(q, [None, min(dots_per_step, _MOST_UNROLLED)])
+        sch.reorder(step, part, q, row, panel, column, *lane_depth)
 
     # 3. Decode weights just before their use, or once for all the tiles down a strip.
     decode_q, decode_lane = stages.place("b", panel if in_registers else strip, 2)
@@ -111,13 +117,15 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         _, unit = stages.place("staged", chunk, 2)
         line_stride = int(sch.get(unit).extent)
         lanes = line_stride & -line_stride
-        stages.vectorize(unit, min(lanes, layout.shape[2] if layout.nz else CACHE_LINE * 8 // max(layout.format.bits, 8)))
+        stages.vectorize(
+            unit, min(lanes, layout.shape[2] if layout.nz else CACHE_LINE * 8 // max(layout.format.bits, 8))
+        )
 
     # 5. Share out the tasks, then split off the zeroing; TVM allows it in no other order.
     column_blocks = cdiv(matmul.n, padding.columns)
     task = sch.fuse(row_block, column_block)
     sch.parallel(task)
-    for loop in (total_row, total_panel, total_chain, chain, row, panel, q, decode_panel):
+    for loop in (total_row, total_panel, row, panel, q, decode_panel):
         sch.unroll(loop)
     if dot.arithmetic is WIDE:
         sch.vectorize(column)
@@ -130,30 +138,32 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         sch.annotate(task, "pragma_import_llvm", dot.wrappers)
 
     # 6. Say where the padding starts, and what to prefetch.
-    _, _, zero_tile, zero_total_row, _, _ = sch.get_loops(zero_total)
+    zero_tile = sch.get_loops(zero_total)[2]
     zero_row = sch.get_loops(zero_dot)[-2 if in_registers else -3]
-    at = Position(var(task) % column_blocks, var(chunk), var(strip), var(turn), var(step))
-    rows_left = definition.rows - var(task) // column_blocks * padding.rows
+    at = Position(var(task) % column_blocks, var(chunk), var(strip), var(tile), var(block), var(step))
+    rows_left = tirx.min(definition.rows - var(task) // column_blocks * padding.rows, index(padding.rows))
     columns_left = matmul.n - at.column_block * padding.columns
-    blocks_left = definition.blocks - at.chunk * tiling.chunk_blocks
-    steps_left = cdiv(matmul.k, layout.step) - at.chunk * tiling.chunk_blocks * steps
-    limits: dict[Var, Expr] = {
-        var(zero_tile): cdiv(rows_left, tiling.rows),
-        var(tile): cdiv(rows_left, tiling.rows),
-        var(y_row): rows_left,
-        var(y_panel): cdiv(columns_left, PANEL),
-        at.strip: cdiv(columns_left, PANEL * tiling.panels),
-        at.turn: cdiv(blocks_left, tiling.chains),
-        at.step: steps_left - at.turn * tiling.chains * steps,
-    }
-    if not in_registers:
-        limits[var(decode_step)] = steps_left + (tiling.chains - 1) * steps
-    prefetches: dict[Var, list[Prefetch]] = {at.step: weight_prefetches(definition, tiling, at)}
+    blocks_left = definition.blocks - at.chunk * tiling.blocks
+    steps_left = cdiv(matmul.k, layout.step) - at.chunk * tiling.blocks * steps
+    tiles = cdiv(rows_left, tiling.rows) if tiling.row_tiles > 1 else index(1)
+    limits: dict[Var, Expr] = {var(zero_tile): tiles, at.tile: tiles, var(y_row): rows_left}
+    if matmul.n % padding.columns:
+        limits |= {var(y_panel): cdiv(columns_left, PANEL), at.strip: cdiv(columns_left, PANEL * tiling.panels)}
+    if definition.blocks % tiling.blocks:
+        limits[at.block] = blocks_left
+    if cdiv(matmul.k, layout.step) % steps:
+        limits[at.step] = steps_left - at.block * steps
+    overlap = None
+    if tiling.buffered and dots_per_step <= _MOST_UNROLLED:
+        overlap = Overlap(var(decode_step), at.step, at.block * steps + at.step)
+    elif tiling.buffered:
+        limits[var(decode_step)] = steps_left
+    prefetches: dict[Var, list[Prefetch]] = {at.step: weight_prefetches(definition, tiling, at, tiles)}
     for name, loop in factor_loops.items():
         factor = matmul.column_scale if name == "column_scale" else matmul.offset
         prefetches[var(loop)] = factor_prefetches(definition, tiling, at, factor, var(loop))
     single = 0 < tiling.up_to <= tiling.rows
     heights = range(fewest_rows, tiling.up_to + 1) if single else range(1, tiling.rows + 1)
-    row_tile = RowTile(var(tile), rows_left - var(tile) * tiling.rows, [var(zero_row), var(row), var(total_row)], heights)
+    row_tile = RowTile(at.tile, tiles, rows_left, [var(zero_row), var(row), var(total_row)], tiling.rows, heights)
     work = (definition.rows + index(4)) * (matmul.k * matmul.n // (2 * PANEL * depth))
-    return Scheduled(sch.mod["main"], work, limits, row_tile, prefetches)
+    return Scheduled(sch.mod["main"], work, limits, row_tile, overlap, prefetches)

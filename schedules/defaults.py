@@ -1,11 +1,51 @@
 """The schedule that a kernel gets without tuning."""
 
+from dataclasses import replace
+
+from ..formats.table import cdiv
+from ..ir.layout import PANEL
 from ..ir.matmul import Matmul
 from ..targets.cpu import Cpu
 from .settings import Schedule, Tiling
 
+_TASK_ROWS = 260
+"""Enough rows that decoding costs 1% of a task, and few enough that its sums stay in the L2 cache."""
+_TASK_COLUMNS = 128
+_SLAB_BYTES = 512 << 10
+"""The most that is prefetched at once: the L2 cache has to hold it beside the slab in use."""
+_RUN_BYTES = 4096
+"""How much should be read in one piece from storage that does not run along k."""
+_FEWEST_TASKS = 8
+
 
 def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
+    layout, arithmetic = matmul.b, cpu.dot_for(matmul).arithmetic
+    block = arithmetic.block(matmul)
+    blocks = min(256 // block if block < 128 else 1, cdiv(matmul.k, block))
+    along_k = layout.nz != layout.transposed
+
+    def strips(panels: int, columns: int) -> int:
+        """As many as make `columns`, short of leaving threads without tasks."""
+        return max(1, min(columns, matmul.n // _FEWEST_TASKS) // (panels * PANEL))
+
+    def streaming(up_to: int, rows: int, panels: int) -> Tiling:
+        """For few rows, where what counts is reading the weights in order and decoding them on the way."""
+        tiling = Tiling(up_to, rows, panels, blocks, cdiv(up_to, rows))
+        if not along_k:
+            column_bits = layout.format.bits * (layout.step if layout.nz else 1)
+            return replace(tiling, strips=strips(panels, min(_RUN_BYTES * 8 // column_bits, 512)))
+        tiling = replace(tiling, strips=cdiv(layout.format.tile_width, panels * PANEL))
+        chunk_bytes = blocks * block * tiling.strips * panels * PANEL * layout.format.bits // 8
+        return replace(tiling, lookahead=min(cdiv(matmul.k, blocks * block), _SLAB_BYTES // chunk_bytes))
+
+    def blocked(rows: int, panels: int) -> Tiling:
+        return Tiling(0, rows, panels, blocks, cdiv(_TASK_ROWS, rows), strips(panels, _TASK_COLUMNS), buffered=True)
+
     if cpu.vector_bits < 512:
-        return Schedule((Tiling(1, 1, 2, 1, 2, 1, 1, 99), Tiling(0, 6, 1, 1, 1, 43, 8, 1)))
-    return Schedule((Tiling(4, 4, 4, 1, 2, 1, 1, 99), Tiling(0, 6, 4, 1, 1, 43, 1, 16)))
+        return Schedule((streaming(1, 1, 4), streaming(2, 2, 2), blocked(6, 1)))
+    if layout.transposed and layout.format.bits > 4:
+        return Schedule((streaming(4, 4, 2), blocked(10, 2)))
+    if layout.transposed:  # its steps are four times as long, and so is the code for each further row
+        return Schedule((streaming(4, 4, 4), streaming(7, 7, 2), blocked(10, 2)))
+    # With one product an instruction, decoding again in a second tile costs less than keeping the weights.
+    return Schedule((streaming(4, 4, 4), streaming(20 if arithmetic.depth == 1 else 10, 10, 2), blocked(10, 2)))

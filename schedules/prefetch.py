@@ -17,6 +17,7 @@ from .scheduled import Prefetch
 from .settings import Tiling
 
 CACHE_LINE = 64
+_FAR_ENOUGH = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -26,25 +27,30 @@ class Position:
     column_block: Expr
     chunk: Expr
     strip: Expr
-    turn: Expr
+    tile: Expr
+    block: Expr
     step: Expr
 
 
-def weight_prefetches(definition: Definition, tiling: Tiling, at: Position) -> list[Prefetch]:
-    """The share of the next slab that falls to one step."""
+def weight_prefetches(definition: Definition, tiling: Tiling, at: Position, tiles: Expr) -> list[Prefetch]:
+    """The share of the next slab that falls to one step of one of the `tiles` register tiles down a strip."""
     if tiling.lookahead == 0:
         return []
     layout, bits = definition.matmul.b, definition.matmul.b.format.bits
-    chunks = cdiv(definition.blocks, tiling.chunk_blocks)
+    chunks = cdiv(definition.blocks, tiling.blocks)
     slabs = cdiv(chunks, tiling.lookahead)
     slab_chunks = cdiv(chunks, slabs)
-    width, depth = PANEL * tiling.panels * tiling.strips, slab_chunks * tiling.chunk_blocks * definition.block
+    width, depth = PANEL * tiling.panels * tiling.strips, slab_chunks * tiling.blocks * definition.block
 
     # How far the kernel has come through this slab, and where the next one starts.
-    turns = (at.chunk % slab_chunks * tiling.strips + at.strip) * tiling.rounds + at.turn
-    step_bytes = layout.step * tiling.chains * PANEL * tiling.panels * bits // 8
-    done = (turns * (definition.block // layout.step) + at.step) * step_bytes
-    following = at.chunk // slab_chunks + 1
+    steps, step_bytes = definition.block // layout.step, layout.step * PANEL * tiling.panels * bits // 8
+    count = cdiv(step_bytes, CACHE_LINE)
+    pace = tirx.truncdiv(step_bytes // count + tiles - 1, tiles) if tiling.row_tiles > 1 else step_bytes // count
+    done = (at.chunk % slab_chunks * tiling.strips + at.strip) * tiling.blocks * steps * step_bytes
+    done += ((at.tile * tiling.blocks + at.block) * steps + at.step) * (count * pace)
+    following = at.chunk // slab_chunks + max(
+        1, min(tiling.lookahead // chunks, cdiv(_FAR_ENOUGH * 8, width * depth * bits))
+    )
     first_line, first = layout.orient(following % slabs * depth, (at.column_block + following // slabs) * width)
 
     # A slab is some runs of contiguous bytes, evenly spaced.
@@ -57,21 +63,23 @@ def weight_prefetches(definition: Definition, tiling: Tiling, at: Position) -> l
     else:
         spacing, run = line_bytes, min(length * bits // 8, line_bytes)
         start = first_line * spacing + first * bits // 8
-    piece = step_bytes if run % step_bytes == 0 or run == spacing else CACHE_LINE
 
-    def address(offset: int) -> Expr:
-        progress = done + offset // piece * piece
-        return start + (progress if run == spacing else progress // run * spacing + progress % run) + offset % piece
+    def address(progress: Expr) -> Expr:
+        return start + (progress if run == spacing else progress // run * spacing + progress % run)
 
-    return [Prefetch("w", address(offset)) for offset in range(0, step_bytes, CACHE_LINE)]
+    if run >= 4 * step_bytes:  # few steps cross from one run to the next, so one division serves
+        return [Prefetch("w", address(done) + line * pace) for line in range(count)]
+    return [Prefetch("w", address(done + line * pace)) for line in range(count)]
 
 
-def factor_prefetches(definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr) -> list[Prefetch]:
+def factor_prefetches(
+    definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr
+) -> list[Prefetch]:
     """The next task's scales or offsets for one block of the chunk: they lie a whole row of scales apart."""
     if definition.matmul.group == 0:
         return []
     size = lane_bits(tirx.const(0, factor.storage)) // 8
     width, per_line = PANEL * tiling.panels * tiling.strips, CACHE_LINE // size
-    depth = (at.chunk * tiling.chunk_blocks + block) * definition.block
+    depth = (at.chunk * tiling.blocks + block) * definition.block
     first = at.column_block * width + max(width, per_line)
     return [Prefetch(factor.argument, factor.index(depth, first + j) * size) for j in range(0, width, per_line)]

@@ -17,13 +17,26 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class RowTile:
-    """A loop over register tiles, whose last one may be short."""
+    """A loop over `count` register tiles, which share `rows` rows evenly: a tile of one row would run at a fraction
+    of the speed, waiting on its own sums."""
 
     loop: Var
-    rows_left: Expr
+    count: Expr
+    rows: Expr
     row_loops: list[Var]
+    padded_height: int
     heights: range
     """The numbers of rows that a tile can have."""
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """A producer's loop that runs, an iteration at a time, inside the first register tile, on units that it leaves idle."""
+
+    producer: Var
+    consumer: Var
+    iteration: Expr
+    """The producer's iteration that an iteration of `consumer` needs."""
 
 
 @dataclass
@@ -36,5 +49,6 @@ class Scheduled:
     limits: dict[Var, Expr] = field(default_factory=dict)
     """The loops that may stop early, and after how many iterations."""
     row_tile: RowTile | None = None
+    overlap: Overlap | None = None
     prefetches: dict[Var, list[Prefetch]] = field(default_factory=dict)
     """What to fetch at the top of each iteration of a loop."""

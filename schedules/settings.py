@@ -13,20 +13,16 @@ class Tiling:
     """Rows of a register tile."""
     panels: int
     """Panels of 16 columns in a register tile, and so in a strip."""
-    chains: int = 1
-    """Blocks of k that a register tile sums side by side, to hide latency when it has few rows."""
-    rounds: int = 1
-    """Times `chains`, the blocks in a chunk."""
+    blocks: int = 1
+    """Blocks of k in a chunk."""
     row_tiles: int = 1
-    """Register tiles down a task. With one, weights are decoded in registers; with more, once into the L1 cache."""
+    """Register tiles down a task."""
     strips: int = 1
     """Strips across a task."""
     lookahead: int = 1
     """Chunks of weights that are prefetched, in memory order, while as many are multiplied; 0 for none."""
-
-    @property
-    def chunk_blocks(self) -> int:
-        return self.chains * self.rounds
+    buffered: bool = False
+    """Whether the first tile of a strip keeps the weights that it decodes for the others, or each decodes its own."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ def _tbl(codes: Expr, table: np.ndarray) -> Expr:
     """Looks up the two high bytes of each float32. The other two get an index past the table, which gives zero."""
     third, fourth = (vector((table >> shift) & 0xFF, "uint8") for shift in (16, 24))
     indices = (codes & constant(15, codes)) * constant(0x01010000, codes) + constant(0x1000FFFF, codes)
-    found = by_register(128, lambda part: llvm("uint8x16", "llvm.aarch64.neon.tbl2", third, fourth, part), view(indices, "uint8"))
+    found = by_register(
+        128, lambda part: llvm("uint8x16", "llvm.aarch64.neon.tbl2", third, fourth, part), view(indices, "uint8")
+    )
     return view(found, "uint32")
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
-import numpy as np
 from tvm import tirx
 
 from ..formats.table import FORMATS
@@ -56,6 +55,13 @@ class Unpacker:
 
     def _windows(self, load: Load) -> Iterator[_Window]:
         format = self.layout.format
+        if format.bits == 4 and self.arithmetic.depth == 1 and self.cpu.vector_bits < 512:
+            # No shuffle crosses these vectors cheaply, but a load can repeat one word's eight nibbles for free.
+            for line in range(self.layout.step):
+                words = [tirx.Broadcast(view(load(line, first, 4), "uint32"), 8) for first in (0, 4)]
+                data = view(concatenate(words), "uint8")
+                yield _Window(data, range(line, line + 1), lambda k, column: column * 32 + column % 8 * 4)
+            return
         count = self.layout.step if format.bits == 4 else self.arithmetic.depth
         for first in range(0, self.layout.step, count):
             data = self.bind(view(self._lines(load, first, count, PANEL // format.per_unit), "uint8"))
@@ -78,40 +84,56 @@ class Unpacker:
     def _operands(self, window: _Window) -> Iterator[Expr]:
         format, operand, depth = self.layout.format, self.arithmetic.b, self.arithmetic.depth
         if lookup := self.cpu.lookups.get((format.name, operand)):
-            table = FORMATS[operand].encode(format.values) if operand in FORMATS else np.empty(0)
-            for codes in self._codes(window, depth, 32 // depth):
-                yield view(lookup(codes, table), decode.operand_storage(operand))
+            table = FORMATS[operand].encode(format.values)
+            for word, shifts in self._fields(window, depth):
+                yield view(lookup(self.bind(_lowered(word, shifts)), table), decode.operand_storage(operand))
         elif operand == "bfloat16" and format.name != operand:
             # Widening within 32-bit lanes and merging two vectors costs less than narrowing across lanes.
-            values = [decode.cast(decode.RULES[format.name](codes), "float32") for codes in self._codes(window, 1, 32)]
+            values = [view(decode.cast(value, "float32"), "uint32") for value in self._values(window, 1)]
             for even, odd in zip(values[::2], values[1::2], strict=True):
-                low = view(even, "uint32") >> decode.constant(16, view(even, "uint32"))
-                yield view(low | view(odd, "uint32"), "uint16")
+                yield view(even >> decode.constant(16, even) | odd, "uint16")
         else:
-            for codes in self._codes(window, depth, 32 // depth):
-                yield decode.to_operand(decode.RULES[format.name](codes), operand)
+            yield from (decode.to_operand(value, operand) for value in self._values(window, depth))
 
-    def _codes(self, window: _Window, depth: int, width: int) -> Iterator[Expr]:
-        """Vectors of `16 * depth` lanes with a code in the low bits of each, and anything above it."""
-        bits = self.layout.format.bits
+    def _values(self, window: _Window, depth: int) -> Iterator[Expr]:
+        format = self.layout.format
+        for word, shifts in self._fields(window, depth):
+            width = decode.lane_bits(word)
+            if format.integer and width > format.bits:
+                # The decode rule, with its shift to the top merged into ours.
+                top = view(word, f"int{width}") << vector([width - format.bits - s for s in shifts], f"int{width}")
+                yield top >> decode.constant(width - format.bits, top)
+            else:
+                yield decode.RULES[format.name](self.bind(_lowered(word, shifts)))
+
+    def _fields(self, window: _Window, depth: int) -> Iterator[tuple[Expr, list[int]]]:
+        """Vectors of `16 * depth` lanes that each hold a code, with the bit at which it starts in each lane."""
+        bits, width = self.layout.format.bits, 32 // depth
         lanes = list(product(range(PANEL), range(depth)))
         starts = [[window.bit(q + e, column) for column, e in lanes] for q in range(0, len(window.depths), depth)]
-        if bits >= 8 and (bits == width or not self.layout.transposed):
-            units = view(window.data, f"uint{bits}")
-            yield from (self.bind(shuffle([units], [bit // bits for bit in start])) for start in starts)
-            return
-        # One byte shuffle gives each lane the codes of several vectors; a shift then picks each.
+        if bits == width or (bits >= 8 and not self.layout.transposed):
+            width = bits
+        # One shuffle gives each lane the codes of as many vectors as it has room for.
         while starts:
             count = len(starts)
             while any(len(_bytes_of(lane, bits)) > width // 8 for lane in zip(*starts[:count], strict=True)):
                 count //= 2
             served, starts = starts[:count], starts[count:]
-            held = [(_bytes_of(lane, bits) * 4)[: width // 8] for lane in zip(*served, strict=True)]
-            gathered = self.bind(view(shuffle([window.data], [byte for lane in held for byte in lane]), f"uint{width}"))
+            held = [_filled(_bytes_of(lane, bits), width // 8) for lane in zip(*served, strict=True)]
+            word = self.bind(view(shuffle([window.data], [byte for lane in held for byte in lane]), f"uint{width}"))
             for start in served:
-                shifts = [lane.index(bit // 8) * 8 + bit % 8 for lane, bit in zip(held, start, strict=True)]
-                yield self.bind(gathered >> vector(shifts, f"uint{width}"))
+                yield word, [lane.index(bit // 8) * 8 + bit % 8 for lane, bit in zip(held, start, strict=True)]
+
+
+def _lowered(word: Expr, shifts: list[int]) -> Expr:
+    return word >> vector(shifts, f"uint{decode.lane_bits(word)}") if any(shifts) else word
 
 
 def _bytes_of(starts: tuple[int, ...], bits: int) -> list[int]:
     return sorted({bit // 8 for start in starts for bit in range(start, start + bits, 4)})
+
+
+def _filled(needed: list[int], size: int) -> list[int]:
+    """`size` bytes that include those needed: an aligned word where one does, which is cheaper to move."""
+    first = needed[0] // size * size
+    return list(range(first, first + size)) if needed[-1] < first + size else (needed * size)[:size]

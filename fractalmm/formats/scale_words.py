@@ -20,7 +20,9 @@ def trans_quant_param(scale: Any, offset: Any = None, round_mode: int = 0) -> An
     checks.dtype_name("scale", scales.dtype, ("float32",))
     checks.dtype_name("offset", offsets.dtype, ("float32",))
     if scales.size != 1 and offsets.size != 1:
-        checks.shape("offset", offsets, (scales.shape, (1,)), "scale", "Pass one offset for each scale, or one for all.")
+        checks.shape(
+            "offset", offsets, (scales.shape, (1,)), "scale", "Pass one offset for each scale, or one for all."
+        )
     if np.isnan(offsets).any():
         raise ArgumentError("offset holds NaN, which a 9-bit integer cannot represent. Pass finite offsets.")
     bits = scales.view(np.uint32).astype(np.int64)

@@ -87,7 +87,9 @@ class WeightQuantMatmul:
         return cls.of(rows.dtype, w.traits, *epilogue_types(epilogue_arrays(w, bias, quant_scale, quant_offset)))
 
     @classmethod
-    def of(cls, x: Any, traits: Any, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None) -> "WeightQuantMatmul":
+    def of(
+        cls, x: Any, traits: Any, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
+    ) -> "WeightQuantMatmul":
         """The operator for a weight's traits and the dtypes of the other arguments."""
         return cls(x=x, **dict(traits), bias=bias, quant_scale=quant_scale, quant_offset=quant_offset is not None)
 

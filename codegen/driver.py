@@ -1,12 +1,11 @@
 """The outer routine of a CPU kernel: it lays out the workspace, and picks a loop nest by the number of rows."""
 
-from collections.abc import Mapping
 from math import prod
 
 from tvm import tirx
 
-from ..formats.table import cdiv, round_up
-from ..ir.decode import Expr, lane_bits
+from ..formats.table import round_up
+from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition, index
 from ..ir.matmul import WIDE, Matmul
 from ..schedules.cpu import schedule_multiply, schedule_prepare
@@ -21,10 +20,6 @@ _SPARE_BYTES = 1856 * 1024
 _MOST_BYTES = 24 * 2**20
 """A larger workspace would be mapped, and its pages faulted in, anew at each call."""
 _WIDE_TILING = Tiling(up_to=1, rows=1, panels=1, lookahead=0)
-
-
-def size_of(dtype: str) -> int:
-    return lane_bits(tirx.const(0, dtype)) // 8
 
 
 def _row_bytes(definition: Definition) -> dict[str, int]:

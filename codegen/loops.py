@@ -12,6 +12,15 @@ from ..schedules.scheduled import Overlap, Prefetch, RowTile, Scheduled
 
 Stmt = Any
 
+# LLVM 22 would vectorise a guarded loop with masked stores, and where a narrowing one has a single lane left, its
+# x86 back end writes that lane at its old width: past the end of the array. It leaves loops with assembly alone.
+_STAY_SCALAR = """
+define i32 @fmm_stay_scalar() alwaysinline {
+  call void asm sideeffect "", ""()
+  ret i32 0
+}
+"""
+
 
 def _rebuilt(loop: Stmt, **changes: Any) -> Stmt:
     fields = {name: getattr(loop, name) for name in ("loop_var", "min", "extent", "kind", "body", "annotations")}
@@ -28,9 +37,12 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
     pending = {*scheduled.limits, *scheduled.prefetches}
 
     def prefetch(wanted: Prefetch) -> Stmt:
-        address = tirx.handle_add_byte_offset(arguments[wanted.argument].data, wanted.byte)
-        read, into_l2, data = 0, 2, 1
-        return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, into_l2, data))
+        line, read, into_l2, data = tirx.Var("line", "int64"), 0, 2, 1
+        address = tirx.handle_add_byte_offset(arguments[wanted.argument].data, wanted.byte(line))
+        fetch = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, into_l2, data))
+        if isinstance(wanted.count, int):
+            return tirx.For(line, index(0), index(wanted.count), tirx.ForKind.UNROLLED, fetch)
+        return tirx.For(line, index(0), wanted.count, tirx.ForKind.SERIAL, fetch)
 
     def finish(loop: Stmt) -> Stmt:
         variable, body, extent = loop.loop_var, loop.body, loop.extent
@@ -140,6 +152,13 @@ def hoist_guards(func: PrimFunc) -> PrimFunc:
         if not guards:
             return loop
         inside = substitute(tirx.all(*guards), loop.loop_var, loop.min + loop.extent - 1)
-        return tirx.IfThenElse(inside, _rebuilt(loop, body=unguarded), _rebuilt(loop, kind=tirx.ForKind.SERIAL))
+        scalar = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_stay_scalar")), loop.body])
+        edge = _rebuilt(loop, kind=tirx.ForKind.SERIAL, body=scalar)
+        return tirx.IfThenElse(inside, _rebuilt(loop, body=unguarded), edge)
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, hoist)))
+    return func.with_body(with_llvm(_STAY_SCALAR, tvm_ffi.structural_map(func.body, (tirx.For, hoist))))
+
+
+def with_llvm(source: str, body: Stmt) -> Stmt:
+    """`body`, able to call the functions in the LLVM IR `source`."""
+    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(source), body)

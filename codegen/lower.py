@@ -1,13 +1,10 @@
 """From a scheduled function to flat loops that take plain pointers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
-from ..ir.decode import Expr
 from ..ir.definition import PrimFunc
 from ..schedules.scheduled import Scheduled
 from .loops import finish_loops, hoist_guards

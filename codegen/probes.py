@@ -11,6 +11,7 @@ from ..ir.layout import PANEL
 from ..targets.cpu import Cpu, Dot
 from . import toolchain
 from .build import object_code
+from .loops import with_llvm
 from .module import to_llvm
 from .routines import Stmt, serial
 
@@ -27,7 +28,7 @@ def _library(cpu: Cpu, params: list[Any], task: Expr, body: Stmt, wrappers: str 
     plan = tirx.Evaluate(tirx.call_extern("int32", "fmm_plan", tasks, index(_PLENTY_OF_CYCLES)))
     whole = tirx.SeqStmt([plan, loop])
     if wrappers:
-        whole = tirx.AttrStmt(task, "pragma_import_llvm", tvm.ir.StringImm(wrappers), whole)
+        whole = with_llvm(wrappers, whole)
     func = tirx.PrimFunc(params, whole).with_attr({"global_symbol": "probe", "s_tir": True})
     module = tirx.transform.StmtSimplify()(tirx.transform.FlattenBuffer()(tvm.IRModule({"probe": func})))
     return toolchain.link_kernels(cpu.machine, [object_code(to_llvm(module, cpu, "probe"))])

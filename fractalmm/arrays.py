@@ -106,12 +106,13 @@ def like(result: np.ndarray, template: Any) -> Any:
             torch.from_numpy(plain) if code is None else torch.from_numpy(plain).view(getattr(torch, result.dtype.name))
         )
     if hasattr(template, "__array_namespace__"):
-        library = template.__array_namespace__()
+        libraries = [template.__array_namespace__()]
     else:
-        library = sys.modules.get(type(template).__module__.partition(".")[0])
-    if not hasattr(library, "from_dlpack"):
-        return result
-    return library.from_dlpack(plain if code is None else _Relabelled(plain, {_DLPACK_UINT: code}))
+        libraries = [sys.modules.get(kind.__module__.partition(".")[0]) for kind in type(template).__mro__]
+    for library in libraries:
+        if hasattr(library, "from_dlpack"):
+            return library.from_dlpack(plain if code is None else _Relabelled(plain, {_DLPACK_UINT: code}))
+    return result
 
 
 def dense(array: np.ndarray) -> np.ndarray:

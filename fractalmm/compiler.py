@@ -1,7 +1,6 @@
 """`compile`, and the kernels that it gives. TVM is imported only when something has to be built."""
 
 import platform
-import threading
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from pathlib import Path

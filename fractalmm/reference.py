@@ -20,6 +20,9 @@ class Expected:
     slack: np.ndarray
     dtype: np.dtype[Any]
 
+    def rows(self, count: int) -> "Expected":
+        return Expected(self.value[:count], self.slack[:count], self.dtype)
+
     def misses(self, result: np.ndarray) -> np.ndarray:
         """Which elements of `result` lie outside their bounds. Rounding is monotonic, so it is applied to the bounds."""
         with np.errstate(all="ignore"):

@@ -18,6 +18,10 @@ def lane_bits(value: Expr) -> int:
     return int(value.expr_ty().dtype.bits)
 
 
+def size_of(dtype: str) -> int:
+    return lane_bits(tirx.const(0, dtype)) // 8
+
+
 def _typed(dtype: str, like: Expr) -> str:
     return dtype if lanes(like) == 1 else f"{dtype}x{lanes(like)}"
 

@@ -101,7 +101,7 @@ class Definition:
         matmul, real = self.matmul, self.arithmetic.real
         # Rows an odd number of cache lines apart do not compete for cache sets.
         dtype = decode.operand_storage(self.arithmetic.a)
-        line = max(32, 512 // decode.lane_bits(tirx.const(0, dtype)))
+        line = max(32, 64 // decode.size_of(dtype))
         shapes = {"a": (((cdiv(self.blocks * self.block, line) | 1) * line,), dtype)}
         if (matmul.offset and not self._offset_folded) or self.arithmetic.b == "int8+128":
             shapes["row_sum"] = (self.blocks,), real
@@ -173,7 +173,7 @@ class Definition:
             parts.append(_compute(f"{scales.name}_extreme", (self.rows,), body))
         return lambda i, _: reduce(tirx.max, [part[i] for part in parts])
 
-    def multiply(self, padding: Padding = Padding()) -> PrimFunc:  # noqa: B008
+    def multiply(self, padding: Padding = Padding()) -> PrimFunc:
         """From prepared rows, B and the columns' factors to y."""
         matmul, arithmetic, block = self.matmul, self.arithmetic, self.block
         rows, columns = round_up(self.rows, padding.rows), round_up(matmul.n, padding.columns)

@@ -11,7 +11,8 @@ from ..ir.layout import PANEL
 from ..ir.matmul import WIDE
 from ..targets.cpu import Cpu, Dot
 from ..targets.intrinsics import decode_intrinsic, dot_intrinsic
-from .prefetch import CACHE_LINE, Position, factor_prefetches, weight_prefetches
+from . import prefetch
+from .prefetch import CACHE_LINE, Position
 from .scheduled import Overlap, Prefetch, RowTile, Scheduled, Var
 from .settings import Tiling
 
@@ -158,10 +159,15 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         overlap = Overlap(var(decode_step), at.step, at.block * steps + at.step)
     elif tiling.buffered:
         limits[var(decode_step)] = steps_left
-    prefetches: dict[Var, list[Prefetch]] = {at.step: weight_prefetches(definition, tiling, at, tiles)}
-    for name, loop in factor_loops.items():
-        factor = matmul.column_scale if name == "column_scale" else matmul.offset
-        prefetches[var(loop)] = factor_prefetches(definition, tiling, at, factor, var(loop))
+    prefetches: dict[Var, list[Prefetch]] = {}
+    if tiling.lookahead and tiling.bursts:
+        prefetches[at.block] = [prefetch.weights_by_block(definition, tiling, at, tiles)]
+    elif tiling.lookahead:
+        prefetches[at.step] = [prefetch.weights_by_step(definition, tiling, at, tiles)]
+    for name, factor in (("column_scale", matmul.column_scale), ("column_offset", matmul.offset)):
+        if factor and matmul.group:
+            loop = var(factor_loops[name])
+            prefetches[loop] = [prefetch.factors(definition, tiling, at, factor, loop)]
     single = 0 < tiling.up_to <= tiling.rows
     heights = range(fewest_rows, tiling.up_to + 1) if single else range(1, tiling.rows + 1)
     row_tile = RowTile(at.tile, tiles, rows_left, [var(zero_row), var(row), var(total_row)], tiling.rows, heights)

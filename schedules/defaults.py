@@ -8,7 +8,7 @@ from ..ir.matmul import Matmul
 from ..targets.cpu import Cpu
 from .settings import Schedule, Tiling
 
-_TASK_ROWS = 260
+_TASK_ROWS = 256
 """Enough rows that decoding costs 1% of a task, and few enough that its sums stay in the L2 cache."""
 _TASK_COLUMNS = 128
 _SLAB_BYTES = 512 << 10
@@ -38,14 +38,18 @@ def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
         chunk_bytes = blocks * block * tiling.strips * panels * PANEL * layout.format.bits // 8
         return replace(tiling, lookahead=min(cdiv(matmul.k, blocks * block), _SLAB_BYTES // chunk_bytes))
 
-    def blocked(rows: int, panels: int) -> Tiling:
-        return Tiling(0, rows, panels, blocks, cdiv(_TASK_ROWS, rows), strips(panels, _TASK_COLUMNS), buffered=True)
+    def blocked(up_to: int, rows: int, panels: int) -> Tiling:
+        """For many rows, where what counts is keeping the multipliers busy."""
+        tiles, across = cdiv(up_to or _TASK_ROWS, rows), strips(panels, _TASK_COLUMNS)
+        bursts = not up_to and layout.format.bits == 4  # wider weights would flood the miss queues
+        return Tiling(up_to, rows, panels, blocks, tiles, across, buffered=True, bursts=bursts)
 
     if cpu.vector_bits < 512:
-        return Schedule((streaming(1, 1, 4), streaming(2, 2, 2), blocked(6, 1)))
-    if layout.transposed and layout.format.bits > 4:
-        return Schedule((streaming(4, 4, 2), blocked(10, 2)))
-    if layout.transposed:  # its steps are four times as long, and so is the code for each further row
-        return Schedule((streaming(4, 4, 4), streaming(7, 7, 2), blocked(10, 2)))
+        return Schedule((streaming(1, 1, 4), streaming(2, 2, 2), blocked(0, 6, 1)))
+    if layout.transposed:  # its steps are long, and so is the code for each further row or panel
+        few = (streaming(4, 4, 4), streaming(7, 7, 2)) if layout.format.bits == 4 else (streaming(4, 4, 2),)
+        return Schedule((*few, blocked(0, 8, 2)))
+    # Tiles of 8 rows are the fastest, but splitting a few rows into those leaves tiles too short to hide latency.
     # With one product an instruction, decoding again in a second tile costs less than keeping the weights.
-    return Schedule((streaming(4, 4, 4), streaming(20 if arithmetic.depth == 1 else 10, 10, 2), blocked(10, 2)))
+    some = streaming(20, 10, 2) if arithmetic.depth == 1 else blocked(30, 10, 2)
+    return Schedule((streaming(4, 4, 4), some, blocked(0, 8, 2)))

@@ -4,12 +4,13 @@ A register tile reads several streams at once, and memory serves one stream a fi
 kernel multiplies one slab of weights (a task's columns by `lookahead` chunks), it prefetches the next in memory order.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from ..formats.table import cdiv
-from ..ir.decode import Expr, lane_bits
+from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition
 from ..ir.layout import PANEL
 from ..ir.matmul import Factor
@@ -17,7 +18,6 @@ from .scheduled import Prefetch
 from .settings import Tiling
 
 CACHE_LINE = 64
-_FAR_ENOUGH = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -32,30 +32,19 @@ class Position:
     step: Expr
 
 
-def weight_prefetches(definition: Definition, tiling: Tiling, at: Position, tiles: Expr) -> list[Prefetch]:
-    """The share of the next slab that falls to one step of one of the `tiles` register tiles down a strip."""
-    if tiling.lookahead == 0:
-        return []
+def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Callable[[Expr], Expr], int]:
+    """From the bytes of this strip and chunk that are done, to the byte to prefetch; and how many are contiguous."""
     layout, bits = definition.matmul.b, definition.matmul.b.format.bits
     chunks = cdiv(definition.blocks, tiling.blocks)
     slabs = cdiv(chunks, tiling.lookahead)
     slab_chunks = cdiv(chunks, slabs)
     width, depth = PANEL * tiling.panels * tiling.strips, slab_chunks * tiling.blocks * definition.block
-
-    # How far the kernel has come through this slab, and where the next one starts.
-    steps, step_bytes = definition.block // layout.step, layout.step * PANEL * tiling.panels * bits // 8
-    count = cdiv(step_bytes, CACHE_LINE)
-    pace = tirx.truncdiv(step_bytes // count + tiles - 1, tiles) if tiling.row_tiles > 1 else step_bytes // count
-    done = (at.chunk % slab_chunks * tiling.strips + at.strip) * tiling.blocks * steps * step_bytes
-    done += ((at.tile * tiling.blocks + at.block) * steps + at.step) * (count * pace)
-    following = at.chunk // slab_chunks + max(
-        1, min(tiling.lookahead // chunks, cdiv(_FAR_ENOUGH * 8, width * depth * bits))
-    )
+    following = at.chunk // slab_chunks + 1
     first_line, first = layout.orient(following % slabs * depth, (at.column_block + following // slabs) * width)
 
     # A slab is some runs of contiguous bytes, evenly spaced.
     _, stored_lines, units = layout.shape
-    line_bytes = units * max(bits, 8) // 8
+    line_bytes = units * size_of(layout.format.storage)
     lines, length = layout.orient(depth, width)
     if layout.nz:
         spacing, run = stored_lines * line_bytes, min(lines, stored_lines) * line_bytes
@@ -63,23 +52,49 @@ def weight_prefetches(definition: Definition, tiling: Tiling, at: Position, tile
     else:
         spacing, run = line_bytes, min(length * bits // 8, line_bytes)
         start = first_line * spacing + first * bits // 8
+    before = (at.chunk % slab_chunks * tiling.strips + at.strip) * _bytes(
+        definition, tiling, tiling.blocks * definition.block
+    )
 
-    def address(progress: Expr) -> Expr:
+    def address(done: Expr) -> Expr:
+        progress = before + done
         return start + (progress if run == spacing else progress // run * spacing + progress % run)
 
-    if run >= 4 * step_bytes:  # few steps cross from one run to the next, so one division serves
-        return [Prefetch("w", address(done) + line * pace) for line in range(count)]
-    return [Prefetch("w", address(done + line * pace)) for line in range(count)]
+    return address, run
 
 
-def factor_prefetches(
-    definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr
-) -> list[Prefetch]:
-    """The next task's scales or offsets for one block of the chunk: they lie a whole row of scales apart."""
-    if definition.matmul.group == 0:
-        return []
-    size = lane_bits(tirx.const(0, factor.storage)) // 8
-    width, per_line = PANEL * tiling.panels * tiling.strips, CACHE_LINE // size
+def _bytes(definition: Definition, tiling: Tiling, depth: int) -> int:
+    """The stored size of `depth` steps along k of a strip."""
+    return depth * PANEL * tiling.panels * definition.matmul.b.format.bits // 8
+
+
+def weights_by_step(definition: Definition, tiling: Tiling, at: Position, tiles: Expr) -> Prefetch:
+    """One step's share of the next slab, for when memory is the limit and must be kept evenly busy."""
+    address, run = _next_slab(definition, tiling, at)
+    step = definition.matmul.b.step
+    count = cdiv(_bytes(definition, tiling, step), CACHE_LINE)
+    pace = tirx.truncdiv(_bytes(definition, tiling, step) // count + tiles - 1, tiles)
+    done = ((at.tile * tiling.blocks + at.block) * (definition.block // step) + at.step) * (count * pace)
+    if run >= 4 * count * CACHE_LINE:  # few steps cross from one run to the next, so one division serves
+        return Prefetch("w", count, lambda line: address(done) + line * pace)
+    return Prefetch("w", count, lambda line: address(done + line * pace))
+
+
+def weights_by_block(definition: Definition, tiling: Tiling, at: Position, tiles: Expr) -> Prefetch:
+    """One block's share of the next slab, which keeps the address arithmetic out of the innermost loop."""
+    address, _ = _next_slab(definition, tiling, at)
+    count = tirx.truncdiv(cdiv(_bytes(definition, tiling, definition.block), CACHE_LINE) + tiles - 1, tiles)
+    return Prefetch(
+        "w", count, lambda line: address(((at.tile * tiling.blocks + at.block) * count + line) * CACHE_LINE)
+    )
+
+
+def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr) -> Prefetch:
+    """The next task's scales or offsets for one block of the chunk: each block's lie a whole row of them apart."""
+    width, per_line = PANEL * tiling.panels * tiling.strips, CACHE_LINE // size_of(factor.storage)
     depth = (at.chunk * tiling.blocks + block) * definition.block
     first = at.column_block * width + max(width, per_line)
-    return [Prefetch(factor.argument, factor.index(depth, first + j) * size) for j in range(0, width, per_line)]
+    size = size_of(factor.storage)
+    return Prefetch(
+        factor.argument, cdiv(width, per_line), lambda line: factor.index(depth, first + line * per_line) * size
+    )

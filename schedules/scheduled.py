@@ -1,5 +1,6 @@
 """A scheduled function, with what TVM's schedule primitives cannot say about its loops."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +12,11 @@ Var = Any
 
 @dataclass(frozen=True)
 class Prefetch:
+    """`count` cache lines of an argument. `byte` gives the offset of each from its number."""
+
     argument: str
-    byte: Expr
+    count: Expr
+    byte: Callable[[Expr], Expr]
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Tiling:
     """Chunks of weights that are prefetched, in memory order, while as many are multiplied; 0 for none."""
     buffered: bool = False
     """Whether the first tile of a strip keeps the weights that it decodes for the others, or each decodes its own."""
+    bursts: bool = False
+    """Whether prefetches are issued once a block, which takes fewer instructions, or evenly at every step."""
 
 
 @dataclass(frozen=True)

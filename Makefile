@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# mypy and import-linter do not follow setuptools' package-dir, so they read links laid out like the installed package.
+TREE := build/installed
+
+.PHONY: demo test lint bench tree
+
+demo: .venv/.has-hub
+	$(BIN)/fractalmm demo $(MODEL)
+
+test: .venv/.has-test
+	$(BIN)/pytest -n auto
+
+lint: .venv/.has-lint tree
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd $(TREE) && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p fractalmm -p benchmarks
+	cd $(TREE) && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+
+bench: .venv/.has-bench
+	$(BIN)/python -m benchmarks all
+
+tree:
+	rm -rf $(TREE)/fractalmm $(TREE)/benchmarks
+	mkdir -p $(TREE)
+	cp -rs $(abspath fractalmm benchmarks) $(TREE)
+	cp -rs $(abspath ir schedules targets codegen) $(TREE)/fractalmm
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable '.[$*]'
+	touch $@

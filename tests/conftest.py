@@ -1,0 +1,37 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import fractalmm as fm
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Kernels are compiled afresh, and the user's own cache is left alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def threads():
+    yield fm.set_num_threads
+    fm.set_num_threads(None)
+
+
+@pytest.fixture
+def shared_cases():
+    def read(name):
+        path = Path(__file__).parents[2] / "shared" / "cases" / name
+        if not path.exists():
+            pytest.skip(f"{name} is kept outside the repository, and is not here")
+        return json.loads(path.read_text())
+
+    return read

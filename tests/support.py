@@ -1,0 +1,96 @@
+"""Inputs and helpers that several test files use."""
+
+import ctypes
+import mmap
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fractalmm as fm
+from fractalmm.compiler import this_machine
+from fractalmm.targets import CPUS
+
+FP4, E8M0 = "float4_e2m1fn", "float8_e8m0fnu"
+FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.5, -1, -1.5, -2, -3, -4, -6])
+BF16 = ml_dtypes.bfloat16
+
+
+def lacking(target):
+    return this_machine().lacks(CPUS[target].machine, CPUS[target].features)
+
+
+def require(target):
+    if lacking(target):
+        pytest.skip(f"this machine lacks {', '.join(lacking(target))}")
+    return target
+
+
+HOST_TARGETS = [name for name, cpu in CPUS.items() if cpu.machine == CPUS["portable"].machine]
+every_target = pytest.mark.parametrize("target", HOST_TARGETS)
+
+
+def run_on(target, x, w, **optional):
+    return fm.compile(fm.WeightQuantMatmul.like(x, w, **optional), require(target))(x, w, **optional)
+
+
+def random_codes(rng, dtype, shape):
+    if dtype == FP4:
+        return rng.choice(FP4_VALUES, shape)
+    return rng.integers(*{"int8": (-128, 128), "int4": (-8, 8)}[dtype], shape)
+
+
+def random_weight(rng, dtype, k, n, group=0, scale="bfloat16", offset=None, transposed=False, per_tensor=False):
+    """Every code and scale differs, so an element fetched from the wrong place shows."""
+    shape = (-(-k // group), n) if group else (1,) if per_tensor else (n,)
+    scales = (
+        rng.integers(120, 130, shape, np.uint8) if scale == E8M0 else (rng.uniform(-1, 1, shape) / 16).astype(scale)
+    )
+    offsets = rng.uniform(-8, 8, shape).astype(offset) if offset else None
+    return fm.QuantizedWeight(
+        fm.pack(random_codes(rng, dtype, (k, n)), dtype, "nz", transposed), scales, offsets, group
+    )
+
+
+def constant_weight(dtype, k, n, group=0, value=1, scale=1.0, offset=None, scale_type="float16"):
+    shape = (-(-k // group), n) if group else (n,)
+    scale, offset = (None if v is None else np.broadcast_to(v, shape).astype(scale_type) for v in (scale, offset))
+    return fm.QuantizedWeight(fm.pack(np.broadcast_to(value, (k, n)), dtype), scale, offset, group)
+
+
+def bits(array):
+    return array.view(f"uint{8 * array.itemsize}")
+
+
+def fenced(array, at_end=True):
+    """A copy that touches an unreadable page, so that one byte out of bounds ends the process."""
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        assert (
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0)
+            == 0
+        )
+    start = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def python_command(code):
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n" + textwrap.dedent(code),
+    ]
+
+
+def run_python(code, **options):
+    """The output of `code` in a process of its own, which must succeed."""
+    done = subprocess.run(python_command(code), capture_output=True, text=True, timeout=240, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,52 @@
+"""What the compiler emits."""
+
+import re
+
+import numpy as np
+import pytest
+from support import constant_weight
+
+import fractalmm as fm
+from fractalmm.targets import CPUS
+
+OP = fm.WeightQuantMatmul(576, 192, "bfloat16", "int4", 128)
+
+
+@pytest.mark.parametrize(
+    ("target", "weight", "instructions"),
+    [
+        ("x86-64-v4-bf16", "int4", [r"vdpbf16ps.*zmm", "vpermw", "prefetcht1"]),
+        ("x86-64-v4", "int4", [r"vfmadd231ps.*zmm", r"vperm(d|ps).*zmm"]),
+        ("x86-64-v3", "mxfp4", [r"vfmadd231ps.*ymm", r"vperm(d|ps).*ymm"]),
+        ("aarch64", "mxfp4", [r"fmla.*\.4s", "tbl", "prfm"]),
+    ],
+)
+def test_each_target_uses_its_instructions(target, weight, instructions):
+    assembly = fm.compile(fm.WeightQuantMatmul(256, 64, "bfloat16", weight), target).source("asm")
+    assert [pattern for pattern in instructions if not re.search(pattern, assembly)] == []
+    assert ("zmm" in assembly) == target.startswith("x86-64-v4")
+
+
+def test_sources():
+    kernel = fm.compile(OP)
+    te, tir = kernel.source("te"), kernel.source("tir")
+    assert 'T.sblock("dot")' in te and "T.parallel" not in te
+    assert "T.parallel" in tir and "def multiply_any" in tir
+    assert f"def multiply_{kernel.schedule.tilings[0].up_to}(" in tir
+    assert "define " in kernel.source("llvm")
+    with pytest.raises(fm.ArgumentError, match="stage is 'ptx'"):
+        kernel.source("ptx")
+
+
+def test_a_kernel_for_another_machine_says_so_instead_of_running():
+    other = next(cpu for cpu in CPUS.values() if cpu.machine != CPUS["portable"].machine)
+    kernel = fm.compile(fm.WeightQuantMatmul(32, 16, "float16"), other.name)
+    with pytest.raises(fm.CompileError, match=f"lacks the {other.machine} architecture"):
+        kernel(np.ones((1, 32), "float16"), constant_weight("int4", 32, 16))
+
+
+def test_a_missing_c_compiler_is_named(monkeypatch):
+    fm.get_num_threads()
+    monkeypatch.setenv("CC", "no-such-cc")
+    with pytest.raises(fm.CompileError, match="needs no-such-cc"):
+        fm.compile(fm.WeightQuantMatmul(33, 17))

@@ -17,7 +17,7 @@ lint: .venv/.has-lint tree
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd $(TREE) && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p fractalmm -p benchmarks
-	cd $(TREE) && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+	cd $(TREE) && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks all

@@ -52,5 +52,27 @@ def weight_quant(weights: Any, x_types: Any, shapes: Any, rows: Any) -> None:
     )
 
 
+@main.command("all-gather")
+@click.option("--mode", "modes", multiple=True, metavar="MODE:DTYPE")
+@click.option("--shape", "shapes", type=(int, int), multiple=True, metavar="K N")
+@click.option("-m", "rows", type=int, multiple=True)
+def all_gather(modes: Any, shapes: Any, rows: Any) -> None:
+    """AllGather + matmul beside MPI or Gloo followed by PyTorch."""
+    from . import all_gather as suite
+
+    _record("all_gather", suite.run(modes or suite.MODES, shapes or suite.SHAPES, rows or suite.ROWS))
+
+
+@main.command("slow-link")
+def slow_link() -> None:
+    """How much of a slow transfer the fused call hides."""
+    from . import slow_link as suite
+
+    if reason := suite.missing():
+        click.echo(f"slow-link is skipped: {reason}")
+    else:
+        _record("slow_link", suite.run())
+
+
 if __name__ == "__main__":
     main()

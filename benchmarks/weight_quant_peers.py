@@ -18,8 +18,8 @@ from fractalmm.measure import Call, cold_copies
 from .onnx_model import matmul_nbits_model
 
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then falls back to a silent stub
-import openvino as ov
-import openvino.opset13 as ops
+import openvino as ov  # noqa: E402
+import openvino.opset13 as ops  # noqa: E402
 
 
 @dataclass(frozen=True)

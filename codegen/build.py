@@ -1,8 +1,10 @@
 """The compiler from end to end: an operator at each stage from TE to a shared library."""
 
+import threading
 from functools import cached_property
 from typing import Any
 
+from ..ir.collective import gather_and_multiply
 from ..ir.operators import describe
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
@@ -11,6 +13,9 @@ from ..targets.cpu import Cpu
 from . import toolchain
 from .driver import Driver
 from .module import kernel_module, to_llvm
+
+_ONE_AT_A_TIME = threading.Lock()
+"""TVM releases the GIL, and its registry of intrinsics has no lock."""
 
 
 def object_code(llvm: Any) -> bytes:
@@ -23,24 +28,29 @@ class Build:
     """`op` for `cpu`. `name` prefixes its symbols."""
 
     def __init__(self, op: Operator, cpu: Cpu, schedule: Schedule | None = None, name: str = "kernel") -> None:
-        self.cpu, self.name, matmul = cpu, name, describe(op)
-        self.schedule = schedule or default_schedule(matmul, cpu)
-        self._driver = Driver(matmul, cpu, self.schedule)
+        self.cpu, self.name, self._matmul = cpu, name, describe(op)
+        self.schedule = schedule or default_schedule(self._matmul, cpu)
+        self._driver = Driver(self._matmul, cpu, self.schedule) if op.n else None
 
     @cached_property
     def tir(self) -> Any:
-        return kernel_module(self._driver, self.name)
+        with _ONE_AT_A_TIME:
+            return kernel_module(self._matmul, self._driver, self.name)
 
     @cached_property
     def llvm(self) -> Any:
-        return to_llvm(self.tir, self.cpu, self.name)
+        module = self.tir
+        with _ONE_AT_A_TIME:
+            return to_llvm(module, self.cpu, self.name)
 
     def library(self) -> bytes:
         return toolchain.link_kernels(self.cpu.machine, [object_code(self.llvm)])
 
     def source(self, stage: str) -> str:
         if stage == "te":
-            stages = {"prepare": self._driver.definition.prepare(), "multiply": self._driver.definition.multiply()}
+            stages = {"all_gather_matmul": gather_and_multiply(self._matmul)} if self._matmul.ranks else {}
+            if self._driver:
+                stages |= {"prepare": self._driver.definition.prepare(), "multiply": self._driver.definition.multiply()}
             return "\n\n".join(func.with_attr("global_symbol", name).script() for name, func in stages.items())
         if stage == "tir":
             return str(self.tir.script())

@@ -37,7 +37,7 @@ def compiler_version() -> str:
         spec = util.find_spec(f"fractalmm.{package}")
         assert spec and spec.origin
         for path in sorted(Path(spec.origin).parent.glob("*.*")):
-            if path.suffix in (".py", ".c"):
+            if path.suffix in (".py", ".c", ".h"):
                 digest.update(path.read_bytes())
     digest.update(" ".join(map(metadata.version, ("apache-tvm", "apache-tvm-ffi"))).encode())
     return digest.hexdigest()

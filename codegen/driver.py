@@ -9,11 +9,11 @@ from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition, index
 from ..ir.matmul import WIDE, Matmul
 from ..schedules.cpu import schedule_multiply, schedule_prepare
-from ..schedules.scheduled import Scheduled
 from ..schedules.settings import Schedule, Tiling
 from ..targets.cpu import WIDE_FMA, Cpu
+from .flushing import add_flush_check, can_flush
 from .lower import lower
-from .routines import Routine, Routines, pointer, serial, typed
+from .routines import Routine, Routines, Stmt, pointer, serial, typed
 
 _SPARE_BYTES = 1856 * 1024
 """What the workspace may take beyond the size of x. With a thread's tiles, it stays under 2 MiB."""
@@ -57,55 +57,60 @@ class Driver:
         size = _carve(self.definition, pointer("workspace"), flags, slab)[1]
         return tirx.max(size, _carve(self.wide, pointer("workspace"), flags, index(1))[1]) if self.wide else size
 
-    def add_routines(self, routines: Routines, scalars: list[Expr]) -> Routine:
+    def add_routines(self, routines: Routines) -> Routine:
         """Adds `matmul(first, rows, workspace, x, y, ...)`, where x and y point at row 0."""
+        names = ("first", "rows", "height", "slab", "start", "count")
+        first, rows, height, slab, start, count = (tirx.Var(name, "int64") for name in names)
+        given = {name: pointer(name) for name in ("workspace", *self.matmul.arguments)}
+        if self.matmul.ranks:
+            given |= {name: tirx.Var(name, "int64") for name in ("ranks", "shard_rows")}
+        workspace, flags = given["workspace"], round_up(height * 4, 64)
 
-        def add(name: str, definition: Definition, scheduled: Scheduled) -> Routine:
-            return routines.add_lowered(name, lower(scheduled), [definition.rows, definition.first, *scalars])
-
-        prepare = add("prepare", self.definition, schedule_prepare(self.definition))
-        nests, fewest = [], 1
-        for tiling in self.schedule.tilings:
-            scheduled = schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest)
-            nests.append(add(f"multiply_{tiling.up_to or 'any'}", self.definition, scheduled))
-            fewest = tiling.up_to + 1
-        wide = self.wide and (
-            add("prepare_wide", self.wide, schedule_prepare(self.wide)),
-            add("multiply_wide", self.wide, schedule_multiply(self.wide, self.cpu, WIDE_FMA, _WIDE_TILING)),
-        )
-        first, rows, workspace = tirx.Var("first", "int64"), tirx.Var("rows", "int64"), pointer("workspace")
-        given = {name: pointer(name) for name in self.matmul.arguments}
-        given |= {str(scalar.name): tirx.Var(str(scalar.name), "int64") for scalar in scalars}
-
-        def on_rows(start: Expr, count: Expr) -> dict[str, Expr]:
+        def on_rows(definition: Definition, start: Expr, count: Expr, capacity: Expr) -> dict[str, Expr]:
             x = tirx.handle_add_byte_offset(given["x"], start * self.x_row_bytes)
             y = tirx.handle_add_byte_offset(given["y"], start * (self.matmul.n * size_of(self.matmul.out.storage)))
-            return {**given, "x": x, "y": y, "first": start, "rows": count}
+            prepared = _carve(definition, workspace, flags, capacity)[0]
+            return {**given, **prepared, "extreme": workspace, "x": x, "y": y, "first": start, "rows": count}
 
-        height, slab, start, count = (tirx.Var(name, "int64") for name in ("height", "slab", "start", "count"))
-        flags = round_up(height * 4, 64)
-        arguments = (
-            on_rows(start, count) | _carve(self.definition, workspace, flags, height)[0] | {"extreme": workspace}
-        )
-        multiply = nests[-1](arguments)
-        for tiling, nest in reversed(list(zip(self.schedule.tilings[:-1], nests, strict=False))):
-            multiply = tirx.IfThenElse(count <= tiling.up_to, nest(arguments), multiply)
+        arguments = on_rows(self.definition, start, count, height)
         steps = [
             tirx.Bind(start, first + slab * height),
             tirx.Bind(count, tirx.min(height, rows - slab * height)),
-            prepare(arguments),
-            multiply,
+            routines.add_lowered("prepare", lower(schedule_prepare(self.definition)))(arguments),
+            self._multiply(routines, arguments),
         ]
-        if self.wide and wide:
+        if can_flush(self.matmul, self.dot.arithmetic):
+            steps.append(add_flush_check(routines, self.matmul)(arguments))
+        if self.wide:
             row, extreme = tirx.Var("row", "int64"), tirx.decl_buffer((count,), "int32", "extreme", layout=None)
-            one_row = on_rows(start + row, index(1)) | _carve(self.wide, workspace, flags, index(1))[0]
-            again = tirx.IfThenElse(extreme[row] != 0, tirx.SeqStmt([stage(one_row) for stage in wide]), None)
-            steps += [tirx.DeclBuffer(extreme, data=typed(workspace, "int32")), serial(row, count, again)]
-        slabs = tirx.ceildiv(rows, self._slab_capacity(rows))
-        body = [
-            tirx.Bind(height, tirx.ceildiv(rows, slabs)),
-            serial(slab, tirx.ceildiv(rows, height), tirx.SeqStmt(steps)),
-        ]
+            again = _redo(routines, self.wide, self.cpu, on_rows(self.wide, start + row, index(1), index(1)))
+            steps.append(tirx.DeclBuffer(extreme, data=typed(workspace, "int32")))
+            steps.append(serial(row, count, tirx.IfThenElse(extreme[row] != 0, again, None)))
+        even_height = tirx.ceildiv(rows, tirx.ceildiv(rows, self._slab_capacity(rows)))
+        slabs = [tirx.Bind(height, even_height), serial(slab, tirx.ceildiv(rows, height), tirx.SeqStmt(steps))]
         return routines.add(
-            "matmul", [first, rows, workspace, *given.values()], tirx.IfThenElse(rows > 0, tirx.SeqStmt(body), None)
+            "matmul", [first, rows, *given.values()], tirx.IfThenElse(rows > 0, tirx.SeqStmt(slabs), None)
         )
+
+    def _multiply(self, routines: Routines, arguments: dict[str, Expr]) -> Stmt:
+        """A call of the first loop nest that serves the number of rows."""
+        calls, fewest = [], 1
+        for tiling in self.schedule.tilings:
+            scheduled = schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest)
+            calls.append(
+                (tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", lower(scheduled))(arguments))
+            )
+            fewest = tiling.up_to + 1
+        _, chosen = calls.pop()
+        for most, call in reversed(calls):
+            chosen = tirx.IfThenElse(arguments["rows"] <= most, call, chosen)
+        return chosen
+
+
+def _redo(routines: Routines, wide: Definition, cpu: Cpu, arguments: dict[str, Expr]) -> Stmt:
+    """One row again, in float64."""
+    stages = {
+        "prepare_wide": schedule_prepare(wide),
+        "multiply_wide": schedule_multiply(wide, cpu, WIDE_FMA, _WIDE_TILING),
+    }
+    return tirx.SeqStmt([routines.add_lowered(name, lower(stage))(arguments) for name, stage in stages.items()])

@@ -1,49 +1,102 @@
-"""A kernel as one TVM module: its routines, and its entry points for Python and for C."""
+"""A kernel as one TVM module: its routines, and its entry points for C and for Python."""
 
 from math import prod
 from typing import Any
 
 import tvm
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
+from ..ir.collective import gather_and_multiply
+from ..ir.decode import Expr
 from ..ir.definition import index
+from ..ir.matmul import Matmul
 from ..targets.cpu import Cpu
+from .collective import Pipeline, lower_all_gather
 from .driver import Driver
-from .routines import Routines, pointer, typed
+from .routines import Routine, Routines, Stmt, by_address, pointer, typed
 
 
-def kernel_module(driver: Driver, name: str) -> Any:
-    """It exports `name` in tvm-ffi's convention, and `name_workspace(m, &size)` and `name_run(m, workspace, ...)` in C's."""
-    routines, matmul = Routines(), driver.matmul
-    multiply = driver.add_routines(routines, [])
+def kernel_module(matmul: Matmul, driver: Driver | None, name: str) -> Any:
+    """It exports `name` in tvm-ffi's convention, and `name_workspace` and `name_run` in C's.
 
-    m, answer, size = tirx.Var("m", "int64"), pointer("size"), tirx.decl_buffer((1,), "int64", "size", layout=None)
-    store = [tirx.DeclBuffer(size, data=typed(answer, "int64")), tirx.BufferStore(size, driver.workspace_size(m), [0])]
-    routines.add(f"{name}_workspace", [m, answer], tirx.SeqStmt(store), public=True)
+    There is no driver if there are no columns: an AllGather then has only its gathering to do.
+    """
+    routines = Routines()
+    multiply = driver.add_routines(routines) if driver else None
 
-    m, given = tirx.Var("m", "int64"), {name: pointer(name) for name in ("workspace", *matmul.arguments)}
-    run = routines.add(
-        f"{name}_run", [m, *given.values()], multiply({**given, "first": index(0), "rows": m}), public=True
-    )
+    def workspace_size(rows: Expr) -> Expr:
+        return driver.workspace_size(rows) if driver else index(0)
 
-    m, workspace = tirx.Var("m", "int64"), pointer("workspace")
-    shapes = {
-        "x": ((m, index(matmul.row_units)), matmul.a.storage),
-        "w": ((index(prod(matmul.b.shape)),), matmul.b.format.storage),
-        **{name: ((index(factor.size),), factor.storage) for name, factor in matmul.factors.items()},
-        "y": ((m, index(matmul.n)), matmul.out.storage),
+    rows, answer, size = tirx.Var("rows", "int64"), pointer("size"), tirx.decl_buffer((1,), "int64", layout=None)
+    store = [tirx.DeclBuffer(size, data=typed(answer, "int64")), tirx.BufferStore(size, workspace_size(rows), [0])]
+    routines.add(f"{name}_workspace", [rows, answer], tirx.SeqStmt(store), public=True)
+
+    if matmul.ranks:
+        run = _add_collective(routines, matmul, multiply, name)
+    else:
+        assert multiply
+        m, given = tirx.Var("m", "int64"), {name: pointer(name) for name in ("workspace", *matmul.arguments)}
+        body = multiply({**given, "first": index(0), "rows": m})
+        run = routines.add(f"{name}_run", [m, *given.values()], body, public=True)
+    return tvm.IRModule({**routines.functions, ir.GlobalVar(name): _entry(matmul, run, workspace_size, name)})
+
+
+def _add_collective(routines: Routines, matmul: Matmul, multiply: Routine | None, name: str) -> Routine:
+    assert matmul.ranks
+    func = gather_and_multiply(matmul)
+    params, declarations = by_address(func)
+    pipeline = Pipeline(matmul.ranks, tirx.Var("rank", "int64"), tirx.Var("chunk_rows", "int64"), pointer("transport"))
+    arguments = {name: pointer(name) for name in ("workspace", *matmul.arguments)}
+    arguments |= {str(param.name): param for param in (*params, pipeline.rank, pipeline.chunk_rows, pipeline.transport)}
+
+    def on_rows(first: Expr, count: Expr) -> Stmt:
+        return multiply({**arguments, "first": first, "rows": count}) if multiply else tirx.Evaluate(0)
+
+    module = tvm.IRModule({"main": func})
+    for step in (
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+        lower_all_gather(pipeline, on_rows),
+    ):
+        module = step(module)
+    body = tirx.SeqStmt([*declarations, module["main"].body])
+    return routines.add(f"{name}_run", list(arguments.values()), body, public=True)
+
+
+def _entry(matmul: Matmul, run: Routine, workspace_size: Any, name: str) -> Any:
+    """It checks each array's type and size, so that nothing that Python passes can lead `run` out of bounds."""
+    ranks = matmul.ranks
+    rows = ranks.count * ranks.rows if ranks else tirx.Var("m", "int64")
+    scalars = {"m": rows}
+    sizes = {"x": (rows * matmul.row_units, matmul.a.storage)}
+    if ranks:
+        scalars = {"ranks": ranks.count, "shard_rows": ranks.rows}
+        scalars |= {name: tirx.Var(name, "int64") for name in ("rank", "chunk_rows")} | {
+            "transport": pointer("transport")
+        }
+        sizes["x_shard"] = ranks.rows * matmul.row_units, matmul.a.storage
+    sizes["w"] = prod(matmul.b.shape), matmul.b.format.storage
+    for argument, factor in matmul.factors.items():
+        sizes[argument] = factor.size, factor.storage
+        if factor.shard_size is not None:
+            sizes[f"{argument}_shard"] = factor.shard_size, factor.storage
+    sizes["y"] = rows * matmul.n, matmul.out.storage
+    tensors = {
+        name: tirx.decl_buffer((index(0) + size,), dtype, name, data_alignment=1, layout=None)
+        for name, (size, dtype) in sizes.items()
     }
-    tensors = {name: tirx.decl_buffer(*shape, name, data_alignment=1, layout=None) for name, shape in shapes.items()}
     addresses = {name: tirx.reinterpret("handle", buffer.data) for name, buffer in tensors.items()}
+    workspace = pointer("workspace")
     no_memory = ir.StringImm("MemoryError"), [ir.StringImm("there is no memory for the kernel's workspace")]
     body = [
-        tirx.Bind(workspace, tirx.call_extern("handle", "fmm_allocate", driver.workspace_size(m))),
+        tirx.Bind(workspace, tirx.call_extern("handle", "fmm_allocate", workspace_size(rows))),
         tirx.AssertStmt(tirx.Not(tirx.isnullptr(workspace)), *no_memory),
-        run({**addresses, "workspace": workspace, "m": m}),
+        run({**addresses, **scalars, "workspace": workspace}),
         tirx.Evaluate(tirx.call_extern("int32", "fmm_release", workspace)),
     ]
-    entry = tirx.PrimFunc(list(tensors.values()), tirx.SeqStmt(body)).with_attr({"global_symbol": name, "s_tir": True})
-    return tvm.IRModule({**routines.functions, ir.GlobalVar(name): entry})
+    params = [*scalars.values(), *tensors.values()]
+    return tirx.PrimFunc(params, tirx.SeqStmt(body)).with_attr({"global_symbol": name, "s_tir": True})
 
 
 def to_llvm(module: Any, cpu: Cpu, name: str) -> Any:

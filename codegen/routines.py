@@ -20,6 +20,16 @@ def typed(address: Expr, dtype: str) -> Expr:
     return tirx.reinterpret(ir.PointerType(ir.PrimType(dtype), "global"), address)
 
 
+def by_address(func: PrimFunc) -> tuple[list[Expr], list[Stmt]]:
+    """Its parameters with a pointer for each buffer, and the statements that place the buffers there."""
+    params, declarations = [], []
+    for param in func.params:
+        params.append(pointer(str(param.name)) if tirx.is_buffer_var(param) else param)
+        if tirx.is_buffer_var(param):
+            declarations.append(tirx.DeclBuffer(param, data=typed(params[-1], str(param.dtype))))
+    return params, declarations
+
+
 def serial(variable: Expr, extent: Expr, body: Stmt) -> Stmt:
     return tirx.For(variable, index(0), extent, tirx.ForKind.SERIAL, body)
 
@@ -45,11 +55,6 @@ class Routines:
         self.functions[symbol] = tirx.PrimFunc(params, whole, ir.PrimType("int32")).with_attr(attributes)
         return Routine(symbol, tuple(str(param.name) for param in params))
 
-    def add_lowered(self, name: str, func: PrimFunc, scalars: list[Expr]) -> Routine:
-        """A function over buffers, made to take their addresses and `scalars`."""
-        addresses = [tirx.Var(str(buffer.name), "handle") for buffer in func.params]
-        declarations = [
-            tirx.DeclBuffer(buffer, data=typed(address, str(buffer.dtype)))
-            for buffer, address in zip(func.params, addresses, strict=True)
-        ]
-        return self.add(name, [*scalars, *addresses], tirx.SeqStmt([*declarations, func.body]))
+    def add_lowered(self, name: str, func: PrimFunc) -> Routine:
+        params, declarations = by_address(func)
+        return self.add(name, params, tirx.SeqStmt([*declarations, func.body]))

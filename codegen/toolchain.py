@@ -15,14 +15,16 @@ from pathlib import Path
 from ..errors import CompileError
 
 _HERE = Path(__file__).parent
-_SUPPORT_SOURCES = (_HERE / "threads.c", _HERE / "machine.c")
+_SUPPORT_SOURCES = (_HERE / "threads.c", _HERE / "machine.c", _HERE / "transport.c")
 _SHARED_MEMORY = "/dev/shm"
 
 
 @cache
 def support_soname() -> str:
     """It changes with the source, so that kernels of different releases can share a process."""
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in _SUPPORT_SOURCES)).hexdigest()
+    digest = hashlib.sha256(
+        b"".join(path.read_bytes() for path in (*_SUPPORT_SOURCES, _HERE / "transport.h"))
+    ).hexdigest()
     return f"libfractalmm_support_{digest[:12]}.so"
 
 

@@ -1,16 +1,25 @@
 """A compiler for quantised and collective matmuls, on Apache TVM."""
 
+from .communicators.local import run_local
 from .compiler import Kernel, compile, get_num_threads, set_num_threads
-from .errors import ArgumentError, CompileError
+from .errors import ArgumentError, CollectiveError, CompileError, MismatchError
 from .formats.packing import Packed, pack, unpack
 from .formats.quantize import quantize
 from .formats.scale_words import trans_quant_param
 from .formats.weights import QuantizedWeight
-from .functions import weight_quant_matmul
-from .signatures import WeightQuantMatmul
+from .functions import all_gather_matmul, weight_quant_matmul
+from .quantize_operands import quantize_x1, quantize_x2
+from .signatures import AllGatherMatmul, WeightQuantMatmul
 
 __all__ = [
+    "AllGatherMatmul",
     "ArgumentError",
+    "CollectiveError",
+    "MismatchError",
+    "all_gather_matmul",
+    "quantize_x1",
+    "quantize_x2",
+    "run_local",
     "CompileError",
     "Kernel",
     "Packed",

@@ -15,7 +15,9 @@ def dtype_name(argument: str, dtype: Any, allowed: tuple[str, ...]) -> str:
     """The name of `dtype` (a name, or a NumPy or PyTorch dtype), which must be one of `allowed`."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     if name not in allowed:
-        raise ArgumentError(f"{argument} is {name}, but must be {' or '.join(allowed)}. Use one of those types.")
+        raise ArgumentError(
+            f"{argument} is {name}, but must be {' or '.join(dict.fromkeys(allowed))}. Use one of those types."
+        )
     return name
 
 

@@ -11,10 +11,12 @@ from .codegen import cache as library_cache
 from .codegen import toolchain
 from .errors import ArgumentError, CompileError
 from .formats.weights import QuantizedWeight
+from .runtime.all_gather import AllGatherCaller
 from .runtime.library import entry_point, open_kernels
 from .runtime.machine import Machine
-from .runtime.weight_quant import WeightQuantCaller, require_same
-from .signatures import Operator, WeightQuantMatmul
+from .runtime.weight_quant import WeightQuantCaller
+from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul, require_same
+from .signatures.all_gather import Gathering
 
 if TYPE_CHECKING:
     from .codegen.build import Build
@@ -109,11 +111,36 @@ class WeightQuantKernel(Kernel):
         return self._caller(x, w, bias, quant_scale, quant_offset, out)
 
 
+class AllGatherKernel(Kernel):
+    def prepared(self, op: AllGatherMatmul) -> tuple[Callable[..., None], Gathering]:
+        return self.entry(op), self._schedule.gathering if self._schedule else Gathering()
+
+    @cached_property
+    def _caller(self) -> AllGatherCaller:
+        return AllGatherCaller(self.prepared)
+
+    def __call__(
+        self,
+        x1: Any,
+        x2: Any,
+        comm: Any,
+        bias: Any = None,
+        x1_scale: Any = None,
+        x2_scale: Any = None,
+        out_dtype: Any = None,
+        gather_out: bool = True,
+        timeout: float | None = None,
+    ) -> tuple[Any, Any]:
+        """Takes what `all_gather_matmul` takes. `out_dtype` defaults to the operator's."""
+        out_dtype = self.op.out if out_dtype is None else out_dtype
+        return self._caller(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout)
+
+
 def compile(op: Operator, target: str = "cpu", schedule: "Schedule | None" = None) -> Any:
     """Compiles `op`, or loads it from the cache. "cpu" is the best target that this machine runs."""
-    if not isinstance(op, WeightQuantMatmul):
-        raise ArgumentError(f"op is a {type(op).__name__}, but must be an operator. Make one with WeightQuantMatmul().")
-    return WeightQuantKernel(op, target, schedule)
+    if not isinstance(op, Operator):
+        raise ArgumentError(f"op is a {type(op).__name__}, but must be a WeightQuantMatmul or an AllGatherMatmul.")
+    return (WeightQuantKernel if isinstance(op, WeightQuantMatmul) else AllGatherKernel)(op, target, schedule)
 
 
 def set_num_threads(threads: int | None) -> None:

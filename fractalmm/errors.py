@@ -7,3 +7,11 @@ class ArgumentError(ValueError):
 
 class CompileError(RuntimeError):
     """The arguments are valid, but this machine could not build or load a kernel for them."""
+
+
+class CollectiveError(RuntimeError):
+    """A collective did not complete: a rank was lost, stalled, or could not take part."""
+
+
+class MismatchError(ArgumentError, CollectiveError):
+    """The ranks' arguments disagree, or another rank's are bad. The communicator can still be used."""

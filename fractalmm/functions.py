@@ -4,9 +4,11 @@ from typing import Any
 
 from .compiler import compile
 from .formats.weights import QuantizedWeight
+from .runtime.all_gather import AllGatherCaller
 from .runtime.weight_quant import WeightQuantCaller
 
 _weight_quant = WeightQuantCaller(lambda op: compile(op).entry(op))
+_all_gather = AllGatherCaller(lambda op: compile(op).prepared(op))
 
 
 def weight_quant_matmul(
@@ -23,3 +25,22 @@ def weight_quant_matmul(
     `round(result * quant_scale + quant_offset)`, clamped. It is written to `out` if that is given.
     """
     return _weight_quant(x, w, bias, quant_scale, quant_offset, out)
+
+
+def all_gather_matmul(
+    x1: Any,
+    x2: Any,
+    comm: Any,
+    bias: Any = None,
+    x1_scale: Any = None,
+    x2_scale: Any = None,
+    out_dtype: Any = None,
+    gather_out: bool = True,
+    timeout: float | None = None,
+) -> tuple[Any, Any]:
+    """Stacks every rank's (m, k) `x1` in rank order, and multiplies that by this rank's (k, n) `x2`.
+
+    Every rank of `comm` calls it together, and gets `(y, gathered)`; `gathered` is None unless `gather_out`.
+    The mode follows from x1's dtype and the scales. `timeout` bounds each wait for another rank, 300 s by default.
+    """
+    return _all_gather(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout)

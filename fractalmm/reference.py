@@ -24,7 +24,7 @@ class Expected:
         return Expected(self.value[:count], self.slack[:count], self.dtype)
 
     def misses(self, result: np.ndarray) -> np.ndarray:
-        """Which elements of `result` lie outside their bounds. Rounding is monotonic, so it is applied to the bounds."""
+        """Which elements lie outside their bounds. Rounding is monotonic, so it is applied to the bounds."""
         with np.errstate(all="ignore"):
             slack = np.where(np.isfinite(self.value), self.slack, 0)
             low, high = self._round(self.value - slack), self._round(self.value + slack)
@@ -62,8 +62,24 @@ def _real(array: np.ndarray) -> np.ndarray:
         return array.astype(np.float64)
 
 
-def elements(packed: Packed) -> np.ndarray:
-    """The values of a packed matrix, each fetched from its own index."""
+def _hifloat8(bits: str) -> float:
+    sign, rest = -1 if bits[0] == "1" else 1, bits[1:]
+    if rest.startswith("0000"):
+        return sign * 2.0 ** (int(rest, 2) - 23) if "1" in rest else 0.0 if sign > 0 else np.nan
+    if rest == "1101111":
+        return sign * np.inf
+    prefix, width = next(
+        (p, d) for p, d in (("11", 4), ("10", 3), ("01", 2), ("001", 1), ("0001", 0)) if rest.startswith(p)
+    )
+    field, mantissa = rest[len(prefix) :][:width], rest[len(prefix) + width :]
+    exponent = int("1" + field[1:], 2) * (-1 if field[0] == "1" else 1) if field else 0
+    return float(sign * 2.0 ** (exponent - len(mantissa)) * int("1" + mantissa, 2))
+
+
+def elements(packed: Packed | np.ndarray) -> np.ndarray:
+    """The values of a matrix. Each element of a packed one is fetched from its own index."""
+    if not isinstance(packed, Packed):
+        return _real(packed)
     depth, column = np.ogrid[: packed.shape[0], : packed.shape[1]]
     row, along = (column, depth) if packed.transposed else (depth, column)
     nibbles = packed.dtype in ("int4", "float4_e2m1fn")
@@ -73,6 +89,8 @@ def elements(packed: Packed) -> np.ndarray:
     else:
         position = row * (along.size + along.size % 2 * nibbles) + along
     stored = packed.data.reshape(-1)
+    if packed.dtype == "hifloat8":
+        return np.array([_hifloat8(f"{code:08b}") for code in range(256)])[stored[position]]
     if not nibbles:
         return _real(stored[position].view(packed.dtype))
     codes = stored[position // 2] >> (position % 2 * 4).astype(np.uint8) & 15
@@ -113,3 +131,45 @@ def weight_quant_matmul(
             factor, shift = _scale_words(quant_scale)
         factor, shift = factor.reshape(-1), shift.reshape(-1)
         return _expected(value * factor + shift, magnitude * np.abs(factor) + np.abs(shift), k, np.int8)
+
+
+def all_gather_matmul(
+    shards: list[Any],
+    x2: Any,
+    bias: np.ndarray | None = None,
+    x1_scales: list[Any] | None = None,
+    x2_scale: np.ndarray | None = None,
+    out_dtype: Any = None,
+) -> Expected:
+    """One rank's result, from every rank's x1 and x1_scale. For per_tensor, pass this rank's x1_scale for them all."""
+    parts, b = [elements(shard) for shard in shards], elements(x2)
+    (k, n), rows, added = b.shape, np.arange(len(parts[0]))[:, None], 0.0 if bias is None else _real(bias).reshape(-1)
+    depth, columns = np.arange(k), np.arange(n)
+    if x2_scale is None:
+        return _scaled_product(np.concatenate(parts), b, added, 1.0, out_dtype or shards[0].dtype)
+    out_dtype = out_dtype or "bfloat16"
+    firsts = [_real(_e8m0_if_bytes(scale)) for scale in x1_scales or [np.ones(1)] * len(parts)]
+    second = _scale_words(x2_scale)[0] if x2_scale.itemsize == 8 else _real(_e8m0_if_bytes(x2_scale))
+    with np.errstate(all="ignore"):
+        if second.ndim == 3:
+            parts = [
+                part * first[rows, depth // 64, depth // 32 % 2] for part, first in zip(parts, firsts, strict=True)
+            ]
+            b = b * second[depth[:, None] // 64, columns, depth[:, None] // 32 % 2]
+        elif second.ndim == 2 and "int" not in str(x2.dtype):
+            parts = [part * first[rows // 128, depth // 128] for part, first in zip(parts, firsts, strict=True)]
+            b = b * second[depth[:, None] // 128, columns // 128]
+        else:
+            by_row = np.concatenate([np.broadcast_to(first.reshape(-1, 1), rows.shape) for first in firsts])
+            return _scaled_product(np.concatenate(parts), b, added, by_row * second.reshape(-1), out_dtype)
+    return _scaled_product(np.concatenate(parts), b, added, 1.0, out_dtype)
+
+
+def _e8m0_if_bytes(scale: np.ndarray) -> np.ndarray:
+    return scale.view(ml_dtypes.float8_e8m0fnu) if scale.dtype == np.uint8 else scale
+
+
+def _scaled_product(a: np.ndarray, b: np.ndarray, added: Any, factor: Any, dtype: Any) -> Expected:
+    with np.errstate(all="ignore"):
+        magnitude = (_product(np.abs(a), np.abs(b)) + np.abs(added)) * np.abs(factor)
+        return _expected((_product(a, b) + added) * factor, magnitude, len(b), dtype)

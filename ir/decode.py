@@ -5,6 +5,7 @@ from typing import Any
 
 from tvm import tirx
 
+from ..formats import hifloat8
 from ..formats.table import FORMATS
 
 Expr = Any
@@ -46,10 +47,15 @@ def select(condition: Expr, number: float, otherwise: Expr) -> Expr:
 
 
 def _signed(code: Expr, bits: int) -> Expr:
-    """The low `bits` of `code` as a two's complement int32."""
-    if lane_bits(code) == bits:
-        return cast(bitcast(code, f"int{bits}"), "int32")
-    return (cast(code, "int32") << (32 - bits)) >> (32 - bits)
+    """The low `bits` of `code` as a two's complement integer of the same width as `code`."""
+    width = lane_bits(code)
+    number = bitcast(code, f"int{width}")
+    if width == bits:
+        return number
+    if width == 8:  # x86 shifts no bytes
+        half = constant(1 << bits - 1, number)
+        return ((number & constant((1 << bits) - 1, number)) ^ half) - half
+    return (number << constant(width - bits, number)) >> constant(width - bits, number)
 
 
 def _half(bits: Expr) -> Expr:
@@ -74,6 +80,27 @@ def _e4m3(code: Expr) -> Expr:
     return _half(select((top & all_ones) == all_ones, 0x7E00, _as_half_fields(top, 4))) * 2.0**8
 
 
+def _hifloat8(code: Expr) -> Expr:
+    # It builds a bfloat16. In int32, tensorize would take the comparisons for index arithmetic and break them.
+    top = _on_top(code, 8)
+
+    def c(number: int) -> Expr:
+        return constant(number, top)
+
+    rest = (top >> c(8)) & c(0x7F)
+    # Each prefix starts a range of codes. `aligned` has three mantissa bits, under an exponent of 2 * half values.
+    aligned, half = rest, c(0)
+    for prefix, exponent_bits, mantissa_bits in reversed(hifloat8.FIELDS[:-1]):
+        within = rest >= c(prefix << exponent_bits + mantissa_bits)
+        half = select(within, 1 << exponent_bits - 1, half)
+        aligned = tirx.Select(within, rest << c(3 - mantissa_bits), aligned) if mantissa_bits < 3 else aligned
+    field = (aligned >> c(3)) & (tirx.max(half * c(2), c(1)) - c(1))
+    normal = (tirx.Select(field < half, half + field, c(0) - field) + c(127)) << c(7) | (aligned & c(7)) << c(4)
+    magnitude = tirx.Select(rest < c(8), select(rest == c(0), 0, (rest + c(104)) << c(7)), normal)
+    signed = select(rest == c(hifloat8.INFINITY), 0x7F80, magnitude) | top & c(-0x8000)
+    return RULES["bfloat16"](select(top == c(-0x8000), 0x7FC0, signed))
+
+
 def _e8m0(code: Expr) -> Expr:
     # 0x00 is the subnormal 2^-127 and 0xFF is NaN: both set the top bit of the mantissa.
     wide = cast(code, "int32")
@@ -86,14 +113,15 @@ RULES: dict[str, Callable[[Expr], Expr]] = {
     "bfloat16": lambda code: bitcast(cast(code, "int32") << 16, "float32"),
     "float8_e4m3fn": _e4m3,
     "float8_e5m2": lambda code: _half(_on_top(code, 8)),
+    "hifloat8": _hifloat8,
     "float8_e8m0fnu": _e8m0,
     "float4_e2m1fn": lambda code: _half(_as_half_fields(_on_top(code, 4), 2)) * 2.0**14,
     "int8": lambda code: _signed(code, 8),
     "int4": lambda code: _signed(code, 4),
     "packed_scale": lambda word: bitcast(cast(word, "int32") & -0x2000, "float32"),
-    "packed_offset": lambda word: _signed(cast(word, "int64") >> 37, 9),
+    "packed_offset": lambda word: _signed(cast(cast(word, "int64") >> 37, "int32"), 9),
 }
-"""From an element's bits to its exact value, as int32 or float32. Operand rules ignore any higher bits."""
+"""From an element's bits to its exact value, as an integer or a float32. Operand rules ignore any higher bits."""
 
 OPERAND_STORAGE = {"bfloat16": "uint16", "int8+128": "uint8"}
 """Operand types that TVM does not compute in, and the type that carries their bits."""
@@ -108,7 +136,8 @@ def to_operand(value: Expr, operand: str) -> Expr:
     if operand == "bfloat16":
         return cast(bitcast(cast(value, "float32"), "int32") >> 16, "uint16")
     if operand == "int8+128":
-        return cast(value + 128, "uint8")
+        byte = cast(value, "uint8")
+        return byte ^ constant(128, byte)
     return cast(value, operand)
 
 

@@ -102,7 +102,9 @@ class Definition:
         # Rows an odd number of cache lines apart do not compete for cache sets.
         dtype = decode.operand_storage(self.arithmetic.a)
         line = max(32, 64 // decode.size_of(dtype))
-        shapes = {"a": (((cdiv(self.blocks * self.block, line) | 1) * line,), dtype)}
+        shapes: dict[str, tuple[tuple[int, ...], str]] = {
+            "a": (((cdiv(self.blocks * self.block, line) | 1) * line,), dtype)
+        }
         if (matmul.offset and not self._offset_folded) or self.arithmetic.b == "int8+128":
             shapes["row_sum"] = (self.blocks,), real
         if matmul.row_scale and not self._row_scale_folded:
@@ -151,7 +153,8 @@ class Definition:
                 output(name, _reader(inputs, factor, block, self.first))
         if "extreme" in self.prepared:
             output("extreme", self._extreme(out, value))
-        return te.create_prim_func([*inputs.tensors.values(), *out.values()])
+        ranks = (matmul.ranks.count, matmul.ranks.rows) if matmul.ranks else ()
+        return te.create_prim_func([rows, self.first, *ranks, *inputs.tensors.values(), *out.values()])
 
     def _extreme(self, prepared: dict[str, Tensor], value: Any) -> Any:
         def outside(number: Expr, limits: tuple[float, float]) -> Expr:
@@ -229,27 +232,21 @@ class Definition:
             return decode.rounded(value, matmul.out.name)
 
         y = _compute("y", (self.rows, matmul.n), epilogue)
-        return te.create_prim_func([*inputs.tensors.values(), y])
+        return te.create_prim_func([self.rows, *inputs.tensors.values(), y])
 
     def _weight(self, inputs: _Inputs, k: int, columns: int) -> Tensor:
         """B as operands, with the `depth` values that one lane multiplies side by side."""
         layout, depth = self.matmul.b, self.arithmetic.depth
         stored = inputs.declare("w", layout.shape, layout.format.storage)
-        if layout.in_whole_steps:
-            source = stored
+        in_place = layout.in_whole_steps
+        source = stored if in_place else _zero_padded(layout, stored, k, columns)
 
-            def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
-                # Padding repeats the last step or panel, which A's zeros or y's bounds then discard.
-                return layout.step_origin(
-                    _clamp(step, cdiv(layout.k, layout.step), k // layout.step),
-                    _clamp(panel, cdiv(layout.n, PANEL), columns // PANEL),
-                )
-        else:
-            source = _zero_padded(layout, stored, k, columns)
-
-            def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
-                line, position = layout.orient(step * layout.step, panel * PANEL)
-                return line, position // layout.format.per_unit
+        def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
+            if not in_place:
+                return layout.step_origin(step, panel, tiled=False)[1:]
+            # Padding repeats the last step or panel, which A's zeros or y's bounds then discard.
+            step = _clamp(step, cdiv(layout.k, layout.step), k // layout.step)
+            return layout.step_origin(step, _clamp(panel, cdiv(layout.n, PANEL), columns // PANEL), layout.nz)
 
         def operand(q: Expr, lane: Expr) -> Expr:
             per_step, per_panel = layout.step // depth, PANEL * depth

@@ -41,12 +41,17 @@ class WeightLayout:
 
     @property
     def in_whole_steps(self) -> bool:
-        """Whether every step of every panel can be read whole, and its padding multiplied by zero."""
-        return self.nz and (self.format.finite or self.k % self.step == 0)
+        """Whether every step of every panel can be read in place and whole, with its padding multiplied by zero."""
+        if self.nz:
+            return self.format.finite or self.k % self.step == 0
+        return self.k % self.step == 0 and self.n % PANEL == 0
 
-    def step_origin(self, step: Expr, panel: Expr) -> tuple[Expr, Expr, Expr]:
-        """The index in FRACTAL_NZ storage of the first element of a step of a panel."""
+    def step_origin(self, step: Expr, panel: Expr, tiled: bool) -> tuple[Expr, Expr, Expr]:
+        """The (tile, line, unit) of the first element of a step of a panel, in storage that is `tiled` or is not."""
+        line, position = self.orient(step * self.step, panel * PANEL)
+        if not tiled:
+            return 0, line, position // self.format.per_unit
         if self.transposed:
-            return step, panel * PANEL, 0
+            return step, line, 0
         panels = self.format.tile_width // PANEL
-        return panel // panels, step * self.step, panel % panels * (PANEL // self.format.per_unit)
+        return panel // panels, line, panel % panels * (PANEL // self.format.per_unit)

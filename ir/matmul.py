@@ -6,13 +6,14 @@
 A factor that a mode lacks is None.
 """
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..formats.table import FORMATS, Format, cdiv
 from .decode import Expr
 from .layout import WeightLayout
+
+_ARGUMENT_ORDER = ("x1_scale", "x2_scale", "scale", "offset", "bias", "quant_scale", "quant_offset")
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,21 @@ class Factor:
     """Elements in the argument."""
     index: Callable[[Expr, Expr], Expr]
     """From a position along k, and a row or column, to the index of the element."""
+    shard_size: Expr = None
+    """For a factor that is gathered with A, the elements from each rank."""
 
     @property
     def storage(self) -> str:
         return "uint64" if self.rule.startswith("packed") else FORMATS[self.rule].storage
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The sizes of an AllGather, as variables."""
+
+    count: Expr
+    rows: Expr
+    """On each rank."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,8 @@ class Matmul:
     row_factor: Factor | None = None
     column_factor: Factor | None = None
     shift: Factor | None = None
+    ranks: "Ranks | None" = None
+    """Set if A is the AllGather of each rank's rows."""
 
     @property
     def k(self) -> int:
@@ -57,9 +71,9 @@ class Matmul:
 
     @property
     def factors(self) -> dict[str, Factor]:
-        """By argument."""
-        fields = (getattr(self, field.name) for field in dataclasses.fields(self))
-        return {factor.argument: factor for factor in fields if isinstance(factor, Factor)}
+        """By argument, in the order that kernels take them."""
+        found = {factor.argument: factor for factor in vars(self).values() if isinstance(factor, Factor)}
+        return {name: found[name] for name in sorted(found, key=_ARGUMENT_ORDER.index)}
 
     @property
     def arguments(self) -> tuple[str, ...]:

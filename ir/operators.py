@@ -1,13 +1,21 @@
 """Each operator's modes as instances of the one `Matmul`."""
 
-from ..formats.table import FORMATS, cdiv
-from ..signatures import Operator, WeightQuantMatmul
+from collections.abc import Callable
+from typing import Any
+
+from tvm import te
+
+from ..formats.table import E8M0, FORMATS, cdiv
+from ..formats.weights import MX_GROUP
+from ..signatures import AllGatherMatmul, Operator, WeightQuantMatmul
+from ..signatures.all_gather import SCALE_BLOCK
+from .decode import Expr
 from .layout import WeightLayout
-from .matmul import Factor, Matmul
+from .matmul import Factor, Matmul, Ranks
 
 
 def describe(op: Operator) -> Matmul:
-    return _weight_quant(op)
+    return _weight_quant(op) if isinstance(op, WeightQuantMatmul) else _all_gather(op)
 
 
 def _per_column(argument: str, rule: str | None, n: int) -> Factor | None:
@@ -39,4 +47,51 @@ def _weight_quant(op: WeightQuantMatmul) -> Matmul:
         bias=_per_column("bias", op.bias, op.n),
         column_factor=factor,
         shift=shift,
+    )
+
+
+def _all_gather(op: AllGatherMatmul) -> Matmul:
+    ranks, n = Ranks(te.var("ranks", "int64"), te.var("shard_rows", "int64")), op.n
+    m = ranks.rows
+
+    def gathered(rule: str, shard_size: Expr, index: Callable[[Expr, Expr], Expr]) -> Factor:
+        return Factor("x1_scale", rule, ranks.count * shard_size, index, shard_size)
+
+    scaling: dict[str, Any] = {}
+    if op.mode == "per_tensor":
+        scaling["row_factor"], scaling["column_factor"] = (
+            Factor(argument, "float32", 1, lambda depth, position: 0) for argument in ("x1_scale", "x2_scale")
+        )
+    elif op.mode in ("per_channel", "per_token"):
+        scaling["column_factor"] = _per_column("x2_scale", "packed_scale" if op.packed_scale else "float32", n)
+        if op.mode == "per_token":
+            scaling["row_factor"] = gathered("float32", m, lambda depth, i: i)
+    elif op.mode == "per_block":
+        size = scaling["group"] = SCALE_BLOCK
+        down, along, across = cdiv(m, size), cdiv(op.k, size), cdiv(n, size)
+        scaling["row_scale"] = gathered(
+            "float32", down * along, lambda depth, i: (i // m * down + i % m // size) * along + depth // size
+        )
+        scaling["column_scale"] = Factor(
+            "x2_scale", "float32", along * across, lambda depth, j: depth // size * across + j // size
+        )
+    elif op.mode == "mx":
+        size = scaling["group"] = MX_GROUP
+        along = 2 * cdiv(op.k, 2 * size)
+
+        def of_line(depth: Expr, line: Expr) -> Expr:
+            return line * along + depth // size
+
+        def of_column(depth: Expr, j: Expr) -> Expr:
+            return (depth // (2 * size) * n + j) * 2 + depth // size % 2
+
+        scaling["row_scale"] = gathered(E8M0, m * along, of_line)
+        scaling["column_scale"] = Factor("x2_scale", E8M0, along * n, of_line if op.scale_transposed else of_column)
+    return Matmul(
+        a=FORMATS[op.x1],
+        b=WeightLayout(FORMATS[op.x2], op.k, n, op.layout == "nz", op.transposed),
+        out=FORMATS[op.out],
+        bias=_per_column("bias", op.bias, n),
+        ranks=ranks,
+        **scaling,
     )

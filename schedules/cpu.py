@@ -108,7 +108,7 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     sch.reorder(decode_step, decode_panel, decode_q, decode_lane)
 
     # 4. Bring each chunk's scales, and weights that cannot be read in place, into the cache.
-    factor_loops = {}
+    factor_loops: dict[str, Loop] = {}
     for name in ("column_scale", "column_offset"):
         if name in blocks:
             factor_loops[name], factor_column = stages.place(name, chunk, 2)
@@ -134,7 +134,9 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     if dot.arithmetic is not WIDE:
         sch.vectorize(sch.get_loops(zero_dot)[-1])
         sch.tensorize(column, dot_intrinsic(dot))
-    sch.tensorize(decode_q, decode_intrinsic(cpu, layout, dot.arithmetic, line_stride))
+    sch.tensorize(
+        decode_q if dots_per_step > 1 else decode_lane, decode_intrinsic(cpu, layout, dot.arithmetic, line_stride)
+    )
     if dot.wrappers:
         sch.annotate(task, "pragma_import_llvm", dot.wrappers)
 

@@ -15,10 +15,14 @@ _SLAB_BYTES = 512 << 10
 """The most that is prefetched at once: the L2 cache has to hold it beside the slab in use."""
 _RUN_BYTES = 4096
 """How much should be read in one piece from storage that does not run along k."""
+_STAGED_BYTES = 256 << 10
+"""The most that a task may copy to its stack."""
 _FEWEST_TASKS = 8
 
 
 def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
+    if matmul.n == 0:
+        return Schedule(())
     layout, arithmetic = matmul.b, cpu.dot_for(matmul).arithmetic
     block = arithmetic.block(matmul)
     blocks = min(256 // block if block < 128 else 1, cdiv(matmul.k, block))
@@ -33,8 +37,10 @@ def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
         tiling = Tiling(up_to, rows, panels, blocks, cdiv(up_to, rows))
         if not along_k:
             column_bits = layout.format.bits * (layout.step if layout.nz else 1)
-            return replace(tiling, strips=strips(panels, min(_RUN_BYTES * 8 // column_bits, 512)))
-        tiling = replace(tiling, strips=cdiv(layout.format.tile_width, panels * PANEL))
+            most = _STAGED_BYTES * 8 // (blocks * block * layout.format.bits)
+            return replace(tiling, strips=strips(panels, min(_RUN_BYTES * 8 // column_bits, most, 512)))
+        if layout.nz:
+            tiling = replace(tiling, strips=cdiv(layout.format.tile_width, panels * PANEL))
         chunk_bytes = blocks * block * tiling.strips * panels * PANEL * layout.format.bits // 8
         return replace(tiling, lookahead=min(cdiv(matmul.k, blocks * block), _SLAB_BYTES // chunk_bytes))
 
@@ -46,10 +52,14 @@ def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
 
     if cpu.vector_bits < 512:
         return Schedule((streaming(1, 1, 4), streaming(2, 2, 2), blocked(0, 6, 1)))
+    if not layout.nz:  # lines of storage are far apart, and 16 of them are all that share a cache set in peace
+        return Schedule((streaming(12, 12, 1) if layout.transposed else streaming(16, 8, 2), blocked(0, 8, 2)))
     if layout.transposed:  # its steps are long, and so is the code for each further row or panel
         few = (streaming(4, 4, 4), streaming(7, 7, 2)) if layout.format.bits == 4 else (streaming(4, 4, 2),)
         return Schedule((*few, blocked(0, 8, 2)))
     # Tiles of 8 rows are the fastest, but splitting a few rows into those leaves tiles too short to hide latency.
     # With one product an instruction, decoding again in a second tile costs less than keeping the weights.
     some = streaming(20, 10, 2) if arithmetic.depth == 1 else blocked(30, 10, 2)
-    return Schedule((streaming(4, 4, 4), some, blocked(0, 8, 2)))
+    # Panels hide latency, but each is one more stream. Two will do where an instruction takes 64 bytes of weights.
+    few = streaming(4, 4, 2 if layout.format.bits * max(arithmetic.depth, 2) >= 32 else 4)
+    return Schedule((few, some, blocked(0, 8, 2)))

@@ -35,7 +35,7 @@ class RowTile:
 
 @dataclass(frozen=True)
 class Overlap:
-    """A producer's loop that runs, an iteration at a time, inside the first register tile, on units that it leaves idle."""
+    """A producer's loop that runs within the first register tile's, on the units which that leaves idle."""
 
     producer: Var
     consumer: Var

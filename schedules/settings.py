@@ -1,6 +1,8 @@
 """What a schedule may choose. None of it changes a result's bits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from ..signatures.all_gather import Gathering
 
 
 @dataclass(frozen=True)
@@ -31,3 +33,4 @@ class Tiling:
 class Schedule:
     tilings: tuple[Tiling, ...]
     """In order of `up_to`; the last serves any number of rows."""
+    gathering: Gathering = field(default_factory=Gathering)

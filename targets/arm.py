@@ -1,10 +1,14 @@
-"""64-bit Arm: NEON."""
+"""64-bit Arm: NEON, with and without its dot product."""
+
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ..formats.table import FP4
 from ..ir.decode import Expr, constant
-from .cpu import Cpu
+from ..ir.matmul import Arithmetic
+from .cpu import Cpu, Dot
 from .vectors import by_register, llvm, vector, view
 
 
@@ -18,6 +22,12 @@ def _tbl(codes: Expr, table: np.ndarray) -> Expr:
     return view(found, "uint32")
 
 
+def _sdot(total: Expr, a: Expr, b: Expr) -> Expr:
+    return llvm("int32x4", "llvm.aarch64.neon.sdot", total, b, a)
+
+
+SDOT = Dot("sdot", Arithmetic("int8", "int8", "int32", 4), partial(by_register, 128, _sdot), lambda f: f.integer)
+
 NEON = Cpu(
     "aarch64",
     machine="aarch64",
@@ -26,5 +36,6 @@ NEON = Cpu(
     registers=32,
     lookups={(FP4, "float32"): _tbl},
 )
+NEON_DOT = replace(NEON, name="aarch64-dotprod", features=("neon", "dotprod"), dots=(SDOT,))
 
-TARGETS = (NEON,)
+TARGETS = (NEON_DOT, NEON)

@@ -28,7 +28,7 @@ def dot_intrinsic(dot: Dot) -> str:
             _buffer("b", (PANEL * depth,), operand_storage(arithmetic.b), "local"),
         ]
 
-    def meaning(total: Buffer, a: Buffer, b: Buffer, column: Expr, e: Expr = 0) -> Stmt:
+    def meaning(total: Buffer, a: Buffer, b: Buffer, column: Expr, e: Expr) -> Stmt:
         return tirx.BufferStore(total, total[column] + product(arithmetic, a[e], b[column * depth + e]), [column])
 
     def implementation(total: Buffer, a: Buffer, b: Buffer) -> Stmt:
@@ -39,8 +39,7 @@ def dot_intrinsic(dot: Dot) -> str:
         updated = dot.emit(total[_run(0, PANEL)], repeated, b[_run(0, PANEL * depth)])
         return tirx.BufferStore(total, updated, [_run(0, PANEL)])
 
-    reduced = (depth,) if depth > 1 else ()
-    return _register(f"fractalmm.{dot.name}", buffers, (PANEL,), reduced, meaning, implementation, accumulates=True)
+    return _register(f"fractalmm.{dot.name}", buffers, (PANEL,), (depth,), meaning, implementation, accumulates=True)
 
 
 def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int) -> str:
@@ -102,19 +101,19 @@ def _register(
         return tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root)).with_attr("s_tir", True)
 
     def loops(*params: Buffer) -> Stmt:
-        extents = (*spatial, *reduced)
         kinds = [tirx.IterVar.DataPar] * len(spatial) + [tirx.IterVar.CommReduce] * len(reduced)
-        axes = [
-            tirx.IterVar(ir.Range(index(0), index(extent)), tirx.Var("v", "int64"), kind)
-            for extent, kind in zip(extents, kinds, strict=True)
-        ]
-        store = meaning(*params, *(axis.var for axis in axes))
+        axes, point = [], []
+        for extent, kind in zip((*spatial, *reduced), kinds, strict=True):
+            if extent > 1:  # TVM drops the others from the block that this must match
+                axes.append(tirx.IterVar(ir.Range(index(0), index(extent)), tirx.Var("v", "int64"), kind))
+            point.append(axes[-1].var if extent > 1 else index(0))
+        store = meaning(*params, *point)
         known = {buffer: buffer for buffer in params}
         reads, writes, _ = s_tir.analysis.get_sblock_access_region(s_tir.SBlock(axes, [], [], "point", store), known)
         counters = [tirx.Var("i", "int64") for _ in axes]
         nest = s_tir.SBlockRealize(counters, True, s_tir.SBlock(axes, reads, writes, "point", store))
-        for counter, extent in zip(reversed(counters), reversed(extents), strict=True):
-            nest = tirx.For(counter, index(0), index(extent), tirx.ForKind.SERIAL, nest)
+        for counter, axis in zip(reversed(counters), reversed(axes), strict=True):
+            nest = tirx.For(counter, index(0), axis.dom.extent, tirx.ForKind.SERIAL, nest)
         return nest
 
     if s_tir.TensorIntrin.get(name, allow_missing=True) is None:

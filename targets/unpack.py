@@ -85,7 +85,7 @@ class Unpacker:
         format, operand, depth = self.layout.format, self.arithmetic.b, self.arithmetic.depth
         if lookup := self.cpu.lookups.get((format.name, operand)):
             table = FORMATS[operand].encode(format.values)
-            for word, shifts in self._fields(window, depth):
+            for word, shifts in self._fields(window, depth, bare=format.bits == 8):
                 yield view(lookup(self.bind(_lowered(word, shifts)), table), decode.operand_storage(operand))
         elif operand == "bfloat16" and format.name != operand:
             # Widening within 32-bit lanes and merging two vectors costs less than narrowing across lanes.
@@ -99,19 +99,22 @@ class Unpacker:
         format = self.layout.format
         for word, shifts in self._fields(window, depth):
             width = decode.lane_bits(word)
-            if format.integer and width > format.bits:
+            if format.integer and width > 8:
                 # The decode rule, with its shift to the top merged into ours.
                 top = view(word, f"int{width}") << vector([width - format.bits - s for s in shifts], f"int{width}")
                 yield top >> decode.constant(width - format.bits, top)
             else:
                 yield decode.RULES[format.name](self.bind(_lowered(word, shifts)))
 
-    def _fields(self, window: _Window, depth: int) -> Iterator[tuple[Expr, list[int]]]:
-        """Vectors of `16 * depth` lanes that each hold a code, with the bit at which it starts in each lane."""
+    def _fields(self, window: _Window, depth: int, bare: bool = False) -> Iterator[tuple[Expr, list[int]]]:
+        """Vectors of `16 * depth` lanes that each hold a code, with the bit at which it starts in each lane.
+
+        `bare` lanes are as wide as the code.
+        """
         bits, width = self.layout.format.bits, 32 // depth
         lanes = list(product(range(PANEL), range(depth)))
         starts = [[window.bit(q + e, column) for column, e in lanes] for q in range(0, len(window.depths), depth)]
-        if bits == width or (bits >= 8 and not self.layout.transposed):
+        if bare or bits == width or (bits >= 8 and not self.layout.transposed):
             width = bits
         # One shuffle gives each lane the codes of as many vectors as it has room for.
         while starts:
@@ -126,7 +129,15 @@ class Unpacker:
 
 
 def _lowered(word: Expr, shifts: list[int]) -> Expr:
-    return word >> vector(shifts, f"uint{decode.lane_bits(word)}") if any(shifts) else word
+    """Each lane shifted down by its own amount, with anything in the bits above the code."""
+    if not any(shifts):
+        return word
+    if decode.lane_bits(word) > 8:
+        return word >> vector(shifts, f"uint{decode.lane_bits(word)}")
+    # x86 shifts no bytes, and here a shift is 0 or 4: shift wider lanes, and blend.
+    pairs = view(word, "uint16")
+    high = view(pairs >> decode.constant(4, pairs), "uint8")
+    return shuffle([word, high], (lane + len(shifts) * (shift > 0) for lane, shift in enumerate(shifts)))
 
 
 def _bytes_of(starts: tuple[int, ...], bits: int) -> list[int]:

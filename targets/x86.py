@@ -1,15 +1,16 @@
-"""x86-64: AVX2, AVX-512, and AVX-512 with BF16."""
+"""x86-64: AVX2 and AVX-512, with and without their dot products."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from tvm import tirx
 
-from ..formats.table import FP4
-from ..ir.decode import Expr
+from ..formats.table import FP4, FP8, Format
+from ..ir.decode import Expr, constant
 from ..ir.matmul import Arithmetic
 from .cpu import Cpu, Dot
-from .vectors import by_register, llvm, vector, view
+from .vectors import by_register, llvm, shuffle, vector, view
 
 # TVM widens bfloat16 vectors to float32, so the bits travel as integers and become bfloat only in here.
 _DPBF16PS = """
@@ -29,6 +30,47 @@ BF16_DOT = Dot(
     exact_for=lambda format: format.bits <= 8 or format.name == "bfloat16",
     wrappers=_DPBF16PS,
 )
+
+
+def _is_integer(format: Format) -> bool:
+    return format.integer
+
+
+def _vpdpbusd(width: int) -> Dot:
+    """Its first bytes are unsigned, so B comes with 128 added and the definition takes 128 times A's sum off again."""
+
+    def instruction(total: Expr, a: Expr, b: Expr) -> Expr:
+        return llvm(str(total.ty.dtype), f"llvm.x86.avx512.vpdpbusd.{width}", total, b, a)
+
+    arithmetic = Arithmetic("int8", "int8+128", "int32", 4)
+    return Dot(f"vpdpbusd{width}", arithmetic, partial(by_register, width, instruction), _is_integer)
+
+
+def _vpmaddwd(width: int) -> Dot:
+    """Half the rate of vpmaddubsw, whose 16-bit sums would saturate."""
+    name = "llvm.x86.avx512.pmaddw.d.512" if width == 512 else "llvm.x86.avx2.pmadd.wd"
+
+    def instruction(total: Expr, a: Expr, b: Expr) -> Expr:
+        return total + llvm(str(total.ty.dtype), name, a, b)
+
+    arithmetic = Arithmetic("int16", "int16", "int32", 2)
+    return Dot(f"vpmaddwd{width}", arithmetic, partial(by_register, width, instruction), _is_integer)
+
+
+def _vpermi2b(codes: Expr, table: np.ndarray) -> Expr:
+    """Each byte of an 8-bit float's magnitude by lookup in 128 entries. The sign is copied."""
+    doubled = shuffle([codes], (byte // 2 for byte in range(64)))
+    found = doubled
+    for place in (0, 1):
+        first, second = (vector(half >> 8 * place & 0xFF, "uint8") for half in np.split(table[:128], 2))
+        looked_up = llvm("uint8x64", "llvm.x86.avx512.vpermi2var.qi.512", first, found, second)
+        found = shuffle([found, looked_up], (byte + 64 * (byte % 2 == place) for byte in range(64)))
+    words, original = view(found, "uint16"), view(doubled, "uint16")
+    signed = words | original & constant(0x8000, words)
+    if table[0x80] == 0x8000:
+        return signed
+    # HiFloat8 has NaN where the others have minus zero.
+    return tirx.Select(original == constant(0x8080, words), constant(int(table[0x80]), words), signed)
 
 
 def _vpermw(codes: Expr, table: np.ndarray) -> Expr:
@@ -53,6 +95,7 @@ AVX2 = Cpu(
     model="x86-64-v3",
     features=("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
     vector_bits=256,
+    dots=(_vpmaddwd(256),),
     lookups={(FP4, "float32"): _vpermd_signed},
 )
 AVX512 = Cpu(
@@ -63,14 +106,21 @@ AVX512 = Cpu(
     tuning=("-prefer-256-bit",),
     vector_bits=512,
     registers=32,
+    dots=(_vpmaddwd(512),),
     lookups={("int4", "float32"): _vpermd, (FP4, "float32"): _vpermd},
 )
+AVX2_VNNI = replace(AVX2, name="x86-64-v3-vnni", features=(*AVX2.features, "avxvnni"), dots=(_vpdpbusd(256),))
+AVX512_VNNI = replace(AVX512, name="x86-64-v4-vnni", features=(*AVX512.features, "avx512vnni"), dots=(_vpdpbusd(512),))
 AVX512_BF16 = replace(
-    AVX512,
+    AVX512_VNNI,
     name="x86-64-v4-bf16",
-    features=(*AVX512.features, "avx512vbmi", "avx512vnni", "avx512bf16"),
-    dots=(BF16_DOT,),
-    lookups={**AVX512.lookups, ("int4", "bfloat16"): _vpermw, (FP4, "bfloat16"): _vpermw},
+    features=(*AVX512_VNNI.features, "avx512vbmi", "avx512bf16"),
+    dots=(*AVX512_VNNI.dots, BF16_DOT),
+    lookups={
+        **AVX512.lookups,
+        **{(name, "bfloat16"): _vpermw for name in ("int4", FP4)},
+        **{(name, "bfloat16"): _vpermi2b for name in (*FP8, "hifloat8")},
+    },
 )
 
-TARGETS = (AVX512_BF16, AVX512, AVX2)
+TARGETS = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2)

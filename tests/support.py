@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import subprocess
 import sys
 import textwrap
@@ -94,3 +95,19 @@ def run_python(code, **options):
     done = subprocess.run(python_command(code), capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
+
+
+def launcher(name, ranks):
+    """The start of a command that runs a script as `ranks` processes on loopback, and its environment."""
+    pytest.importorskip("mpi4py" if name == "mpiexec" else "torch")
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "UCX_TLS": "self,sm", "OMP_NUM_THREADS": "1"}
+    if name == "mpiexec":
+        local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
+        return [str(Path(sys.executable).with_name(name)), *local, "-n", str(ranks), sys.executable], environment
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *local, f"--nproc-per-node={ranks}"], environment
+
+
+def launch(name, ranks, *script):
+    command, environment = launcher(name, ranks)
+    return subprocess.run([*command, *map(str, script)], env=environment, capture_output=True, text=True, timeout=280)

@@ -70,7 +70,8 @@ def test_carriers_are_wrapped_without_a_copy(dtype, carrier, shape):
 @pytest.mark.parametrize(
     ("value", "dtype"),
     [(8, "int4"), (-9, "int4"), (263, "int4"), (0.5, "int4"), (128, "int8"), (np.nan, "int8"), (2.5, FP4), (7, FP4),
-     (np.nan, FP4), (np.inf, FP4), (1 + 1e-12, FP4), (np.inf, "float8_e4m3fn"), (3, "float8_e8m0fnu"), (2049, "float16")],
+     (np.nan, FP4), (np.inf, FP4), (1 + 1e-12, FP4), (np.inf, "float8_e4m3fn"), (3, "float8_e8m0fnu"),
+     (2049, "float16")],
 )  # fmt: skip
 def test_pack_refuses_what_it_would_have_to_round(value, dtype):
     with pytest.raises(fm.ArgumentError, match=f"values holds {value}.*{dtype} cannot represent"):

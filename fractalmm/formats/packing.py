@@ -62,7 +62,7 @@ class Packed:
         if format.bits == 4 and data.dtype == format.dtype:
             raise ArgumentError(f"data holds one {self.dtype} to a byte, but must hold two. Use pack() on it.")
         own = format.carrier or str(format.dtype)
-        checks.dtype_name("data", data.dtype, tuple(dict.fromkeys(("uint8", "int8", format.storage, own))))
+        checks.dtype_name("data", data.dtype, ("uint8", "int8", format.storage, own))
         wanted = storage_shape(format, self.shape, self.layout, self.transposed)
         unit = np.dtype(format.storage).itemsize
         *outer, row_bytes = *wanted[:-1], wanted[-1] * unit

@@ -76,7 +76,7 @@ def finite_range(argument: str, values: np.ndarray, axis: Any) -> tuple[np.ndarr
 
 def covering_scale(low: np.ndarray, high: np.ndarray, format: Format, scale_type: Format) -> np.ndarray:
     """The least scale of `scale_type`, as float32, under which `format` reaches from `low` to `high`."""
-    finite = format.values[np.isfinite(format.values)]
+    finite = format.values[np.isfinite(format.values)].astype(np.float64)
     # A power-of-two scale wastes up to half the range, so fp4 may clip by as much as it rounds between 4 and 6.
     slack = float(format.name == FP4 and scale_type.name == E8M0)
     return _round_up(np.maximum(high / (finite.max() + slack), low / (finite.min() - slack)), scale_type)

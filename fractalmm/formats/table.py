@@ -95,6 +95,7 @@ FORMATS = {
 FLOATS = ("float16", "bfloat16", "float32")
 E8M0 = "float8_e8m0fnu"
 FP4 = "float4_e2m1fn"
+FP8 = ("float8_e4m3fn", "float8_e5m2")
 TILE_HEIGHT = 16
 """The rows of a FRACTAL_NZ tile."""
 

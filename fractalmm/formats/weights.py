@@ -102,7 +102,7 @@ class QuantizedWeight:
     def dequantize(self, dtype: Any = np.float32) -> np.ndarray:
         """The dense (k, n) weight."""
         name = checks.dtype_name("dtype", dtype, (*FLOATS, "float64"))
-        real = np.float64 if name == "float64" else np.float32
+        real: Any = np.float64 if name == "float64" else np.float32
         values, group = unpack(self.packed).astype(real, order="C"), self.group_size or self.shape[0]
         for row, first in enumerate(range(0, self.shape[0], group)):
             if self.offset is not None:

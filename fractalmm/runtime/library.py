@@ -10,6 +10,8 @@ import numpy as np
 
 from ..arrays import dense
 
+Entry = Callable[..., None]
+
 UNSIGNED = {size: np.dtype(f"uint{8 * size}") for size in (1, 2, 4, 8)}
 """By item size. Kernels take every array as bits, since NumPy passes no ml_dtypes type through DLPack."""
 
@@ -27,7 +29,7 @@ def open_kernels(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
-def entry_point(library: ctypes.CDLL, name: str) -> Callable[..., None]:
+def entry_point(library: ctypes.CDLL, name: str) -> Entry:
     """A kernel as a function of arrays. It releases the GIL."""
     import tvm_ffi
 
@@ -42,7 +44,11 @@ def as_tensor(bits: np.ndarray) -> Any:
     return tvm_ffi.from_dlpack(bits.__dlpack__(max_version=(1, 0)))
 
 
-def as_input(array: np.ndarray, shape: Any = -1) -> Any:
-    """The bits of `array` as a kernel takes them."""
-    bits = dense(array).view(UNSIGNED[array.itemsize]).reshape(shape)
+def flat_bits(array: np.ndarray) -> np.ndarray:
+    """A view of a contiguous array as kernels take it."""
+    return array.ravel().view(UNSIGNED[array.itemsize])
+
+
+def as_input(array: np.ndarray) -> Any:
+    bits = flat_bits(dense(array))
     return bits if bits.flags.writeable else as_tensor(bits)

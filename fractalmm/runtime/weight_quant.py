@@ -1,6 +1,5 @@
 """One call of a compiled weight-quantised matmul."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,20 +11,7 @@ from ..errors import ArgumentError
 from ..formats.table import FORMATS
 from ..formats.weights import QuantizedWeight
 from ..signatures.weight_quant import WeightQuantMatmul, check_operands, epilogue_arrays, epilogue_types
-from .library import UNSIGNED, as_input, as_tensor
-
-Entry = Callable[..., None]
-
-
-def require_same(compiled: Any, needed: Any) -> None:
-    """Refuses arguments that belong to another operator than the one compiled."""
-    if needed != compiled:
-        names = [f.name for f in dataclasses.fields(needed) if getattr(needed, f.name) != getattr(compiled, f.name)]
-        given, expected = (", ".join(f"{name}={getattr(op, name)!r}" for name in names) for op in (needed, compiled))
-        raise ArgumentError(
-            f"the arguments have {given}, but the kernel was compiled for {expected}. "
-            f"Convert them, or compile {type(needed).__name__}.like(...) of these arguments."
-        )
+from .library import Entry, as_input, as_tensor, flat_bits
 
 
 class WeightQuantCaller:
@@ -53,7 +39,7 @@ class WeightQuantCaller:
         y = destination if destination is not None and in_place else np.empty(shape, dtype)
         if y.size:
             extras = () if plain else _epilogue_inputs(epilogue, op)
-            entry(as_input(rows, (-1, op.k)), *tensors, *extras, y.view(UNSIGNED[y.itemsize]).reshape(-1, op.n))
+            entry(y.size // op.n, as_input(rows), *tensors, *extras, flat_bits(y))
         if destination is None:
             return y if rows is x else like(y, x)
         if not in_place:
@@ -62,7 +48,7 @@ class WeightQuantCaller:
 
 
 def _keep_tensors(w: QuantizedWeight) -> tuple[Any, ...]:
-    tensors = tuple(as_tensor(array.view(UNSIGNED[array.itemsize]).reshape(-1)) for array in w.arrays)
+    tensors = tuple(as_tensor(flat_bits(array)) for array in w.arrays)
     w.__dict__["tensors"] = tensors
     return tensors
 

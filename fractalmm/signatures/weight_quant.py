@@ -18,7 +18,7 @@ def optional_dtype(argument: str, value: Any, default: str, allowed: tuple[str, 
     """The dtype of an optional tensor, given as None or False (absent), True (`default`), or a dtype."""
     if value is None or value is False:
         return None
-    return checks.dtype_name(argument, default if value is True else value, tuple(dict.fromkeys(allowed)))
+    return checks.dtype_name(argument, default if value is True else value, allowed)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,105 @@
+"""What PyTorch offers for each mode of AllGather + matmul, once the rows are gathered. Weights stay in their own type."""
+
+from collections.abc import Callable
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import torch
+
+import fractalmm as fm
+from fractalmm.arrays import like
+from fractalmm.formats.table import FORMATS, FP8
+
+Multiply = Callable[[list[Any], Any], Any]
+"""From the gathered bytes of `sent_by`, and this rank's x1_scale, to y."""
+
+_BAND = 512
+"""Weights are dequantised this many columns at a time, so that they are still in the cache when multiplied."""
+
+
+def sent_by(mode: str, x1: Any, x1_scale: Any) -> list[np.ndarray]:
+    rows = x1.data if isinstance(x1, fm.Packed) else x1
+    return [rows] if x1_scale is None or mode == "per_tensor" else [rows, x1_scale.reshape(len(x1_scale), -1)]
+
+
+def _tensor(array: np.ndarray) -> Any:
+    return like(np.ascontiguousarray(array), torch.empty(0)).clone()
+
+
+def _decoder(dtype: str) -> Callable[[Any], Any]:
+    """From bytes to bfloat16, or to int8 for the integers."""
+    if dtype == "int8":
+        return lambda data: data.view(torch.int8)
+    if dtype == "int4":
+        return lambda data: torch.stack([data.view(torch.int8) << 4 >> 4, data.view(torch.int8) >> 4], -1).flatten(-2)
+    if dtype in FP8:
+        return lambda data: data.view(getattr(torch, dtype)).to(torch.bfloat16)
+    values, codes = FORMATS[dtype].values.astype("bfloat16"), np.arange(256)
+    table = _tensor(
+        values if dtype == "hifloat8" else np.stack([values[codes & 15], values[codes >> 4]], -1).view(np.int32)[:, 0]
+    )
+    return lambda data: table.index_select(0, data.flatten().int()).view(torch.bfloat16).view(len(data), -1)
+
+
+def matmuls(mode: str, x2: fm.Packed, x2_scale: Any, copies: int) -> dict[str, Multiply]:
+    """Each candidate, over its own rotation of cold weights. All are stored as (n, k), as PyTorch prefers."""
+    stored = x2.with_layout("nd", transposed=True).data
+    if mode == "plain":
+        return _plain(_tensor(stored.view(x2.dtype)), copies)
+    weights, decode = cycle([_tensor(stored) for _ in range(copies)]), _decoder(x2.dtype)
+    scale = _tensor(x2_scale.swapaxes(0, 1) if x2_scale.ndim > 1 else x2_scale)
+
+    def int_mm(gathered: list[Any], _: Any) -> Any:
+        y = torch._int_mm(decode(gathered[0]), decode(next(weights)).T) * scale.T
+        return (y.mul_(gathered[1].view(torch.float32)) if mode == "per_token" else y).bfloat16()
+
+    def scaled(values: Any, scales: Any, rows: int) -> Any:
+        """`values` times scales that each cover `rows` rows and an equal share of k."""
+        if mode == "per_tensor":
+            return values
+        scales = scales.view(torch.float8_e8m0fnu if mode == "mx" else torch.float32).bfloat16().flatten(1)
+        return values.view(len(scales), rows, scales.shape[1], -1).mul_(scales[:, None, :, None]).view(values.shape)
+
+    def dequantise(gathered: list[Any], x1_scale: Any) -> Any:
+        block = 128 if mode == "per_block" else 1
+        x, w = scaled(decode(gathered[0]), gathered[-1], len(gathered[0]) // len(gathered[-1])), next(weights)
+        bands = [
+            torch.nn.functional.linear(
+                x, scaled(decode(w[j : j + _BAND]), scale[j // block : (j + _BAND) // block], block)
+            )
+            for j in range(0, len(w), _BAND)
+        ]
+        y = torch.cat(bands, 1)
+        return y.mul_(float(x1_scale[0] * x2_scale[0])) if mode == "per_tensor" else y
+
+    def scaled_mm(gathered: list[Any], x1_scale: Any) -> Any:
+        x, w = (data.view(getattr(torch, x2.dtype)) for data in (gathered[0], next(weights)))
+        return torch._scaled_mm(x, w.T, torch.from_numpy(x1_scale), scale, out_dtype=torch.bfloat16)
+
+    if x2.format.integer:
+        return {"_int_mm": int_mm}
+    return {"dequantise + matmul": dequantise} | (
+        {"_scaled_mm": scaled_mm} if mode == "per_tensor" and x2.dtype in FP8 else {}
+    )
+
+
+def _plain(weight: Any, copies: int) -> dict[str, Multiply]:
+    weights, dtype = cycle([weight.clone() for _ in range(copies)]), weight.dtype
+
+    def widened(gathered: list[Any], _: Any) -> Any:
+        x, w = gathered[0].view(dtype).float(), next(weights)
+        return torch.cat([torch.nn.functional.linear(x, band.float()) for band in w.split(_BAND)], 1).to(dtype)
+
+    found: dict[str, Multiply] = {
+        "matmul": lambda gathered, _: torch.nn.functional.linear(gathered[0].view(dtype), next(weights))
+    }
+    if dtype == torch.float16:
+        return found | {"float32 matmul": widened}
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        packed = cycle([torch.ops.mkldnn._reorder_linear_weight(weight, 256) for _ in range(copies)])
+        linear = torch.ops.mkldnn._linear_pointwise
+        found["prepacked matmul"] = lambda gathered, _: linear(
+            gathered[0].view(dtype), next(packed), None, "none", [], ""
+        )
+    return found

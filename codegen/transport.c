@@ -1,0 +1,22 @@
+/* What the lowered AllGather calls. Success has to be claimed, so a callback that is interrupted counts as failed. */
+#include "transport.h"
+#include <string.h>
+
+int fmm_copy(void *to, const void *from, int64_t bytes) { return bytes && !memmove(to, from, bytes); }
+
+int fmm_gather_start(fractalmm_transport *transport, int64_t chunk, void *pieces, int64_t stride, int64_t bytes) {
+  if (transport->status == 0) transport->status = -1, transport->start(transport, chunk, pieces, stride, bytes);
+  return transport->status;
+}
+
+int fmm_gather_overlap(fractalmm_transport *transport) {
+  if (transport->status == 0 && transport->overlap) transport->status = -1, transport->overlap(transport);
+  return transport->status;
+}
+
+/* How many chunks have arrived, or 0 after a failure. */
+int64_t fmm_gather_wait(fractalmm_transport *transport, int64_t chunk) {
+  transport->arrived = chunk + 1;
+  if (transport->status == 0) transport->status = -1, transport->wait(transport, chunk);
+  return transport->status ? 0 : transport->arrived;
+}

@@ -1,0 +1,152 @@
+"""One rank's call of a compiled AllGather + matmul."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..arrays import like
+from ..communicators.exchange import Exchange
+from ..errors import CollectiveError
+from ..formats.packing import Packed, unpack
+from ..formats.table import FORMATS
+from ..signatures.all_gather import AllGatherMatmul, Gathering
+from ..signatures.all_gather_arguments import Bound, bind
+from .library import UNSIGNED, Entry, as_input, flat_bits
+
+_INT, _POINTER = ctypes.c_int64, ctypes.c_void_p
+_Start = ctypes.CFUNCTYPE(None, _POINTER, _INT, _POINTER, _INT, _INT)
+_Overlap = ctypes.CFUNCTYPE(None, _POINTER)
+_Wait = ctypes.CFUNCTYPE(None, _POINTER, _INT)
+
+
+class _Table(ctypes.Structure):
+    """fractalmm_transport, in transport.h."""
+
+    _fields_ = (
+        ("start", _Start),
+        ("overlap", _Overlap),
+        ("wait", _Wait),
+        ("context", ctypes.py_object),
+        ("arrived", _INT),
+        ("status", ctypes.c_int32),
+    )
+
+
+class _Bridge:
+    """Serves a kernel's calls to its transport. Messages are views of the arrays, which so outlive any abandoned one."""
+
+    def __init__(self, exchange: Exchange, gathered: list[np.ndarray]) -> None:
+        self.exchange = exchange
+        self.error: BaseException | None = None
+        self.arrays = [(array.ctypes.data, array.reshape(-1).view(np.uint8)) for array in gathered]
+
+    def run(self, entry: Entry, scalars: tuple[int, ...], arrays: list[Any]) -> None:
+        table = _Table(_start, _overlap, _wait, self)
+        entry(*scalars, _POINTER(ctypes.addressof(table)), *arrays)
+        if table.status:
+            raise self.error or CollectiveError(f"rank {self.exchange.rank} was interrupted.")
+
+
+def _callback(function: Callable[..., None]) -> Callable[..., None]:
+    def call(address: int, *arguments: int) -> None:
+        table = _Table.from_address(address)
+        try:
+            function(table, *arguments)
+            table.status = 0
+        except BaseException as error:
+            table.context.error = error
+
+    return call
+
+
+@_Start
+@_callback
+def _start(table: _Table, chunk: int, pieces: int, stride: int, size: int) -> None:
+    for address, array in table.context.arrays:
+        if 0 <= pieces - address < array.size:
+            table.context.exchange.start(chunk, array, pieces - address, stride, size)
+
+
+@_Overlap
+@_callback
+def _overlap(table: _Table) -> None:
+    table.context.exchange.watch()
+
+
+@_Wait
+@_callback
+def _wait(table: _Table, chunk: int) -> None:
+    table.arrived = table.context.exchange.wait(chunk)
+
+
+class AllGatherCaller:
+    """Checks arguments and runs a kernel on them. `find` gives an operator's kernel, and is asked once for each."""
+
+    def __init__(self, find: Callable[[AllGatherMatmul], tuple[Entry, Gathering]]) -> None:
+        self._find, self._finding = find, threading.Lock()
+        self._known: dict[AllGatherMatmul, tuple[Entry, Gathering]] = {}
+
+    def _kernel(self, op: AllGatherMatmul) -> tuple[Entry, Gathering]:
+        if (known := self._known.get(op)) is None:
+            with self._finding:  # local ranks all ask at once
+                known = self._known[op] = self._known.get(op) or self._find(op)
+        return known
+
+    def __call__(
+        self,
+        x1: Any,
+        x2: Any,
+        comm: Any,
+        bias: Any,
+        x1_scale: Any,
+        x2_scale: Any,
+        out_dtype: Any,
+        gather_out: Any,
+        timeout: Any,
+    ) -> tuple[Any, Any]:
+        with Exchange(comm, timeout) as exchange:
+            ranks = exchange.size
+            # All that can fail on one rank alone comes before the ranks agree, so that all hear of it.
+            try:
+                bound = bind(x1, x2, bias, x1_scale, x2_scale, out_dtype)
+                wanted, op, m = checks.flag("gather_out", gather_out), bound.op, len(bound.x1)
+                entry, gathering = self._kernel(op)
+                y = np.empty((ranks * m, op.n), FORMATS[op.out].dtype)
+                gathered, arrays = _kernel_arrays(bound, ranks, y)
+            except Exception as error:
+                exchange.refuse(error)
+            facts = ("m", m), ("k", op.k), ("x1", op.x1), ("x2", op.x2), ("mode", op.mode), ("out_dtype", op.out)
+            chunk_rows = int(exchange.agree(facts, gathering.rows_per_chunk(m, ranks))[0])
+            if m:
+                _Bridge(exchange, gathered).run(entry, (ranks, m, exchange.rank, chunk_rows), arrays)
+        row_shape = (ranks * bound.row_shape[0], *bound.row_shape[1:])
+        template = next((given for given in (x1, x2, x1_scale, x2_scale) if not isinstance(given, Packed | None)), y)
+        y = like(y.reshape(*row_shape, op.n), template)
+        return y, _in_the_form_of(x1, gathered[0], op, row_shape) if wanted else None
+
+
+def _kernel_arrays(bound: Bound, ranks: int, y: np.ndarray) -> tuple[list[np.ndarray], list[Any]]:
+    """The arrays to gather into, and all the kernel's arrays in its order."""
+
+    def gathered_like(shard: np.ndarray) -> np.ndarray:
+        return np.empty((ranks * len(shard), *shard.shape[1:]), UNSIGNED[shard.itemsize])
+
+    gathered = [gathered_like(bound.x1)]
+    arrays = [gathered[0].ravel(), as_input(bound.x1), as_input(bound.x2)]
+    if bound.x1_scale is not None and bound.op.mode != "per_tensor":
+        gathered.append(gathered_like(bound.x1_scale.reshape(-1)))
+        arrays.append(gathered[1])
+    arrays += [as_input(array) for array in (bound.x1_scale, bound.x2_scale, bound.bias) if array is not None]
+    return gathered, [*arrays, flat_bits(y)]
+
+
+def _in_the_form_of(x1: Any, gathered: np.ndarray, op: AllGatherMatmul, row_shape: tuple[int, ...]) -> Any:
+    format = FORMATS[op.x1]
+    if not isinstance(x1, Packed) and format.bits > 4:
+        return like(gathered.view(format.dtype).reshape(*row_shape, op.k), x1)
+    packed = Packed(gathered, op.x1, (len(gathered), op.k), "nd")
+    return packed if isinstance(x1, Packed) else unpack(packed).astype(format.dtype).reshape(*row_shape, op.k)

@@ -1,0 +1,32 @@
+"""Real jobs of several processes."""
+
+from pathlib import Path
+
+import pytest
+from support import launch
+
+PROGRAM = Path(__file__).with_name("rank_program.py")
+both_launchers = pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
+
+
+@both_launchers
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_results_disagreements_and_progress(launcher, ranks):
+    job = launch(launcher, ranks, PROGRAM, launcher, "works")
+    assert job.returncode == 0, job.stderr
+    assert sorted(job.stdout.splitlines()) == [f"rank {rank} of {ranks} is done" for rank in range(ranks)]
+
+
+@both_launchers
+def test_a_stalled_rank_is_named_and_the_job_ends(launcher):
+    job = launch(launcher, 4, PROGRAM, launcher, "stalls")
+    assert job.returncode != 0 and "is done" not in job.stdout
+    for rank in (0, 1, 3):
+        assert f"rank {rank} gave up: rank 2 did not answer within 2 s." in job.stdout, job.stdout + job.stderr
+
+
+@both_launchers
+def test_a_dead_rank_ends_the_job(launcher):
+    job = launch(launcher, 4, PROGRAM, launcher, "dies")
+    assert job.returncode != 0 and "is done" not in job.stdout
+    assert all("gave up: rank 2 " in line for line in job.stdout.splitlines() if "gave up" in line)

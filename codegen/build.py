@@ -31,20 +31,28 @@ class Build:
         self.cpu, self.name, self._matmul = cpu, name, describe(op)
         self.schedule = schedule or default_schedule(self._matmul, cpu)
         self._driver = Driver(self._matmul, cpu, self.schedule) if op.n else None
+        self._llvm: Any = None  # not a cached_property, whose lock in Python 3.11 would serialise all builds
 
     @cached_property
     def tir(self) -> Any:
         with _ONE_AT_A_TIME:
             return kernel_module(self._matmul, self._driver, self.name)
 
-    @cached_property
+    @property
+    def run_parameters(self) -> tuple[str, ...]:
+        """The names of the C entry point's parameters."""
+        return tuple(str(param.name) for param in self.tir[f"{self.name}_run"].params)
+
     def llvm(self) -> Any:
-        module = self.tir
-        with _ONE_AT_A_TIME:
-            return to_llvm(module, self.cpu, self.name)
+        if self._llvm is None:
+            self._llvm = to_llvm(self.tir, self.cpu, self.name)
+        return self._llvm
+
+    def object_code(self) -> bytes:
+        return object_code(self.llvm())
 
     def library(self) -> bytes:
-        return toolchain.link_kernels(self.cpu.machine, [object_code(self.llvm)])
+        return toolchain.link_kernels(self.cpu.machine, [self.object_code()])
 
     def source(self, stage: str) -> str:
         if stage == "te":
@@ -54,4 +62,4 @@ class Build:
             return "\n\n".join(func.with_attr("global_symbol", name).script() for name, func in stages.items())
         if stage == "tir":
             return str(self.tir.script())
-        return str(self.llvm.inspect_source("ll" if stage == "llvm" else "asm"))
+        return str(self.llvm().inspect_source("ll" if stage == "llvm" else "asm"))

@@ -1,4 +1,15 @@
-/* TVM's generated code reaches its thread pool through this pointer. Filling it leaves the code needing no TVM.
-   It is hidden because tvm-ffi's loader would otherwise point it back at TVM's pool. */
-int fmm_launch();
-__attribute__((visibility("hidden"))) void *__TVMBackendParallelLaunch = fmm_launch;
+/* What TVM's generated code expects of TVM's runtime. With these it needs none, and from C no tvm-ffi either.
+   They are hidden, or tvm-ffi's loader would point the first back at TVM's own pool. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdint.h>
+#pragma GCC visibility push(hidden)
+
+extern __attribute__((visibility("default"))) int fmm_launch();
+void *__TVMBackendParallelLaunch = fmm_launch;
+
+/* Only the entry points for Python call it, and then tvm-ffi is loaded. */
+void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {
+  void (*raise)(const char *, const char **, int32_t) = dlsym(RTLD_DEFAULT, "TVMFFIErrorSetRaisedFromCStrParts");
+  raise(kind, parts, count);
+}

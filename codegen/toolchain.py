@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -15,16 +15,15 @@ from pathlib import Path
 from ..errors import CompileError
 
 _HERE = Path(__file__).parent
-_SUPPORT_SOURCES = (_HERE / "threads.c", _HERE / "machine.c", _HERE / "transport.c")
+_SUPPORT_SOURCES = ("threads.c", "machine.c", "transport.c", "transport.h")
+_OPENMP = "libgomp.so.1"
 _SHARED_MEMORY = "/dev/shm"
 
 
 @cache
 def support_soname() -> str:
     """It changes with the source, so that kernels of different releases can share a process."""
-    digest = hashlib.sha256(
-        b"".join(path.read_bytes() for path in (*_SUPPORT_SOURCES, _HERE / "transport.h"))
-    ).hexdigest()
+    digest = hashlib.sha256(b"".join(_sources(*_SUPPORT_SOURCES).values())).hexdigest()
     return f"libfractalmm_support_{digest[:12]}.so"
 
 
@@ -49,28 +48,42 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def link(architecture: str, *arguments: str | Path) -> bytes:
-    """A shared library made from these sources, objects and flags."""
+def _run_compiler(architecture: str, *arguments: str, folder: Path) -> str:
+    command, environment = [*compiler(architecture), *arguments], {**os.environ, "TMPDIR": str(folder)}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment)
+    if done.returncode:
+        raise CompileError(f"{shlex.join(command)} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def link_files(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> bytes:
+    """A shared library made of these sources, objects and libraries. It looks for those libraries beside itself."""
     with scratch_folder() as folder:
-        output = folder / "library.so"
-        command = [*compiler(architecture), "-O2", "-fPIC", "-shared", *map(str, arguments), "-o", str(output)]
-        done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "TMPDIR": str(folder)})
-        if done.returncode:
-            raise CompileError(f"{shlex.join(command)} failed:\n{done.stderr}")
-        return output.read_bytes()
+        for name, data in inputs.items():
+            (folder / name).write_bytes(data)
+        # Libraries go last, or a linker that drops unused ones would see no use for them yet.
+        names = sorted((name for name in inputs if not name.endswith(".h")), key=lambda name: name.endswith(".so"))
+        shared = "-O2", "-fPIC", "-shared", "-Wl,-rpath,$ORIGIN", "-Wl,-Bsymbolic"
+        _run_compiler(architecture, *shared, *names, *flags, "-o", "output", folder=folder)
+        return (folder / "output").read_bytes()
+
+
+def _sources(*names: str) -> dict[str, bytes]:
+    return {name: (_HERE / name).read_bytes() for name in names}
 
 
 @cache
 def support_library(architecture: str) -> bytes:
-    return link(architecture, "-fopenmp", f"-Wl,-soname,{support_soname()}", *_SUPPORT_SOURCES)
+    return link_files(architecture, _sources(*_SUPPORT_SOURCES), "-fopenmp", f"-Wl,-soname,{support_soname()}")
 
 
-def link_kernels(architecture: str, objects: list[bytes], *arguments: str | Path) -> bytes:
-    """A library of these object files, which finds the support library loaded or beside it."""
-    with scratch_folder() as folder:
-        inputs = {f"{number}.o": code for number, code in enumerate(objects)}
-        inputs[support_soname()] = support_library(architecture)
-        for name, code in inputs.items():
-            (folder / name).write_bytes(code)
-        paths = (folder / name for name in inputs)
-        return link(architecture, _HERE / "slots.c", *arguments, *paths, "-lm", "-Wl,-rpath,$ORIGIN")
+def link_kernels(architecture: str, objects: list[bytes], *flags: str) -> bytes:
+    """A library of TVM's object files."""
+    inputs = _sources("slots.c") | {f"{number}.o": code for number, code in enumerate(objects)}
+    return link_files(architecture, inputs | {support_soname(): support_library(architecture)}, "-lm", "-ldl", *flags)
+
+
+def openmp_library(architecture: str) -> dict[str, bytes]:
+    """The compiler's libgomp by its name, for machines that have no compiler and so may have none."""
+    path = Path(_run_compiler(architecture, f"-print-file-name={_OPENMP}", folder=_HERE).strip())
+    return {_OPENMP: path.read_bytes()} if path.is_absolute() else {}

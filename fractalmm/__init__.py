@@ -2,33 +2,41 @@
 
 from .communicators.local import run_local
 from .compiler import Kernel, compile, get_num_threads, set_num_threads
-from .errors import ArgumentError, CollectiveError, CompileError, MismatchError
+from .errors import ArgumentError, CollectiveError, CompileError, FormatError, MismatchError
+from .exporting import export
 from .formats.packing import Packed, pack, unpack
 from .formats.quantize import quantize
 from .formats.scale_words import trans_quant_param
 from .formats.weights import QuantizedWeight
 from .functions import all_gather_matmul, weight_quant_matmul
 from .quantize_operands import quantize_x1, quantize_x2
+from .runtime.package import load
 from .signatures import AllGatherMatmul, WeightQuantMatmul
+from .weight_files import load_weights, save_weights
 
 __all__ = [
     "AllGatherMatmul",
     "ArgumentError",
     "CollectiveError",
-    "MismatchError",
-    "all_gather_matmul",
-    "quantize_x1",
-    "quantize_x2",
-    "run_local",
     "CompileError",
+    "FormatError",
     "Kernel",
+    "MismatchError",
     "Packed",
     "QuantizedWeight",
     "WeightQuantMatmul",
+    "all_gather_matmul",
     "compile",
+    "export",
     "get_num_threads",
+    "load",
+    "load_weights",
     "pack",
     "quantize",
+    "quantize_x1",
+    "quantize_x2",
+    "run_local",
+    "save_weights",
     "set_num_threads",
     "trans_quant_param",
     "unpack",

@@ -1,39 +1,198 @@
 """The `fractalmm` command."""
 
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
+from . import checks, verification
+from .codegen import cache as library_cache
+from .compiler import STAGES, compile, this_machine
 from .errors import ArgumentError, CompileError
+from .exporting import export
+from .formats.packing import Packed
 from .formats.table import FLOATS
-from .formats.weights import WEIGHT_TYPES
+from .formats.weights import WEIGHT_TYPES, QuantizedWeight
+from .operator_files import read_operators
+from .runtime.package import load, operator_from, read_manifest
+from .weight_files import VERSION, load_weights
+
+_EXISTING = click.Path(exists=True, path_type=Path)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
         except (ArgumentError, CompileError, OSError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(" ".join(str(error).splitlines())) from error
 
 
-@click.group(cls=_Commands)
+@contextmanager
+def _progress(activity: str) -> Iterator[Callable[[int, int], None]]:
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(activity, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _report(as_json: bool, result: Any, lines: list[str]) -> None:
+    click.echo(json.dumps(result, indent=2) if as_json else "\n".join(lines))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="fractalmm")
 def main() -> None:
     """A compiler for quantised and collective matmuls."""
+
+
+@main.command("compile")
+@click.argument("operators", type=_EXISTING)
+@click.option("-o", "--output", type=click.Path(path_type=Path), required=True, help="The package's folder.")
+@click.option("-t", "--target", "targets", multiple=True, default=["cpu"], show_default=True, help="May be repeated.")
+@click.option("--wheel", is_flag=True, help="Write a wheel beside the package too.")
+@click.option("--wheel-version", default="0.1", show_default=True)
+@_json_option
+def compile_command(
+    operators: Path, output: Path, targets: list[str], wheel: bool, wheel_version: str, as_json: bool
+) -> None:
+    """Compile the operators of a TOML file into an importable package."""
+    listed = read_operators(operators)
+    with _progress("compiling") as progress:
+        written = export(listed, output, targets, wheel, wheel_version, progress)
+    _report(as_json, {"path": str(written), "operators": list(listed)}, [f"wrote {written}: {', '.join(listed)}"])
+
+
+def _weight_summary(weight: Any) -> dict[str, Any]:
+    if isinstance(weight, QuantizedWeight):
+        return {**dict(weight.traits), "bytes": weight.nbytes}
+    fields = {"dtype": str(weight.dtype), "shape": weight.shape}
+    if isinstance(weight, Packed):
+        return {**fields, "layout": weight.layout, "transposed": weight.transposed, "bytes": weight.data.nbytes}
+    return {**fields, "bytes": weight.nbytes}
+
+
+@main.command()
+@click.argument("path", type=_EXISTING)
+@_json_option
+def inspect(path: Path, as_json: bool) -> None:
+    """Say what an exported package or a weight file holds."""
+    if path.is_dir():
+        manifest = read_manifest(path)
+        kind, version, held = "package", manifest["version"], "operators"
+        items = {
+            name: {"kind": record["kind"], **dataclasses.asdict(operator_from(record))}
+            | {"targets": [variant["target"] for variant in record["variants"]]}
+            for name, record in manifest["operators"].items()
+        }
+    else:
+        kind, version, held = "weight file", VERSION, "weights"
+        items = {name: _weight_summary(weight) for name, weight in load_weights(path).items()}
+    lines = [
+        f"  {name}: "
+        + ", ".join(f"{key}={value}" for key, value in fields.items() if value is not None and value is not False)
+        for name, fields in items.items()
+    ]
+    _report(
+        as_json, {"kind": kind, "version": version, held: items}, [f"{path}: {kind}, format version {version}", *lines]
+    )
+
+
+@main.command()
+@click.argument("operators", type=_EXISTING)
+@click.argument("name", required=False)
+@click.option("-s", "--stage", type=click.Choice(STAGES), default="tir", show_default=True)
+@click.option("-t", "--target", default="cpu", show_default=True)
+@_json_option
+def show(operators: Path, name: str | None, stage: str, target: str, as_json: bool) -> None:
+    """Print the operator NAME of a TOML file at one stage of compilation. NAME may be left out if there is only one."""
+    listed = read_operators(operators)
+    name = checks.choice("NAME", next(iter(listed)) if name is None and len(listed) == 1 else name, tuple(listed))
+    kernel = compile(listed[name], target)
+    source = kernel.source(stage)
+    _report(as_json, {"operator": name, "target": kernel.target, "stage": stage, "source": source}, [source])
+
+
+@main.command()
+@click.argument("source", type=_EXISTING, required=False)
+@click.option(
+    "-t", "--target", "targets", multiple=True, help="May be repeated; 'all' is each that runs here. [default: cpu]"
+)
+@_json_option
+def check(source: Path | None, targets: list[str], as_json: bool) -> None:
+    """Run kernels on this machine against the reference: a sample of every mode, or those of SOURCE.
+
+    SOURCE is a TOML file of operators, or an exported package.
+    """
+    package = load(source) if source and source.is_dir() else None
+    if package and targets:
+        raise ArgumentError("--target is given, but a package picks its own. Drop it.")
+    operators = package.operators if package else read_operators(source) if source else verification.SAMPLE_OPERATORS
+    if "all" in targets:
+        from .targets import runnable
+
+        targets = [cpu.name for cpu in runnable(this_machine().features)]
+    jobs, results = [(name, target) for target in targets or ["cpu"] for name in operators], []
+    with _progress("checking") as progress:
+        for name, target in jobs:
+            progress(len(results), len(jobs))
+            function: Any = getattr(package, name) if package else compile(operators[name], target)
+            result = {"operator": name, "target": package.targets[name] if package else function.target, "error": None}
+            try:
+                verification.verify(operators[name], function)
+            except AssertionError as error:
+                result["error"] = str(error)
+            results.append(result)
+    _report(
+        as_json,
+        results,
+        [f"{r['operator']} on {r['target']}: {'WRONG: ' + r['error'] if r['error'] else 'ok'}" for r in results],
+    )
+    if any(result["error"] for result in results):
+        raise click.ClickException("a kernel disagrees with the reference.")
+
+
+@main.command()
+@click.option("--clear", is_flag=True, help="Remove every entry.")
+@_json_option
+def cache(clear: bool, as_json: bool) -> None:
+    """Say where compiled kernels are kept, and how much room they take."""
+    if clear:
+        library_cache.trim(0)
+    sizes, folder, limit = (
+        [status.st_size for _, status in library_cache.entries()],
+        library_cache.folder(),
+        library_cache.MAX_BYTES,
+    )
+    result = {"folder": str(folder), "entries": len(sizes), "bytes": sum(sizes), "limit": limit}
+    _report(as_json, result, [f"{folder}: {len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {limit >> 20} MiB"])
 
 
 @main.command()
 @click.argument("source", required=False)
 @click.option("--weight", type=click.Choice([*WEIGHT_TYPES, "mxfp4"]), default="int4", show_default=True)
 @click.option("--x", "x_type", type=click.Choice(FLOATS), default="bfloat16", show_default=True)
-def demo(source: str | None, weight: str, x_type: str) -> None:
+@_json_option
+def demo(source: str | None, weight: str, x_type: str, as_json: bool) -> None:
     """Quantise, compile, check and time a built-in layer, or each layer shape of SOURCE.
 
     SOURCE is a safetensors file, a folder of them, or a model's name on Hugging Face.
     """
     from .demo import ROWS, run
 
+    if as_json:
+        _report(True, list(run(source, weight, x_type)), [])
+        return
     for row in run(source, weight, x_type):
         if row["m"] == ROWS[0]:
             click.echo(f"{row['layer']}: k={row['k']}, n={row['n']}, {weight} weight, {x_type} x")

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from . import checks
 from .codegen import cache as library_cache
 from .codegen import toolchain
-from .errors import ArgumentError, CompileError
+from .errors import ArgumentError
 from .formats.weights import QuantizedWeight
 from .runtime.all_gather import AllGatherCaller
 from .runtime.library import entry_point, open_kernels
-from .runtime.machine import Machine
+from .runtime.machine import Machine, unfit
 from .runtime.weight_quant import WeightQuantCaller
-from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul, require_same
+from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul, if_same
 from .signatures.all_gather import Gathering
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ class _ForeignTarget(Exception):
 class Kernel:
     """An operator compiled for a target, for any number of rows."""
 
+    op: Any
+
     def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
         self.op, self._target, self._schedule = op, target, schedule
         machine = this_machine()
@@ -49,7 +51,7 @@ class Kernel:
         try:
             self._entry = entry_point(library_cache.load(key, self._library, open_kernels), "kernel")
         except _ForeignTarget:
-            self._build.llvm  # noqa: B018  # it cannot run here, but it is compiled all the same
+            self._build.llvm()  # it cannot run here, but it is compiled all the same
 
     @cached_property
     def _build(self) -> "Build":
@@ -68,13 +70,9 @@ class Kernel:
 
     def entry(self, op: Operator) -> Callable[..., None]:
         """The compiled function, for arguments that belong to `op`."""
-        require_same(self.op, op)
         if self._entry is None:
-            raise CompileError(
-                f"this kernel is for {self.target}, and this machine lacks {', '.join(self._lacking())}. "
-                "Compile it with target='cpu' to run it here."
-            )
-        return self._entry
+            raise unfit("this kernel", self.target, self._lacking(), "Compile it with target='cpu' to run it here.")
+        return if_same(self.op, op, self._entry)
 
     @property
     def target(self) -> str:
@@ -117,7 +115,7 @@ class AllGatherKernel(Kernel):
 
     @cached_property
     def _caller(self) -> AllGatherCaller:
-        return AllGatherCaller(self.prepared)
+        return AllGatherCaller(self.prepared, self.op)
 
     def __call__(
         self,

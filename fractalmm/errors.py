@@ -5,6 +5,10 @@ class ArgumentError(ValueError):
     """An argument breaks one of the operator's rules."""
 
 
+class FormatError(ArgumentError):
+    """A weight file or an exported package is damaged, of another kind, or from a later release."""
+
+
 class CompileError(RuntimeError):
     """The arguments are valid, but this machine could not build or load a kernel for them."""
 

@@ -1,9 +1,11 @@
 """What each CPU offers: its features, its tensor intrinsics and its compiler flags."""
 
 import platform
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from .. import checks
+from ..errors import ArgumentError
+from ..ir.matmul import Matmul
 from . import arm, x86
 from .cpu import Cpu
 
@@ -22,3 +24,21 @@ def runnable(features: Set[str]) -> list[Cpu]:
 def resolve(target: str, features: Set[str]) -> Cpu:
     checks.choice("target", target, ("cpu", *CPUS))
     return runnable(features)[0] if target == "cpu" else CPUS[target]
+
+
+def for_export(targets: Sequence[str]) -> list[Cpu]:
+    """The named targets, best first. "cpu" is all those of this machine's architecture, or else the portable one."""
+    if not targets:
+        raise ArgumentError("targets is empty, but must name at least one. Use ['cpu'].")
+    names = {checks.choice("target", target, ("cpu", *CPUS)) for target in targets}
+    if "cpu" in names:
+        native = [cpu.name for cpu in CPUS.values() if cpu.machine == PORTABLE.machine]
+        names.update(native[:-1] or native)
+    return [cpu for name, cpu in CPUS.items() if name in names]
+
+
+def worth_building(matmul: Matmul, cpus: list[Cpu]) -> list[Cpu]:
+    """`cpus`, less those that would give the same code as another of them."""
+    return [
+        cpu for cpu in cpus if not (cpu.base and cpu.base in cpus and cpu.dot_for(matmul) is cpu.base.dot_for(matmul))
+    ]

@@ -36,6 +36,6 @@ NEON = Cpu(
     registers=32,
     lookups={(FP4, "float32"): _tbl},
 )
-NEON_DOT = replace(NEON, name="aarch64-dotprod", features=("neon", "dotprod"), dots=(SDOT,))
+NEON_DOT = replace(NEON, name="aarch64-dotprod", features=("neon", "dotprod"), dots=(SDOT,), base=NEON)
 
 TARGETS = (NEON_DOT, NEON)

@@ -109,11 +109,16 @@ AVX512 = Cpu(
     dots=(_vpmaddwd(512),),
     lookups={("int4", "float32"): _vpermd, (FP4, "float32"): _vpermd},
 )
-AVX2_VNNI = replace(AVX2, name="x86-64-v3-vnni", features=(*AVX2.features, "avxvnni"), dots=(_vpdpbusd(256),))
-AVX512_VNNI = replace(AVX512, name="x86-64-v4-vnni", features=(*AVX512.features, "avx512vnni"), dots=(_vpdpbusd(512),))
+AVX2_VNNI = replace(
+    AVX2, name="x86-64-v3-vnni", features=(*AVX2.features, "avxvnni"), dots=(_vpdpbusd(256),), base=AVX2
+)
+AVX512_VNNI = replace(
+    AVX512, name="x86-64-v4-vnni", features=(*AVX512.features, "avx512vnni"), dots=(_vpdpbusd(512),), base=AVX512
+)
 AVX512_BF16 = replace(
     AVX512_VNNI,
     name="x86-64-v4-bf16",
+    base=None,
     features=(*AVX512_VNNI.features, "avx512vbmi", "avx512bf16"),
     dots=(*AVX512_VNNI.dots, BF16_DOT),
     lookups={

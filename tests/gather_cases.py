@@ -6,21 +6,10 @@ import numpy as np
 from support import FP4, bits
 
 import fractalmm as fm
-from fractalmm import reference
-from fractalmm.formats.packing import pack_codes
-from fractalmm.formats.table import FORMATS
 from fractalmm.signatures.all_gather import MODES, scale_shapes
+from fractalmm.verification import expected_on_rank, random_operand
 
 MODE_TYPES = [(mode, dtype) for mode, dtypes in MODES.items() for dtype in dtypes]
-
-
-def random_operand(rng, dtype, shape, layout="nd", transposed=False):
-    format = FORMATS[dtype]
-    if format.bits == 16:
-        codes = format.encode(rng.standard_normal(shape))
-    else:
-        codes = rng.choice(np.flatnonzero(np.abs(format.values) <= 128).astype(np.uint8), shape)
-    return pack_codes(codes, format, layout, transposed)
 
 
 def as_array(packed):
@@ -50,7 +39,7 @@ class Case:
         return cls(
             [
                 {
-                    "x1": as_array(random_operand(rng, dtype, (m, k))),
+                    "x1": as_array(random_operand(rng, dtype, (m, k), "nd")),
                     "x2": as_array(random_operand(rng, x2 or dtype, (k, n), layout, transposed)),
                     "bias": bias and rng.standard_normal(n).astype(bias),
                     "x1_scale": random_scale(rng, mode, first),
@@ -63,12 +52,9 @@ class Case:
 
     def check(self, rank, y, gathered):
         own = self.arguments[rank]
-        shards, scales = ([each[name] for each in self.arguments] for name in ("x1", "x1_scale"))
-        if own["x1_scale"] is None or own["x1_scale"].shape == (1,):
-            scales = None if own["x1_scale"] is None else [own["x1_scale"]] * len(shards)
-        reference.all_gather_matmul(shards, own["x2"], own["bias"], scales, own["x2_scale"], own["out_dtype"]).check(y)
+        expected_on_rank(self.arguments, rank, own["out_dtype"]).check(y)
         assert type(gathered) is type(own["x1"]) and gathered.dtype == own["x1"].dtype
-        assert np.array_equal(stored(gathered), np.concatenate([stored(shard) for shard in shards]))
+        assert np.array_equal(stored(gathered), np.concatenate([stored(each["x1"]) for each in self.arguments]))
 
     def run(self, function=fm.all_gather_matmul):
         results = fm.run_local(len(self.arguments), lambda comm: function(comm=comm, **self.arguments[comm.rank]))

@@ -9,7 +9,7 @@ from .transport import Transport
 
 def transport_for(comm: Any, timeout: float) -> Transport:
     """The transport over a local rank, an mpi4py communicator or a torch process group. It is made once for each."""
-    if isinstance(comm, Transport):
+    if hasattr(comm, "abandon"):  # an exported package has its own copy of the Transport class
         return comm
     if "mpi4py.MPI" in sys.modules and isinstance(comm, sys.modules["mpi4py.MPI"].Comm):
         from . import mpi

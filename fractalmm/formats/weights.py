@@ -82,7 +82,7 @@ class QuantizedWeight:
     def dtype(self) -> str:
         return self.packed.dtype
 
-    @property
+    @cached_property
     def arrays(self) -> tuple[np.ndarray, ...]:
         return self.packed.data, self.scale, *(() if self.offset is None else (self.offset,))
 

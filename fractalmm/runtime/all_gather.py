@@ -84,10 +84,18 @@ def _wait(table: _Table, chunk: int) -> None:
 
 
 class AllGatherCaller:
-    """Checks arguments and runs a kernel on them. `find` gives an operator's kernel, and is asked once for each."""
+    """Checks arguments and runs a kernel on them. `find` gives an operator's kernel, and is asked once for each.
 
-    def __init__(self, find: Callable[[AllGatherMatmul], tuple[Entry, Gathering]]) -> None:
-        self._find, self._finding = find, threading.Lock()
+    Arrays in another order than the `compiled` operator's are copied into it. `wrap` is applied to x1 and x2 first.
+    """
+
+    def __init__(
+        self,
+        find: Callable[[AllGatherMatmul], tuple[Entry, Gathering]],
+        compiled: AllGatherMatmul | None = None,
+        wrap: Callable[[Any, Any], tuple[Any, Any]] = lambda x1, x2: (x1, x2),
+    ) -> None:
+        self._find, self._compiled, self._wrap, self._finding = find, compiled, wrap, threading.Lock()
         self._known: dict[AllGatherMatmul, tuple[Entry, Gathering]] = {}
 
     def _kernel(self, op: AllGatherMatmul) -> tuple[Entry, Gathering]:
@@ -112,7 +120,9 @@ class AllGatherCaller:
             ranks = exchange.size
             # All that can fail on one rank alone comes before the ranks agree, so that all hear of it.
             try:
-                bound = bind(x1, x2, bias, x1_scale, x2_scale, out_dtype)
+                given = x1, x2, x1_scale, x2_scale
+                x1, x2 = self._wrap(x1, x2)
+                bound = bind(x1, x2, bias, x1_scale, x2_scale, out_dtype, self._compiled)
                 wanted, op, m = checks.flag("gather_out", gather_out), bound.op, len(bound.x1)
                 entry, gathering = self._kernel(op)
                 y = np.empty((ranks * m, op.n), FORMATS[op.out].dtype)
@@ -124,7 +134,7 @@ class AllGatherCaller:
             if m:
                 _Bridge(exchange, gathered).run(entry, (ranks, m, exchange.rank, chunk_rows), arrays)
         row_shape = (ranks * bound.row_shape[0], *bound.row_shape[1:])
-        template = next((given for given in (x1, x2, x1_scale, x2_scale) if not isinstance(given, Packed | None)), y)
+        template = next((array for array in given if hasattr(array, "__dlpack__")), y)
         y = like(y.reshape(*row_shape, op.n), template)
         return y, _in_the_form_of(x1, gathered[0], op, row_shape) if wanted else None
 

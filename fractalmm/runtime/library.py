@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,11 @@ def already_loaded(name: str) -> ctypes.CDLL | None:
 
 
 def open_kernels(path: Path) -> ctypes.CDLL:
-    import tvm_ffi  # noqa: F401  # kernels report their errors through it
+    # Kernels report errors through tvm-ffi. It imports PyTorch if it can, whose OpenMP must win over an older one.
+    import tvm_ffi  # noqa: F401
 
+    with suppress(OSError):
+        ctypes.CDLL("libgomp.so.1")  # the system's, before the copy that an export carries
     return ctypes.CDLL(str(path))
 
 

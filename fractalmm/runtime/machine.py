@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 from .. import checks
-from .library import already_loaded
+from ..errors import CompileError
+from .library import already_loaded, open_kernels
 
 MAX_THREADS = 1024
 
@@ -15,7 +16,7 @@ class Machine:
     def __init__(self, path: Path, soname: str) -> None:
         openmp_was_loaded = already_loaded("libgomp.so.1") is not None
         shared = already_loaded(soname)
-        self._library = shared or ctypes.CDLL(str(path))
+        self._library = shared or open_kernels(path)
         self._library.fmm_features.restype = ctypes.c_char_p
         if not shared and openmp_was_loaded and _forked_without_exec():
             self._library.fmm_main_team_is_lost()
@@ -38,6 +39,10 @@ class Machine:
 
     def get_num_threads(self) -> int:
         return int(self._library.fmm_get_num_threads())
+
+
+def unfit(what: str, target: str, lacking: list[str], way_out: str) -> CompileError:
+    return CompileError(f"{what} is for {target}, and this machine lacks {', '.join(lacking)}. {way_out}")
 
 
 def _forked_without_exec() -> bool:

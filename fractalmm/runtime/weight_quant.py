@@ -10,7 +10,7 @@ from ..arrays import as_numpy, like
 from ..errors import ArgumentError
 from ..formats.table import FORMATS
 from ..formats.weights import QuantizedWeight
-from ..signatures.weight_quant import WeightQuantMatmul, check_operands, epilogue_arrays, epilogue_types
+from ..signatures.weight_quant import WeightQuantMatmul, check_weight, check_x, epilogue_arrays, epilogue_types
 from .library import Entry, as_input, as_tensor, flat_bits
 
 
@@ -22,11 +22,26 @@ class WeightQuantCaller:
         self._known: dict[tuple[Any, ...], tuple[Entry, WeightQuantMatmul, np.dtype[Any]]] = {}
 
     def __call__(self, x: Any, w: QuantizedWeight, bias: Any, quant_scale: Any, quant_offset: Any, out: Any) -> Any:
-        rows = check_operands(x, w)
-        tensors = w.__dict__.get("tensors") or _keep_tensors(w)
+        tensors = check_weight(w).__dict__.get("tensors") or _keep_tensors(w)
+        return self.run(x, w.packed.shape, w.traits, w.arrays, tensors, bias, quant_scale, quant_offset, out)
+
+    def run(
+        self,
+        x: Any,
+        weight_shape: tuple[int, int],
+        traits: Any,
+        arrays: Any,
+        tensors: Any,
+        bias: Any,
+        quant_scale: Any,
+        quant_offset: Any,
+        out: Any,
+    ) -> Any:
+        """For a weight that has been checked. `tensors` are its `arrays` as kernels take them."""
+        rows = check_x(x, weight_shape)
         plain = bias is None and quant_scale is None and quant_offset is None
-        epilogue = (None, None, None) if plain else epilogue_arrays(w, bias, quant_scale, quant_offset)
-        key = (rows.dtype, w.traits) if plain else (rows.dtype, w.traits, *epilogue_types(epilogue))
+        epilogue = (None, None, None) if plain else epilogue_arrays(weight_shape[1], bias, quant_scale, quant_offset)
+        key = (rows.dtype, traits) if plain else (rows.dtype, traits, *epilogue_types(epilogue))
         known = self._known.get(key)
         if known is None:
             op = WeightQuantMatmul.of(*key)
@@ -35,7 +50,7 @@ class WeightQuantCaller:
 
         shape = (*rows.shape[:-1], op.n)
         destination = None if out is None else _check_out(out, shape, dtype)
-        in_place = destination is not None and _can_write_directly(destination, (rows, *w.arrays, *epilogue))
+        in_place = destination is not None and _can_write_directly(destination, (rows, *arrays, *epilogue))
         y = destination if destination is not None and in_place else np.empty(shape, dtype)
         if y.size:
             extras = () if plain else _epilogue_inputs(epilogue, op)

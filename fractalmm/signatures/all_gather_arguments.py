@@ -53,14 +53,15 @@ def _rows(x1: Any) -> tuple[Format, tuple[int, ...], np.ndarray]:
     return format, array.shape, pack(matrix, format.name, "nd").data if format.bits == 4 else matrix
 
 
-def _weight(x2: Any) -> tuple[str, tuple[int, ...], str, bool, np.ndarray]:
+def _weight(x2: Any, compiled: AllGatherMatmul | None) -> tuple[str, tuple[int, ...], str, bool, np.ndarray]:
     if not isinstance(x2, Packed):
         array = as_numpy("x2", x2)
         if array.ndim != 2:
             raise ArgumentError(f"x2 has shape {array.shape}, but must be (k, n). Reshape it to two axes.")
         format = _format_of("x2", array)
         if format.bits > 4:
-            transposed = not array.flags.c_contiguous and abs(array.strides[0]) < abs(array.strides[1])
+            by_strides = not array.flags.c_contiguous and abs(array.strides[0]) < abs(array.strides[1])
+            transposed = compiled.transposed if compiled else by_strides
             return format.name, array.shape, "nd", transposed, array.T if transposed else array
         x2 = pack(array, format.name)
     return x2.dtype, x2.shape, x2.layout, x2.transposed, x2.data
@@ -95,10 +96,12 @@ def _scale(argument: str, scale: np.ndarray | None, shape: Any, mode: str, words
     return scale
 
 
-def bind(x1: Any, x2: Any, bias: Any, x1_scale: Any, x2_scale: Any, out_dtype: Any) -> Bound:
+def bind(
+    x1: Any, x2: Any, bias: Any, x1_scale: Any, x2_scale: Any, out_dtype: Any, compiled: AllGatherMatmul | None = None
+) -> Bound:
     format, shape, rows = _rows(x1)
     checks.dtype_name("x1", format.name, OPERAND_TYPES)
-    x2_type, (k, n), layout, transposed, weight = _weight(x2)
+    x2_type, (k, n), layout, transposed, weight = _weight(x2, compiled)
     if shape[-1] != k:
         raise ArgumentError(
             f"x1 has shape {shape}, but x2 of shape (k, n) = {k, n} needs (m, {k}). "
@@ -111,9 +114,12 @@ def bind(x1: Any, x2: Any, bias: Any, x1_scale: Any, x2_scale: Any, out_dtype: A
     first = _scale("x1_scale", first, first_shape, mode, False, f"m={m}, k={k}")
     second = _scale("x2_scale", second, second_shape, mode, format.integer, f"k={k}, n={n}")
     by_column = False
-    if second is not None and mode == "mx" and not second.flags.c_contiguous:
-        by_column = second.transpose(1, 0, 2).flags.c_contiguous
-        second = second.transpose(1, 0, 2) if by_column else second
+    if second is not None and mode == "mx":
+        swapped = second.swapaxes(0, 1)
+        by_column = (
+            compiled.scale_transposed if compiled else swapped.flags.c_contiguous and not second.flags.c_contiguous
+        )
+        second = swapped if by_column else second
     bias = check_bias(bias, n)
     packed = second is not None and second.itemsize == 8
     out = (

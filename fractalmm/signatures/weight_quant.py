@@ -83,8 +83,10 @@ class WeightQuantMatmul:
         cls, x: Any, w: QuantizedWeight, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
     ) -> "WeightQuantMatmul":
         """The operator that takes these arguments."""
-        rows = check_operands(x, w)
-        return cls.of(rows.dtype, w.traits, *epilogue_types(epilogue_arrays(w, bias, quant_scale, quant_offset)))
+        rows = check_x(x, check_weight(w).shape)
+        return cls.of(
+            rows.dtype, w.traits, *epilogue_types(epilogue_arrays(w.shape[1], bias, quant_scale, quant_offset))
+        )
 
     @classmethod
     def of(
@@ -94,14 +96,17 @@ class WeightQuantMatmul:
         return cls(x=x, **dict(traits), bias=bias, quant_scale=quant_scale, quant_offset=quant_offset is not None)
 
 
-def check_operands(x: Any, w: Any) -> np.ndarray:
-    """`x` as a NumPy array, if its shape fits `w`."""
+def check_weight(w: Any) -> QuantizedWeight:
     if not isinstance(w, QuantizedWeight):
         raise ArgumentError(f"w is a {type(w).__name__}, but must be a QuantizedWeight. Make one with quantize().")
+    return w
+
+
+def check_x(x: Any, weight_shape: tuple[int, int]) -> np.ndarray:
     rows = x if type(x) is np.ndarray else as_numpy("x", x)
-    if rows.shape[-1:] != w.packed.shape[:1]:
+    if rows.shape[-1:] != weight_shape[:1]:
         raise ArgumentError(
-            f"x has shape {rows.shape}, but a weight of shape (k, n) = {w.shape} needs (..., {w.shape[0]}). "
+            f"x has shape {rows.shape}, but a weight of shape (k, n) = {weight_shape} needs (..., {weight_shape[0]}). "
             "A PyTorch layer stores (n, k): quantise its weight.T."
         )
     return rows
@@ -118,9 +123,9 @@ def check_bias(bias: Any, n: int) -> np.ndarray | None:
 Epilogue = tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]
 
 
-def epilogue_arrays(w: QuantizedWeight, bias: Any, quant_scale: Any, quant_offset: Any) -> Epilogue:
+def epilogue_arrays(n: int, bias: Any, quant_scale: Any, quant_offset: Any) -> Epilogue:
     """The three optional arguments, with their shapes checked."""
-    n, scale, offset = w.packed.shape[1], None, None
+    scale, offset = None, None
     if quant_scale is not None:
         scale = as_numpy("quant_scale", quant_scale)
         checks.shape("quant_scale", scale, ((1,), (n,), (1, n)), f"n={n}", "Pass one per column, or one in all.")

@@ -1,0 +1,164 @@
+"""Compiles operators into the files of a package that needs no compiler."""
+
+import dataclasses
+import inspect
+import json
+import os
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from .. import errors
+from ..ir.operators import describe
+from ..runtime import exported, package
+from ..signatures import AllGatherMatmul, Operator
+from ..signatures.all_gather import Gathering
+from ..targets import worth_building
+from ..targets.cpu import Cpu
+from . import c_interface, toolchain
+from .build import Build
+from .c_interface import Variant
+from .interface import docstring
+
+_RUNTIME = ("errors.py", "checks.py", "arrays.py", "formats", "signatures", "communicators", "runtime")
+"""The part of fractalmm that is copied into each package."""
+
+_INIT = '''"""Kernels compiled by fractalmm {release}: {listed}."""
+
+import os as _os
+
+from ._fractalmm.errors import ArgumentError, CollectiveError
+from ._fractalmm.formats.packing import Packed
+from ._fractalmm.runtime.package import Package as _Package
+
+__all__ = {public}
+
+_package = _Package(_os.path.dirname(__file__))
+operators, targets = _package.operators, _package.targets
+get_num_threads, set_num_threads = _package.get_num_threads, _package.set_num_threads
+
+{functions}
+'''
+_STUB = """import typing as _typing
+
+from ._fractalmm.errors import ArgumentError as ArgumentError
+from ._fractalmm.errors import CollectiveError as CollectiveError
+from ._fractalmm.formats.packing import Packed as Packed
+
+operators: dict[str, _typing.Any]
+targets: dict[str, str]
+
+def get_num_threads() -> int: ...
+def set_num_threads(threads: int | None) -> None: ...
+{functions}
+"""
+
+
+def package_files(
+    name: str, operators: Mapping[str, Operator], cpus: list[Cpu], progress: Callable[[int, int], object]
+) -> dict[str, bytes]:
+    """Every file of the package, by its path within it."""
+    architectures = list(dict.fromkeys(cpu.machine for cpu in cpus))
+    for architecture in architectures:
+        toolchain.compiler(architecture)  # fail before the long part
+    variants, objects = _compile(name, operators, cpus, progress)
+    files, libraries = _python_files(operators), {}
+    files[f"include/{name}.h"] = c_interface.header(name, operators).encode()
+    for architecture in architectures:
+        own = {op: [v for v in each if v.cpu.machine == architecture] for op, each in variants.items()}
+        # Each object has its own weak copy of TVM's float16 helpers. The linker keeps the first: one that runs anywhere.
+        ordered = sorted((v for each in own.values() for v in each), key=lambda variant: len(variant.cpu.features))
+        code = [objects[variant.symbol] for variant in ordered]
+        # The loader knows a library by its name, so a new export in the old place needs a new one.
+        kernels = f"lib{name}_kernels_{package.digest_of(b''.join(code))[:12]}.so"
+        found = {
+            toolchain.support_soname(): toolchain.support_library(architecture),
+            kernels: toolchain.link_kernels(architecture, code, f"-Wl,-soname,{kernels}", "-s"),
+        }
+        wrappers = {**found, "wrappers.c": c_interface.source(name, operators, own).encode()}
+        found[f"lib{name}.so"] = toolchain.link_files(architecture, wrappers, f"-Wl,-soname,lib{name}.so", "-s")
+        found |= toolchain.openmp_library(architecture)
+        files |= {f"lib/{architecture}/{file}": data for file, data in found.items()}
+        libraries[architecture] = {
+            "support": f"lib/{architecture}/{toolchain.support_soname()}",
+            "kernels": f"lib/{architecture}/{kernels}",
+        }
+    manifest = {
+        "format": package.FORMAT,
+        "version": package.VERSION,
+        "release": metadata.version("fractalmm"),
+        "operators": {op_name: _record(op, variants[op_name]) for op_name, op in operators.items()},
+        "libraries": libraries,
+        "files": {path: package.digest_of(data) for path, data in files.items()},
+    }
+    return files | {
+        package.MANIFEST: json.dumps({**manifest, "digest": package.digest_of(manifest)}, indent=1).encode()
+    }
+
+
+def _compile(
+    name: str, operators: Mapping[str, Operator], cpus: list[Cpu], progress: Callable[[int, int], object]
+) -> tuple[dict[str, list[Variant]], dict[str, bytes]]:
+    """Each operator's variants, best first, and the object code of each symbol. Equal operators share theirs."""
+    jobs = [(op, cpu) for op in dict.fromkeys(operators.values()) for cpu in worth_building(describe(op), cpus)]
+
+    def build(number: int) -> tuple[Variant, bytes]:
+        (op, cpu), symbol = jobs[number], f"fractalmm_{name}_{number}"
+        built = Build(op, cpu, name=symbol)
+        return Variant(cpu, symbol, built.run_parameters), built.object_code()
+
+    by_operator: dict[Operator, list[Variant]] = {}
+    objects = {}
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # LLVM runs without the GIL
+    try:
+        progress(0, len(jobs))
+        for number, (variant, code) in enumerate(pool.map(build, range(len(jobs)))):
+            by_operator.setdefault(jobs[number][0], []).append(variant)
+            objects[variant.symbol] = code
+            progress(number + 1, len(jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return {op_name: by_operator[op] for op_name, op in operators.items()}, objects
+
+
+def _record(op: Operator, variants: Iterable[Variant]) -> dict[str, Any]:
+    described = [
+        {"target": v.cpu.name, "architecture": v.cpu.machine, "features": v.cpu.features, "symbol": v.symbol}
+        for v in variants
+    ]
+    gathering = {"gathering": dataclasses.asdict(Gathering())} if isinstance(op, AllGatherMatmul) else {}
+    return {**package.record_of(op), **gathering, "doc": docstring(op), "variants": described}
+
+
+def _python_files(operators: Mapping[str, Operator]) -> dict[str, bytes]:
+    root = Path(errors.__file__).parent
+    sources = [
+        path for part in _RUNTIME for path in ([root / part] if "." in part else sorted((root / part).glob("*.py")))
+    ]
+    init = _INIT.format(
+        release=metadata.version("fractalmm"),
+        listed=", ".join(operators),
+        public=[*package.PUBLIC, *operators],
+        functions="\n".join(f"{name} = _package.{name}" for name in operators),
+    )
+    stub = _STUB.format(functions="\n".join(_stub(name, op) for name, op in operators.items()))
+    return {
+        "__init__.py": init.encode(),
+        "__init__.pyi": stub.encode(),
+        "py.typed": b"",
+        "_fractalmm/__init__.py": b'"""fractalmm\'s runtime, as it was when this package was exported."""\n',
+        **{f"_fractalmm/{path.relative_to(root)}": path.read_bytes() for path in sources},
+    }
+
+
+def _stub(name: str, op: Operator) -> str:
+    if isinstance(op, AllGatherMatmul):
+        function = exported.all_gather_function(op, print, Gathering())
+    else:
+        function = exported.weight_quant_function(op, print)
+    signature = re.sub(r"\b(typing\.)?Any\b", "_typing.Any", str(inspect.signature(function)))
+    return f"def {name}{signature}:\n" + textwrap.indent(f'"""{docstring(op)}\n"""', "    ")

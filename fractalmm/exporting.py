@@ -1,0 +1,71 @@
+"""`export`: operators compiled ahead of time into an importable package."""
+
+import keyword
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from .errors import ArgumentError
+from .runtime.package import PUBLIC
+from .signatures import Operator
+
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_TAKEN_MODULES = ("fractalmm", "fmm", "numpy", "ml_dtypes", "tvm", "tvm_ffi", "torch", "mpi4py", "gomp", "c", "m", "dl")
+"""A package with one of these names would hide a module, a library or a symbol that it needs."""
+_TAKEN_NAMES = (*PUBLIC, "get_recent_err_msg", "bool", "dict", "float", "int", "str", "tuple")
+"""A package, its header and its stubs use these."""
+
+
+def check_name(what: str, name: object, taken: Sequence[str] = _TAKEN_NAMES) -> None:
+    """Names become identifiers in Python and in C."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        fixed = re.sub(r"[^A-Za-z0-9]+", "_", str(name)).strip("_")
+        hint = f" Try {fixed!r}." if _NAME.fullmatch(fixed) else ""
+        raise ArgumentError(
+            f"{what} is {name!r}, but must be a letter and then up to 63 letters, digits or underscores.{hint}"
+        )
+    if keyword.iskeyword(name) or name in taken or name.endswith("get_workspace_size"):
+        raise ArgumentError(f"{what} is {name!r}, which is already in use. Choose another.")
+
+
+def export(
+    operators: Mapping[str, Operator],
+    path: str | os.PathLike[str],
+    targets: Sequence[str] = ("cpu",),
+    wheel: bool = False,
+    version: str = "0.1",
+    progress: Callable[[int, int], object] = lambda done, total: None,
+) -> Path:
+    """Writes a package at `path`, named as its last part, with a function for each operator. It gives that path.
+
+    "cpu" stands for every target of this machine's architecture from AVX2 or NEON up. With `wheel`, a wheel of that
+    `version` is written beside the package, and its path is given instead.
+    """
+    folder = Path(path).expanduser().resolve()
+    check_name("the package's name", folder.name, (*_TAKEN_MODULES, *sys.stdlib_module_names))
+    if not isinstance(operators, Mapping) or not operators:
+        raise ArgumentError(f"operators is {operators!r}, but must map at least one name to an operator.")
+    for name, op in operators.items():
+        check_name("an operator's name", name)
+        if not isinstance(op, Operator):
+            raise ArgumentError(
+                f"{name} is a {type(op).__name__}, but must be a WeightQuantMatmul or an AllGatherMatmul."
+            )
+    try:
+        version = str(Version(version))
+    except InvalidVersion as error:
+        raise ArgumentError(f"version is {version!r}, but must be like '1.0'.") from error
+
+    from .codegen import publish
+    from .codegen.export import package_files
+    from .targets import for_export
+
+    cpus = for_export([targets] if isinstance(targets, str) else targets)
+    publish.earlier_files(folder)
+    files = package_files(folder.name, operators, cpus, progress)
+    publish.write_folder(folder, files)
+    return publish.write_wheel(folder, files, version) if wheel else folder

@@ -1,0 +1,79 @@
+"""Reads a list of operators from TOML: a table for each, with the fields of its signature."""
+
+import dataclasses
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from .errors import ArgumentError
+from .exporting import check_name
+from .signatures import KINDS, Operator
+
+_MOST_BYTES = 1 << 20
+_EXAMPLE = 'Each operator is a table: [up_proj], and under it k = 4096, n = 14336, weight = "int4", and so on.'
+_NICKNAMES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "fp8": "float8_e4m3fn",
+    "fp4": "float4_e2m1fn",
+}
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(_NICKNAMES.get(word.lower(), word.lower()), list(known), 1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def read_operators(path: Path) -> dict[str, Operator]:
+    with path.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise ArgumentError(f"{path} is over 1 MiB, which is too much for a list of operators. Is it the right file?")
+    try:
+        # Only a comment can hold anything but ASCII, so what does not decode loses nothing.
+        tables = tomllib.loads(data.decode(json.detect_encoding(data), "replace"))
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, and flags are true or false."
+        ) from error
+    if not tables:
+        raise ArgumentError(f"{path} lists no operator. {_EXAMPLE}")
+    try:
+        return {name: _operator(name, table) for name, table in tables.items()}
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from error
+
+
+def _operator(name: str, table: Any) -> Operator:
+    if not isinstance(table, dict):
+        raise ArgumentError(f"{name!r} is not a table. {_EXAMPLE}")
+    check_name("an operator's name", name)
+    if nested := next((key for key, value in table.items() if isinstance(value, dict)), None):
+        raise ArgumentError(f"[{name}.{nested}] is a table within a table. Give it a name without dots.")
+    kind = table.pop("kind", "all_gather_matmul" if {"x1", "mode"} & table.keys() else "weight_quant_matmul")
+    if not isinstance(kind, str) or kind not in KINDS:
+        raise ArgumentError(
+            f"[{name}] kind is {kind!r}, but must be {' or '.join(KINDS)}.{_suggestion(str(kind), KINDS)}"
+        )
+    fields = [field.name for field in dataclasses.fields(KINDS[kind])]
+    if unknown := next((key for key in table if key not in fields), None):
+        hint = _suggestion(unknown, ["kind", *fields]) or f" It takes {', '.join(fields)}."
+        raise ArgumentError(f"[{name}] has the key {unknown!r}, which {kind} does not.{hint}")
+    if missing := [key for key in ("k", "n") if key not in table]:
+        raise ArgumentError(
+            f"[{name}] lacks {' and '.join(missing)}. The weight's shape is (k, n): inputs, then outputs."
+        )
+    try:
+        return KINDS[kind](**table)
+    except ArgumentError as error:
+        # Messages read "<key> is <value>, but must be <this> or <that>."
+        key, _, rule = str(error).partition(" is ")
+        value = table.get(key.removesuffix("_dtype"))
+        hint = _suggestion(value, re.findall(r"\w+", rule.partition("must be")[2])) if isinstance(value, str) else ""
+        raise ArgumentError(f"[{name}] {error}{hint}") from error

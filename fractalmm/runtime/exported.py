@@ -1,0 +1,98 @@
+"""The functions of an exported package. They take a weight as plain arrays, since its users have no fractalmm.
+
+They also take fractalmm's own `Packed` and `QuantizedWeight`. A package has its own copies of those classes, so it
+knows them by their attributes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..arrays import as_numpy
+from ..errors import ArgumentError
+from ..formats.packing import Packed
+from ..formats.table import FORMATS
+from ..formats.weights import QuantizedWeight
+from ..signatures import AllGatherMatmul, WeightQuantMatmul, if_same
+from ..signatures.all_gather import Gathering
+from .all_gather import AllGatherCaller
+from .library import Entry, as_input
+from .weight_quant import WeightQuantCaller
+
+_MOST_FORMS = 64
+
+
+def _packed(value: Any) -> Packed | None:
+    if not hasattr(value, "transposed"):
+        return None
+    return Packed(value.data, value.dtype, value.shape, value.layout, value.transposed)
+
+
+def weight_quant_function(op: WeightQuantMatmul, entry: Entry) -> Callable[..., Any]:
+    caller = WeightQuantCaller(lambda needed: if_same(op, needed, entry))
+    shape = op.k, op.n
+    traits_by_form: dict[tuple[Any, ...], Any] = {}
+
+    def function(
+        x: Any,
+        weight: Any,
+        scale: Any = None,
+        offset: Any = None,
+        bias: Any = None,
+        quant_scale: Any = None,
+        quant_offset: Any = None,
+        out: Any = None,
+    ) -> Any:
+        if scale is None:
+            if not hasattr(weight, "traits") or offset is not None:
+                raise ArgumentError(
+                    "scale is missing. Pass the weight's bytes and its scale, or a QuantizedWeight alone."
+                )
+            traits, arrays = weight.traits, weight.arrays
+        else:
+            # Checking a weight takes longer than a small kernel runs, and depends on nothing but these.
+            arrays = (weight, scale) if offset is None else (weight, scale, offset)
+            form = tuple([(array.dtype, array.shape) if type(array) is np.ndarray else None for array in arrays])
+            if (traits := traits_by_form.get(form)) is None:
+                packed = _packed(weight) or Packed(weight, op.weight, shape, "nz", op.transposed)
+                checked = QuantizedWeight(packed, scale, offset, op.group_size)
+                traits, arrays = checked.traits, checked.arrays
+                if None not in form and weight.itemsize == 1 and len(traits_by_form) < _MOST_FORMS:
+                    traits_by_form[form] = traits
+        return caller.run(x, shape, traits, arrays, map(as_input, arrays), bias, quant_scale, quant_offset, out)
+
+    return function
+
+
+def all_gather_function(op: AllGatherMatmul, entry: Entry, gathering: Gathering) -> Callable[..., Any]:
+    def operand(argument: str, value: Any, dtype: str, layout: str) -> Any:
+        if packed := _packed(value):
+            return packed
+        array = as_numpy(argument, value)
+        if layout == "nd" and array.dtype.name == dtype:
+            return value
+        if argument == "x2":
+            return Packed(array, dtype, (op.k, op.n), layout, op.transposed)
+        if array.dtype.name not in ("uint8", FORMATS[dtype].carrier) or array.ndim != 2:
+            return value  # the usual checks will name its fault
+        return Packed(array, dtype, (len(array), op.k), "nd")
+
+    def wrap(x1: Any, x2: Any) -> tuple[Any, Any]:
+        return operand("x1", x1, op.x1, "nd"), operand("x2", x2, op.x2, op.layout)
+
+    caller = AllGatherCaller(lambda needed: if_same(op, needed, (entry, gathering)), op, wrap)
+
+    def function(
+        x1: Any,
+        x2: Any,
+        comm: Any,
+        bias: Any = None,
+        x1_scale: Any = None,
+        x2_scale: Any = None,
+        gather_out: bool = True,
+        timeout: float | None = None,
+    ) -> tuple[Any, Any]:
+        return caller(x1, x2, comm, bias, x1_scale, x2_scale, op.out, gather_out, timeout)
+
+    return function

@@ -1,0 +1,131 @@
+"""Opens an exported package, and gives its operators as functions."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import CompileError, FormatError
+from ..signatures import KINDS, Operator, WeightQuantMatmul
+from ..signatures.all_gather import Gathering
+from .exported import all_gather_function, weight_quant_function
+from .library import Entry, entry_point, open_kernels
+from .machine import Machine, unfit
+
+FORMAT = "fractalmm package"
+VERSION = 1
+MANIFEST = "manifest.json"
+PUBLIC = ("ArgumentError", "CollectiveError", "Packed", "operators", "targets", "get_num_threads", "set_num_threads")
+"""What an imported package has besides its operators."""
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        kind, version = manifest["format"], manifest["version"]
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise FormatError(f"{folder} has no {MANIFEST}, so it is not an exported package.") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise FormatError(f"{path} is damaged, or not an exported package's. Export the package again.") from error
+    if kind == FORMAT and isinstance(version, int) and version > VERSION:
+        raise FormatError(
+            f"{folder} has format version {version}, and this release reads up to {VERSION}. Upgrade fractalmm."
+        )
+    if manifest.pop("digest", None) != digest_of(manifest):
+        raise FormatError(f"{path} is damaged or was edited. Export the package again.")
+    return dict(manifest)
+
+
+def operator_from(record: dict[str, Any]) -> Operator:
+    return KINDS[record["kind"]](**record["signature"])
+
+
+def record_of(op: Operator) -> dict[str, Any]:
+    return {
+        "kind": next(name for name, kind in KINDS.items() if isinstance(op, kind)),
+        "signature": dataclasses.asdict(op),
+    }
+
+
+class Package:
+    """Each operator is an attribute. `operators` has their signatures, and `targets` what was chosen for each."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = Path(path).expanduser().resolve()
+        self._manifest = manifest = read_manifest(self._folder)
+        libraries = manifest["libraries"].get(Machine.architecture)
+        if libraries is None:
+            built_for = " and ".join(manifest["libraries"])
+            raise CompileError(
+                f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. Export it for that too."
+            )
+        support, kernels = (self._verified(libraries[role]) for role in ("support", "kernels"))
+        try:
+            self._machine = Machine(support, support.name)
+            library = open_kernels(kernels)
+        except OSError as error:
+            raise CompileError(f"{self._folder} cannot be loaded here: {error}") from error
+        self.operators = {name: operator_from(record) for name, record in manifest["operators"].items()}
+        self.targets: dict[str, str] = {}
+        self._functions: dict[str, Callable[..., Any]] = {}
+        for name, op in self.operators.items():
+            record = manifest["operators"][name]
+            variant = self._best_variant(name, record["variants"])
+            self.targets[name] = variant["target"]
+            self._functions[name] = _function(name, op, entry_point(library, variant["symbol"]), record)
+
+    def _verified(self, name: str) -> Path:
+        path = self._folder / name
+        with suppress(FileNotFoundError):
+            if digest_of(path.read_bytes()) == self._manifest["files"][name]:
+                return path
+        raise FormatError(f"{path} is damaged or missing. Copy or export the package again.")
+
+    def _best_variant(self, name: str, variants: list[dict[str, Any]]) -> dict[str, Any]:
+        native = [variant for variant in variants if variant["architecture"] == Machine.architecture]
+        fitting = [variant for variant in native if not self._machine.lacks(Machine.architecture, variant["features"])]
+        if not fitting:
+            least = min(native, key=lambda variant: len(variant["features"]))
+            way_out = "Export it for an older target too, such as 'portable'."
+            raise unfit(name, least["target"], self._machine.lacks(Machine.architecture, least["features"]), way_out)
+        return fitting[0]
+
+    def set_num_threads(self, threads: int | None) -> None:
+        """How many threads a call may use. None means the cores that the calling thread may run on."""
+        self._machine.set_num_threads(threads)
+
+    def get_num_threads(self) -> int:
+        return self._machine.get_num_threads()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        functions = vars(self).get("_functions", {})
+        if name not in functions:
+            raise AttributeError(f"the package has no operator {name!r}. It has {', '.join(functions)}.")
+        return functions[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._functions]
+
+
+def _function(name: str, op: Operator, entry: Entry, record: dict[str, Any]) -> Callable[..., Any]:
+    if isinstance(op, WeightQuantMatmul):
+        function = weight_quant_function(op, entry)
+    else:
+        function = all_gather_function(op, entry, Gathering(**record["gathering"]))
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = record["doc"]
+    return function
+
+
+def load(path: str | os.PathLike[str]) -> Package:
+    """Opens an exported package by its path. It runs the package's compiled code, but none of its Python."""
+    return Package(path)

@@ -1,0 +1,133 @@
+"""Weights in a safetensors file, with what it takes to read them in its metadata."""
+
+import json
+import mmap
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from . import checks
+from .arrays import as_numpy, dense
+from .errors import ArgumentError, FormatError
+from .files import replacing
+from .formats.packing import Packed
+from .formats.table import FORMATS
+from .formats.weights import QuantizedWeight
+
+VERSION = 1
+_KEY = "fractalmm"
+_ARRAY_TYPES = (*(name for name in FORMATS if name != "hifloat8"), "float64", "int32", "int64", "uint8")
+
+Weight = QuantizedWeight | Packed | np.ndarray
+
+
+def _parts(name: str, weight: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """A weight's description, and its arrays by their tensors' names."""
+    if isinstance(weight, QuantizedWeight):
+        fields, arrays = _parts(name, weight.packed)
+        names = (f"{name}.{part}" for part in ("data", "scale", "offset"))
+        return fields | {"group_size": weight.group_size}, dict(zip(names, weight.arrays, strict=False))
+    if isinstance(weight, Packed):
+        fields = {field: getattr(weight, field) for field in ("dtype", "shape", "layout", "transposed")}
+        return fields, {f"{name}.data": weight.data}
+    array = dense(as_numpy(name, weight, constant=True))
+    checks.dtype_name(name, array.dtype, _ARRAY_TYPES)
+    return {}, {name: array}
+
+
+def _crc(data: Any) -> int:
+    return zlib.crc32(data.reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else json.dumps(data).encode())
+
+
+def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Any]) -> None:
+    """Stores each `QuantizedWeight`, `Packed` or plain array under its name, replacing the file only on success."""
+    if not isinstance(weights, Mapping) or not all(
+        isinstance(name, str) and name != "__metadata__" for name in weights
+    ):
+        raise ArgumentError("weights must map names, which are strings other than '__metadata__', to weights.")
+    described: dict[str, Any] = {}
+    tensors: dict[str, np.ndarray] = {}
+    for name, weight in weights.items():
+        fields, arrays = _parts(name, weight)
+        if clash := arrays.keys() & tensors.keys():
+            raise ArgumentError(f"two weights would both be stored as {clash.pop()!r}. Rename one.")
+        described[name] = fields | {"tensors": {key: [array.dtype.name, _crc(array)] for key, array in arrays.items()}}
+        # Not every reader of safetensors knows the one-byte floats.
+        tensors |= {key: a.view(np.uint8) if a.itemsize == 1 and a.dtype != np.int8 else a for key, a in arrays.items()}
+    metadata = {_KEY: json.dumps({"version": VERSION, "weights": described, "crc32": _crc(described)})}
+    with replacing(Path(path).expanduser()) as staged:
+        try:
+            safetensors.numpy.save_file(tensors, staged, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{path} could not be written: {error}") from error
+
+
+def _description(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "numpy") as file:  # it checks that the header fits the data
+        text = (file.metadata() or {}).get(_KEY)
+    if text is None:
+        raise FormatError(
+            f"{path} is a safetensors file, but not one from save_weights(). Quantise and save its tensors."
+        )
+    found = json.loads(text)
+    if found["version"] > VERSION:
+        raise FormatError(
+            f"{path} has format version {found['version']}, and this release reads up to {VERSION}. Upgrade fractalmm."
+        )
+    if found["crc32"] != _crc(found["weights"]):
+        raise ValueError("its metadata has changed")
+    return dict(found["weights"])
+
+
+def load_weights(path: str | os.PathLike[str], verify: bool = True) -> dict[str, Any]:
+    """The weights of a file from `save_weights`, read-only and memory-mapped.
+
+    `verify` checks every tensor's checksum, which reads the whole file once.
+    """
+    path = Path(path).expanduser()
+    with path.open("rb") as file:
+        try:
+            described = _description(path)
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            # safetensors' own NumPy reader copies, and does not say where a tensor lies.
+            start = 8 + int.from_bytes(memory[:8], "little")
+            header, data = json.loads(memory[8:start]), np.frombuffer(memory, np.uint8)[start:]
+
+            def tensor(key: str, dtype: str, crc: int) -> np.ndarray:
+                stored = data[slice(*header[key]["data_offsets"])]
+                if verify and _crc(stored) != crc:
+                    raise ValueError(f"the checksum of {key} does not match")
+                return stored.view(checks.dtype_name(key, dtype, (*_ARRAY_TYPES, "uint16"))).reshape(
+                    header[key]["shape"]
+                )
+
+            return {
+                name: _assembled(fields, [tensor(key, *about) for key, about in fields["tensors"].items()])
+                for name, fields in described.items()
+            }
+        except FormatError:
+            raise
+        except (
+            safetensors.SafetensorError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ) as error:
+            raise FormatError(f"{path} is damaged, or not a weight file ({error}). Copy or save it again.") from error
+
+
+def _assembled(fields: dict[str, Any], arrays: list[np.ndarray]) -> Weight:
+    if "layout" not in fields:
+        return arrays[0]
+    packed = Packed(arrays[0], fields["dtype"], fields["shape"], fields["layout"], fields["transposed"])
+    if "group_size" not in fields:
+        return packed
+    return QuantizedWeight(packed, arrays[1], arrays[2] if len(arrays) > 2 else None, fields["group_size"])

@@ -1,0 +1,78 @@
+"""From a checkout to a machine with no compiler, through real environments. It needs the package index."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = ("pyproject.toml", "README.md", "fractalmm", "ir", "schedules", "targets", "codegen")
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def pip(*arguments, python=sys.executable):
+    return run(sys.executable, "-m", "pip", "--python", python, *arguments)
+
+
+def environment(folder, requirement):
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    pip("install", "--no-compile", requirement, python=folder / "bin" / "python")
+    return folder / "bin"
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy, so that building leaves nothing in the real one."""
+    copy = tmp_path / "checkout"
+    copy.mkdir()
+    for name in SOURCES:
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def test_a_wheel_exports_a_wheel_that_needs_no_compiler(checkout, tmp_path):
+    pip("wheel", "--no-deps", "--wheel-dir", tmp_path / "dist", checkout)
+    shutil.rmtree(checkout)
+    builder = environment(tmp_path / "builder", *(tmp_path / "dist").iterdir())
+    run(
+        builder / "fractalmm",
+        "compile",
+        ROOT / "tutorials" / "ops.toml",
+        "-o",
+        "out/my_kernels",
+        "--wheel",
+        cwd=tmp_path,
+    )
+    shutil.rmtree(builder.parent)
+    server = environment(tmp_path / "server", *(tmp_path / "out").glob("*manylinux*.whl"))
+    shutil.rmtree(tmp_path / "out")
+    code = """if True:
+        import importlib.util, numpy as np, my_kernels
+        assert not any(map(importlib.util.find_spec, ("tvm", "fractalmm", "ir")))
+        x, scale = np.ones((3, 576), "bfloat16"), np.ones((9, 1536), "bfloat16")
+        print(*np.unique(my_kernels.up_proj(x, np.full(576 * 768, 0x77, np.uint8), scale, bias=64 * scale[0])))
+    """
+    assert run(server / "python", "-c", code, cwd=tmp_path, env={**os.environ, "PATH": str(server)}) == "4096"
+
+
+def test_installing_from_a_git_url(checkout, tmp_path):
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.invalid commit -qm copy"):
+        run("git", *command.split(), cwd=checkout)
+    site = tmp_path / "site"
+    pip("install", "--no-deps", "--target", site, f"git+file://{checkout}")
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "fractalmm"}
+    code = "import fractalmm as fm; fm.compile(fm.WeightQuantMatmul(35, 19)); print(fm.codegen.build.__file__)"
+    assert run(sys.executable, "-c", code, cwd=site) == str(site / "fractalmm" / "codegen" / "build.py")

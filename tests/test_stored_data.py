@@ -1,0 +1,141 @@
+"""Weight files, and the samples of each released format, which must open for good."""
+
+import mmap
+import os
+import platform
+import stat
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from support import BF16, E8M0, FP4, bits, random_weight, run_python
+
+import fractalmm as fm
+from fractalmm import verification, weight_files
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture
+def weights():
+    rng = np.random.default_rng(0)
+    return {
+        "layers.0.up": random_weight(rng, "int4", 100, 33, 32, "float16", "bfloat16", transposed=True),
+        "é/mx": random_weight(rng, FP4, 64, 16, 32, E8M0),
+        "one scale": random_weight(rng, "int8", 3, 5, scale="float32", per_tensor=True),
+        "x2": fm.pack(np.ones((5, 7)), "bfloat16", "nd"),
+        "bias": np.arange(12).astype(BF16)[::2],
+        "fp8": np.ones((2, 3), "float8_e4m3fn").T,
+        "empty": np.zeros((0, 3), np.int8),
+        "scalar": np.array(3, np.float32),
+    }
+
+
+def arrays(weight):
+    return (
+        weight.arrays
+        if isinstance(weight, fm.QuantizedWeight)
+        else [weight.data if isinstance(weight, fm.Packed) else weight]
+    )
+
+
+def test_round_trip_is_memory_mapped(weights, tmp_path):
+    fm.save_weights(tmp_path / "w.safetensors", weights)
+    loaded = fm.load_weights(tmp_path / "w.safetensors")
+    fm.save_weights(tmp_path / "w.safetensors", {"x2": loaded["x2"]})  # what was loaded stays valid
+    assert repr(loaded) == repr(weights)
+    for name, weight in loaded.items():
+        for found, saved in zip(arrays(weight), arrays(weights[name]), strict=True):
+            assert found.dtype == saved.dtype and np.array_equal(bits(found), bits(saved)) and not found.flags.writeable
+    base = loaded["layers.0.up"].packed.data
+    while isinstance(base, np.ndarray):
+        base = base.base
+    assert isinstance(base.obj, mmap.mmap)
+    x = np.ones((2, 100), BF16)
+    assert np.array_equal(
+        *(fm.weight_quant_matmul(x, each["layers.0.up"], loaded["scalar"].repeat(33)) for each in (loaded, weights))
+    )
+
+
+def test_any_damaged_byte_is_refused_or_harmless(weights, tmp_path):
+    path = tmp_path / "w.safetensors"
+    fm.save_weights(path, weights)
+    whole, expected, rng = path.read_bytes(), repr(weights), np.random.default_rng(0)
+    for at in rng.integers(len(whole), size=600):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << rng.integers(8)]) + whole[at + 1 :])
+        try:
+            loaded = fm.load_weights(path)
+        except fm.FormatError as error:
+            assert str(path) in str(error)
+        else:
+            assert repr(loaded) == expected and at < 8 + int.from_bytes(whole[:8], "little")
+    for data in (b"", whole[:-1], b"\x80\x04N."):
+        path.write_bytes(data)
+        with pytest.raises(fm.FormatError, match="is damaged, or not a weight file"):
+            fm.load_weights(path)
+
+
+def test_newer_and_foreign_files(tmp_path, monkeypatch):
+    safetensors.numpy.save_file({"a": np.ones(1)}, tmp_path / "foreign")
+    with pytest.raises(fm.FormatError, match=r"not one from save_weights"):
+        fm.load_weights(tmp_path / "foreign")
+    with monkeypatch.context() as patch:
+        patch.setattr(weight_files, "VERSION", 2)
+        fm.save_weights(tmp_path / "newer", {})
+    with pytest.raises(fm.FormatError, match="format version 2, and this release reads up to 1"):
+        fm.load_weights(tmp_path / "newer")
+
+
+def test_a_failed_save_leaves_the_earlier_file(weights, tmp_path):
+    path = tmp_path / "w.safetensors"
+    fm.save_weights(path, weights)
+    before = path.read_bytes()
+    for bad, message in [
+        ({"a": [1]}, "a is a list"),
+        ({"a": weights["x2"], "a.data": np.ones(1)}, "both be stored as 'a.data'"),
+    ]:
+        with pytest.raises(fm.ArgumentError, match=message):
+            fm.save_weights(path, bad)
+    too_large = f"""
+        import resource, numpy as np, pytest, fractalmm as fm
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+        pytest.raises(OSError, fm.save_weights, {str(path)!r}, {{"a": np.ones(1 << 20)}})
+    """
+    run_python(too_large)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_saving_keeps_permissions_and_links(tmp_path):
+    path, link = tmp_path / "w", tmp_path / "link"
+    fm.save_weights(path, {})
+    (tmp_path / "plain").touch()
+    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+    path.chmod(0o640)
+    link.symlink_to(path)
+    fm.save_weights(link, {"a": np.ones(1)})
+    assert os.path.islink(link) and stat.S_IMODE(path.stat().st_mode) == 0o640 and "a" in fm.load_weights(path)
+
+
+def test_the_version_1_weight_file():
+    loaded, codes = fm.load_weights(SAMPLES / "weights_v1.safetensors"), np.arange(40 * 3).reshape(40, 3) % 16 - 8
+    assert np.array_equal(loaded["int4"].dequantize(), (codes + 1) * np.array([0.5, 2]).repeat(32)[:40, None])
+    assert loaded["int4"].packed.transposed
+    assert np.array_equal(loaded["mxfp4"].dequantize(), [[2, -24]])
+    assert fm.unpack(loaded["packed"]).tolist() == [[1, 20]] and loaded["packed"].dtype == "hifloat8"
+    assert loaded["bias"].dtype == BF16 and loaded["bias"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="the sample has no code for this machine")
+def test_the_version_1_package(tmp_path):
+    with tarfile.open(SAMPLES / "package_v1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    package = fm.load(tmp_path / "sample")
+    assert package.operators == {
+        "linear": fm.WeightQuantMatmul(40, 3, "float16", "int4", 32, offset=True, bias=True),
+        "gather": fm.AllGatherMatmul(40, 3, "int8", mode="per_token"),
+    }
+    for name, op in package.operators.items():
+        verification.verify(op, getattr(package, name))
+    assert run_python("import sample; print(*sample.operators)", cwd=tmp_path) == "linear gather"

@@ -1,0 +1,40 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import launch, run_python
+
+ROOT = Path(__file__).parents[1]
+
+
+def output_of(name, *arguments):
+    done = subprocess.run(
+        [sys.executable, ROOT / "tutorials" / name, *arguments], capture_output=True, text=True, timeout=280
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_readmes_example():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert run_python(example + "\nprint(y.shape, y.dtype)").endswith("(16, 4096) bfloat16")
+
+
+def test_first_kernel():
+    assert "kernel.source('asm') has" in output_of("first_kernel.py")
+
+
+@pytest.mark.parametrize("launcher", [None, "mpiexec", "torchrun"])
+def test_tensor_parallel(launcher):
+    if launcher:
+        job = launch(launcher, 4, ROOT / "tutorials" / "tensor_parallel.py")
+        assert job.returncode == 0, job.stderr
+    output = job.stdout if launcher else output_of("tensor_parallel.py")
+    assert sorted(re.findall(r"rank (\d) of 4: y is bfloat16 \(768, 384\)", output)) == list("0123")
+
+
+def test_ahead_of_time(tmp_path):
+    output = output_of("ahead_of_time.py", tmp_path)
+    assert "Python: 4096, from the" in output and "C: 56832 of 56832" in output

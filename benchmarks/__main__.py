@@ -1,6 +1,9 @@
 """Runs the benchmarks, and writes each one's rows to a JSON-lines file."""
 
 import json
+import os
+import subprocess
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -35,6 +38,7 @@ def _record(name: str, rows: Iterable[dict[str, Any]]) -> None:
 @click.group()
 def main() -> None:
     """Run on a machine that is doing nothing else."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy only checks answers here, and its idle threads would spin
 
 
 @main.command("weight-quant")
@@ -72,6 +76,29 @@ def slow_link() -> None:
         click.echo(f"slow-link is skipped: {reason}")
     else:
         _record("slow_link", suite.run())
+
+
+@main.command()
+def costs() -> None:
+    """Compiling, packing, exporting, importing, memory, and a busy neighbour."""
+    from . import costs as suite
+
+    _record("costs", suite.run())
+
+
+@main.command("all")
+def everything() -> None:
+    """Each of the benchmarks, in a process of its own."""
+    for name in ("weight-quant", "all-gather", "slow-link", "costs"):
+        subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
+
+
+@main.command()
+def tables() -> None:
+    """Rewrite the tables of docs/benchmarks.md from the last results."""
+    from .tables import rewrite
+
+    rewrite(Path("docs/benchmarks.md"), RESULTS)
 
 
 if __name__ == "__main__":

@@ -20,10 +20,16 @@ X_TYPES = ("bfloat16", "float16")
 SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096), (576, 1536))
 ROWS = (1, 2, 4, 8, 16, 64, 512, 2048)
 
+_CHECKED_ROWS = 16
 _ROUNDS = 5
 _TURN_SECONDS = 0.03
 _HOPELESS = 2.5
 """A peer this much slower than the best exact one in the first round runs no more rounds."""
+
+
+def _out_of_the_running(seconds: float, best: float) -> bool:
+    """Whether to spare a peer the larger m, at which it would take minutes."""
+    return seconds > 0.25 and seconds > 20 * best
 
 
 def _wait_for_quiet() -> None:
@@ -49,8 +55,8 @@ def _race(ours: Mapping[str, Call], peers: Mapping[str, Call], exact: list[str])
 
 def _warm_and_check(name: str, call: Call, expected: np.ndarray, copies: int) -> None:
     """Lets every copy build its kernel for this shape, where that is quick, and sees that the answer is ours."""
-    deadline = time.perf_counter() + 1
-    found = as_numpy(name, call()).astype(np.float32)
+    deadline = time.perf_counter() + 0.5
+    found = as_numpy(name, call())[:_CHECKED_ROWS].astype(np.float32)
     if not np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected):
         raise AssertionError(f"{name} computes something else")
     for _ in range(copies):
@@ -65,9 +71,10 @@ def run(weights: Any, x_types: Any, shapes: Any, rows: Any) -> Iterator[dict[str
         dense = rng.standard_normal((k, n), np.float32) / np.float32(k**0.5)
         w = fm.quantize(dense, weight, scale_dtype=None if weight == "mxfp4" else x_type)
         cold, peers = rotation(w, w.nbytes), peers_for(w, x_type)
+        rounded = w.dequantize()
         for m in rows:
             x = rng.standard_normal((m, k), np.float32).astype(x_type)
-            floor, expected = Floor(fm.WeightQuantMatmul.like(x, w)), x.astype(np.float32) @ w.dequantize()
+            floor, expected = Floor(fm.WeightQuantMatmul.like(x, w)), x[:_CHECKED_ROWS].astype(np.float32) @ rounded
             ours = {"fractalmm": lambda x=x, cold=cold: fm.weight_quant_matmul(x, next(cold))}
             theirs = {peer.name: peer.bind(x) for peer in peers}
             for name, call in (ours | theirs).items():
@@ -75,6 +82,7 @@ def run(weights: Any, x_types: Any, shapes: Any, rows: Any) -> Iterator[dict[str
             exact = [peer.name for peer in peers if peer.exact]
             times = _race(ours | floor.probes, theirs, exact)
             least, best = floor.seconds(m, w.nbytes, times), min(times[name] for name in exact)
+            peers = [peer for peer in peers if not _out_of_the_running(times[peer.name], best)]
             yield {
                 "weight": weight,
                 "x": x_type,

@@ -153,7 +153,7 @@ def test_an_older_cpu_gets_a_variant_that_fits_or_the_name_of_what_it_lacks(tuto
     assert run(emulator, "-cpu", "Haswell", program).returncode == 0
     assert run(emulator, "-cpu", "Haswell", *script, cwd=tutorial_package.parent).stdout == "x86-64-v3 576\n"
     in_c, in_python = (
-        run(emulator, "-cpu", "Nehalem", *command, cwd=tutorial_package.parent) for command in ([program], script)
+        run(emulator, "-cpu", "SandyBridge", *command, cwd=tutorial_package.parent) for command in ([program], script)
     )
     assert (in_c.returncode, in_python.returncode) == (1, 1)
     assert "status 361001: this CPU lacks avx2" in in_c.stderr

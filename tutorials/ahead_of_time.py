@@ -37,7 +37,7 @@ x, bias = np.ones((3, 576), ml_dtypes.bfloat16), np.full(1536, 64, ml_dtypes.bfl
 y = my_kernels.up_proj(x, tensors["up_proj.data"], tensors["up_proj.scale"], bias=bias)
 
 assert (y == 7 * 576 + 64).all() and not {"tvm", "fractalmm"} & set(sys.modules)
-print(f"Python: {y[0, 0]}, from the {my_kernels.targets['up_proj']} variant")
+print(f"Python: {int(y[0, 0])}, from the {my_kernels.targets['up_proj']} variant")
 """
 subprocess.run([sys.executable, "-c", serve], cwd=out, check=True)
 

@@ -1,0 +1,144 @@
+"""What surrounds the kernels: compiling, packing, exporting, importing, memory, and a busy neighbour."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fractalmm as fm
+from fractalmm.measure import race, rotation
+
+Row = dict[str, Any]
+_X86 = ("x86-64-v3", "x86-64-v4", "x86-64-v4-bf16")
+
+
+def _row(what: str, value: float, unit: str, limit: float | None = None) -> Row:
+    return {"what": what, "value": value, "unit": unit} | ({"limit": limit, "of goal": value / limit} if limit else {})
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _printed_by(code: str, folder: str) -> float:
+    """The number that `code` prints, in a new process with a cache of its own."""
+    environment = {**os.environ, "XDG_CACHE_HOME": f"{folder}/cache"}
+    return float(subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=environment))
+
+
+def compiling(folder: str) -> Iterator[Row]:
+    timed = "import time, tvm, fractalmm as fm; t = time.perf_counter(); fm.compile(fm.{}); print(time.perf_counter() - t)"
+    for what, op in [
+        ("compile int4, bfloat16 x", "WeightQuantMatmul(4096, 4096, 'bfloat16', 'int4', 128)"),
+        ("compile int4 transposed, odd sizes, offset", "WeightQuantMatmul(4001, 4001, 'float16', 'int4', 128, None, True, True, True)"),
+        ("compile AllGather, FP8 per_block", "AllGatherMatmul(4096, 4096, 'float8_e4m3fn', mode='per_block')"),
+    ]:
+        yield _row(what, _printed_by(timed.format(op), folder), "s", 3)
+
+
+def packing() -> Iterator[Row]:
+    stored = np.random.default_rng(0).standard_normal((14336, 4096), np.float32).astype("bfloat16")
+    codes = fm.unpack(fm.quantize(stored.T, "int4").packed)
+    yield _row("pack 4096 x 14336 int4", _seconds(lambda: fm.pack(codes, "int4")), "s", 1)
+    yield _row("quantize it from a transposed bfloat16 view", _seconds(lambda: fm.quantize(stored.T, "int4")), "s")
+
+
+def memory(folder: str) -> Iterator[Row]:
+    code = """if True:
+        import resource, numpy as np, fractalmm as fm
+        w = fm.QuantizedWeight(fm.Packed(np.ones(14336 * 512, "uint8"), "int4", (14336, 1024)), np.ones((112, 1024), "float16"))
+        x, y = np.ones((256, 14336), "float16"), np.ones((256, 1024), "float16")
+        fm.weight_quant_matmul(x[:1], w)
+        def status(name):
+            return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name)) << 10
+        open("/proc/self/clear_refs", "w").write("5")
+        before = status("VmRSS")
+        fm.weight_quant_matmul(x, w, out=y)
+        print((status("VmHWM") - before - x.nbytes) / fm.get_num_threads() / 1e6)
+    """
+    _printed_by(code, folder)  # this run compiles, which leaves freed memory behind
+    yield _row("memory beyond one copy of x, per thread (m = 256, k = 14336, float16)", _printed_by(code, folder), "MB", 2)
+
+
+def busy_neighbour() -> Iterator[Row]:
+    if len(os.sched_getaffinity(0)) != 2:
+        return
+    w = fm.quantize(np.random.default_rng(0).standard_normal((4096, 4096), np.float32), "int4")
+    cold = rotation(w, w.nbytes)
+
+    def mean_seconds(x: np.ndarray) -> float:
+        """The mean, since a few long stalls would not move the median."""
+        fm.weight_quant_matmul(x, w)
+        calls, start = 0, time.perf_counter()
+        while time.perf_counter() < start + 1.5:
+            fm.weight_quant_matmul(x, next(cold))
+            calls += 1
+        return (time.perf_counter() - start) / calls
+
+    for m in (1, 16, 512):
+        x = np.ones((m, 4096), "bfloat16")
+        time.sleep(0.6)
+        quiet = mean_seconds(x)
+        with subprocess.Popen([sys.executable, "-c", "import time\nwhile time.process_time() < 30: pass"]) as neighbour:
+            busy = mean_seconds(x)
+            neighbour.kill()
+        yield _row(f"slowdown beside a busy process, m = {m}", busy / quiet, "x", 2.5)
+
+
+def exporting(folder: str) -> Iterator[Row]:
+    shapes = (4096, 4096), (4096, 14336), (14336, 4096), (576, 1536)
+    operators: dict[str, Any] = {}
+    for number, (k, n) in enumerate(shapes):
+        for weight, group in (("int4", 128), ("int8", 0), ("mxfp4", 32)):
+            operators[f"{weight}_{number}"] = fm.WeightQuantMatmul(k, n, "bfloat16", weight, group)
+        for mode, dtype in (("per_block", "float8_e4m3fn"), ("per_token", "int8")):
+            operators[f"{mode}_{number}"] = fm.AllGatherMatmul(k, n, dtype, mode=mode)
+    targets = _X86 if os.uname().machine == "x86_64" else ("cpu",)
+    path = Path(folder, "kernels")
+    yield _row("export 20 operators for three targets", _seconds(lambda: fm.export(operators, path, targets)), "s", 60)
+
+    first_call = """if True:
+        import time, numpy as np, ml_dtypes, tvm_ffi
+        x, weight, scale = np.ones((1, 576), "bfloat16"), np.ones(576 * 768, "uint8"), np.ones((5, 1536), "bfloat16")
+        start = time.perf_counter()
+        import kernels
+        kernels.int4_3(x, weight, scale)
+        print(time.perf_counter() - start)
+    """
+    seconds = statistics.median(_printed_by(first_call, folder) for _ in range(5))
+    yield _row("import that package and call it, after its dependencies", seconds, "s", 0.1)
+
+    package = fm.load(path)
+    for number, m in product((0, 3), (1, 64)):
+        yield _exported_over_compiled(getattr(package, f"int4_{number}"), operators[f"int4_{number}"], m)
+
+
+def _exported_over_compiled(function: Any, op: fm.WeightQuantMatmul, m: int) -> Row:
+    w = fm.quantize(np.random.default_rng(0).standard_normal((op.k, op.n), np.float32), "int4")
+    kernel, x, cold = fm.compile(op), np.ones((m, op.k), "bfloat16"), rotation(w, w.nbytes)
+    calls = {"compiled": lambda: kernel(x, next(cold)), "exported": lambda: function(x, *next(cold).arrays)}
+    race(calls, 0.1)
+    times = race(calls, 0.5, rounds=25)
+    return _row(f"exported over in-process time, {op.k} x {op.n}, m = {m}", times["exported"] / times["compiled"], "x")
+
+
+def tiny_call() -> Iterator[Row]:
+    w, x = fm.quantize(np.ones((64, 64)), "int4"), np.ones((1, 64), "bfloat16")
+    fm.weight_quant_matmul(x, w)
+    yield _row("a 64 x 64 call through NumPy", 1e6 * race({"": lambda: fm.weight_quant_matmul(x, w)}, 0.2)[""], "us")
+
+
+def run() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        for part in (compiling(folder), packing(), tiny_call(), memory(folder), busy_neighbour(), exporting(folder)):
+            yield from part

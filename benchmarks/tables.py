@@ -1,0 +1,85 @@
+"""Rewrites the tables of docs/benchmarks.md from the benchmarks' results."""
+
+import json
+import re
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def _table(heading: list[str], lines: list[list[str]], labels: int = 1) -> str:
+    rule = ["---"] * labels + ["--:"] * (len(heading) - labels)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (heading, rule, *lines))
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def _against_goal(rows: list[Row], label: Callable[[Row], str]) -> str:
+    cells: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        text = f"{row['speedup']:.1f}x {row['of floor']:.0%}"
+        cells.setdefault((label(row), f"{row['k']} x {row['n']}"), []).append(text if row["of goal"] <= 1 else f"*{text}*")
+    heading = ["", "k x n", *(f"m = {m}" for m in dict.fromkeys(row["m"] for row in rows))]
+    met, ahead = sum(row["of goal"] <= 1 for row in rows), sum(row["speedup"] >= 1 for row in rows)
+    summary = (
+        f"{met} of {len(rows)} cases meet the goal, and {sum(row['of goal'] <= 1.1 for row in rows)} are within 10% of it. "
+        f"{ahead} are ahead of the best peer, by {statistics.geometric_mean(row['speedup'] for row in rows):.1f}x on "
+        "the geometric mean of all."
+    )
+    return summary + "\n\n" + _table(heading, [[*key, *found] for key, found in cells.items()], labels=2)
+
+
+def weight_quant(rows: list[Row]) -> str:
+    first = [row for row in rows if all(row[key] == rows[0][key] for key in ("weight", "x", "k", "n"))]
+    times = [[name, *(_number(row["ms"][name]) for row in first)] for name in first[0]["ms"]]
+    rounding = [row["ms"]["ONNX Runtime, int8 x"] > row["ms"]["fractalmm"] for row in rows if row["m"] <= 16 and row["weight"] != "mxfp4"]
+    bandwidths = [row["GB/s"] for row in rows]
+    return "\n\n".join(
+        [
+            _against_goal(rows, lambda row: f"{row['weight']}, {row['x']}"),
+            f"Up to m = 16, {sum(rounding)} of the {len(rounding)} int4 and int8 cases also beat ONNX Runtime with its "
+            f"activations rounded to int8. Memory read at {min(bandwidths):.0f} to {max(bandwidths):.0f} GB/s.",
+            "The first line in milliseconds:",
+            _table(["", *(f"m = {row['m']}" for row in first)], times),
+        ]
+    )
+
+
+def all_gather(rows: list[Row]) -> str:
+    extra = [row["ms"]["fractalmm, Gloo"] - row["ms"]["fractalmm, MPI"] for row in rows if row["m"] == 1]
+    gloo = f"At m = 1, a call over Gloo took {statistics.median(extra):.2f} ms longer than over MPI, at the median."
+    return _against_goal(rows, lambda row: f"{row['mode']}, {row['dtype']}") + "\n\n" + gloo
+
+
+def slow_link(rows: list[Row]) -> str:
+    heading = ["", "m", "Mbit/s", "transfer, ms", "arithmetic, ms", "fused, ms", "over the longer", "speed-up"]
+    lines = [
+        [row["transport"], str(row["m"]), f"{row['Mbit/s']:.0f}"]
+        + [_number(row["ms"][name]) for name in ("transfer", "arithmetic", "fused")]
+        + [f"{row[name]:.2f}x" for name in ("over the longer", "speedup")]
+        for row in rows
+    ]
+    return _table(heading, lines)
+
+
+def costs(rows: list[Row]) -> str:
+    lines = [[row["what"], f"{_number(row['value'])} {row['unit']}", f"{row['limit']} {row['unit']}" if "limit" in row else ""] for row in rows]
+    return _table(["", "measured", "goal"], lines)
+
+
+def rewrite(page: Path, results: Path) -> None:
+    """Each table stands between `<!-- name -->` and `<!-- end -->`."""
+
+    def replacement(match: re.Match[str]) -> str:
+        path = results / f"{match[1]}.jsonl"
+        if not path.exists():
+            return match[0]
+        table = {"weight_quant": weight_quant, "all_gather": all_gather, "slow_link": slow_link, "costs": costs}[match[1]]
+        return f"<!-- {match[1]} -->\n{table([json.loads(line) for line in path.read_text().splitlines()])}\n<!-- end -->"
+
+    page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", replacement, page.read_text(), flags=re.DOTALL))

@@ -132,7 +132,7 @@ def _case(
         return call
 
     calls = {"fractalmm, MPI": ours(world), "fractalmm, Gloo": ours(dist.group.WORLD)}
-    expected = calls["fractalmm, MPI"]().astype(np.float32)
+    expected = as_numpy("y", calls["fractalmm, MPI"]()).astype(np.float32)
     calls["fractalmm, Gloo"]()
     transport, gather = _fastest_gather(world, sent_by(mode, x1, x1_scale))
     peers = {name: lambda multiply=multiply: multiply(gather(), x1_scale) for name, multiply in multiplies.items()}

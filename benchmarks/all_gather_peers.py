@@ -1,4 +1,4 @@
-"""What PyTorch offers for each mode of AllGather + matmul, once the rows are gathered. Weights stay in their own type."""
+"""What PyTorch offers for each mode once the rows are gathered. Weights stay in their own type between calls."""
 
 from collections.abc import Callable
 from itertools import cycle

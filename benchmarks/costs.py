@@ -37,10 +37,15 @@ def _printed_by(code: str, folder: str) -> float:
 
 
 def compiling(folder: str) -> Iterator[Row]:
-    timed = "import time, tvm, fractalmm as fm; t = time.perf_counter(); fm.compile(fm.{}); print(time.perf_counter() - t)"
+    timed = (
+        "import time, tvm, fractalmm as fm; t = time.perf_counter(); fm.compile(fm.{}); print(time.perf_counter() - t)"
+    )
     for what, op in [
         ("compile int4, bfloat16 x", "WeightQuantMatmul(4096, 4096, 'bfloat16', 'int4', 128)"),
-        ("compile int4 transposed, odd sizes, offset", "WeightQuantMatmul(4001, 4001, 'float16', 'int4', 128, None, True, True, True)"),
+        (
+            "compile int4 transposed, odd sizes, offset",
+            "WeightQuantMatmul(4001, 4001, 'float16', 'int4', 128, None, True, True, True)",
+        ),
         ("compile AllGather, FP8 per_block", "AllGatherMatmul(4096, 4096, 'float8_e4m3fn', mode='per_block')"),
     ]:
         yield _row(what, _printed_by(timed.format(op), folder), "s", 3)
@@ -56,7 +61,8 @@ def packing() -> Iterator[Row]:
 def memory(folder: str) -> Iterator[Row]:
     code = """if True:
         import resource, numpy as np, fractalmm as fm
-        w = fm.QuantizedWeight(fm.Packed(np.ones(14336 * 512, "uint8"), "int4", (14336, 1024)), np.ones((112, 1024), "float16"))
+        packed = fm.Packed(np.ones(14336 * 512, "uint8"), "int4", (14336, 1024))
+        w = fm.QuantizedWeight(packed, np.ones((112, 1024), "float16"))
         x, y = np.ones((256, 14336), "float16"), np.ones((256, 1024), "float16")
         fm.weight_quant_matmul(x[:1], w)
         def status(name):
@@ -67,7 +73,9 @@ def memory(folder: str) -> Iterator[Row]:
         print((status("VmHWM") - before - x.nbytes) / fm.get_num_threads() / 1e6)
     """
     _printed_by(code, folder)  # this run compiles, which leaves freed memory behind
-    yield _row("memory beyond one copy of x, per thread (m = 256, k = 14336, float16)", _printed_by(code, folder), "MB", 2)
+    yield _row(
+        "memory beyond one copy of x, per thread (m = 256, k = 14336, float16)", _printed_by(code, folder), "MB", 2
+    )
 
 
 def busy_neighbour() -> Iterator[Row]:

@@ -23,13 +23,16 @@ def _against_goal(rows: list[Row], label: Callable[[Row], str]) -> str:
     cells: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         text = f"{row['speedup']:.1f}x {row['of floor']:.0%}"
-        cells.setdefault((label(row), f"{row['k']} x {row['n']}"), []).append(text if row["of goal"] <= 1 else f"*{text}*")
+        cells.setdefault((label(row), f"{row['k']} x {row['n']}"), []).append(
+            text if row["of goal"] <= 1 else f"*{text}*"
+        )
     heading = ["", "k x n", *(f"m = {m}" for m in dict.fromkeys(row["m"] for row in rows))]
     met, ahead = sum(row["of goal"] <= 1 for row in rows), sum(row["speedup"] >= 1 for row in rows)
+    near = sum(1 < row["of goal"] < 1.1 for row in rows)
+    mean = statistics.geometric_mean(row["speedup"] for row in rows)
     summary = (
-        f"{met} of {len(rows)} cases meet the goal, and {sum(row['of goal'] <= 1.1 for row in rows)} are within 10% of it. "
-        f"{ahead} are ahead of the best peer, by {statistics.geometric_mean(row['speedup'] for row in rows):.1f}x on "
-        "the geometric mean of all."
+        f"{met} of {len(rows)} cases meet the goal, and {near} more miss it by under 10%. "
+        f"{ahead} are ahead of the best peer. The geometric mean of the speed-ups is {mean:.1f}x."
     )
     return summary + "\n\n" + _table(heading, [[*key, *found] for key, found in cells.items()], labels=2)
 
@@ -37,7 +40,11 @@ def _against_goal(rows: list[Row], label: Callable[[Row], str]) -> str:
 def weight_quant(rows: list[Row]) -> str:
     first = [row for row in rows if all(row[key] == rows[0][key] for key in ("weight", "x", "k", "n"))]
     times = [[name, *(_number(row["ms"][name]) for row in first)] for name in first[0]["ms"]]
-    rounding = [row["ms"]["ONNX Runtime, int8 x"] > row["ms"]["fractalmm"] for row in rows if row["m"] <= 16 and row["weight"] != "mxfp4"]
+    rounding = [
+        row["ms"]["ONNX Runtime, int8 x"] > row["ms"]["fractalmm"]
+        for row in rows
+        if row["m"] <= 16 and row["weight"] != "mxfp4"
+    ]
     bandwidths = [row["GB/s"] for row in rows]
     return "\n\n".join(
         [
@@ -68,7 +75,14 @@ def slow_link(rows: list[Row]) -> str:
 
 
 def costs(rows: list[Row]) -> str:
-    lines = [[row["what"], f"{_number(row['value'])} {row['unit']}", f"{row['limit']} {row['unit']}" if "limit" in row else ""] for row in rows]
+    lines = [
+        [
+            row["what"],
+            f"{_number(row['value'])} {row['unit']}",
+            f"{row['limit']} {row['unit']}" if "limit" in row else "",
+        ]
+        for row in rows
+    ]
     return _table(["", "measured", "goal"], lines)
 
 
@@ -79,7 +93,11 @@ def rewrite(page: Path, results: Path) -> None:
         path = results / f"{match[1]}.jsonl"
         if not path.exists():
             return match[0]
-        table = {"weight_quant": weight_quant, "all_gather": all_gather, "slow_link": slow_link, "costs": costs}[match[1]]
-        return f"<!-- {match[1]} -->\n{table([json.loads(line) for line in path.read_text().splitlines()])}\n<!-- end -->"
+        table = {"weight_quant": weight_quant, "all_gather": all_gather, "slow_link": slow_link, "costs": costs}[
+            match[1]
+        ]
+        return (
+            f"<!-- {match[1]} -->\n{table([json.loads(line) for line in path.read_text().splitlines()])}\n<!-- end -->"
+        )
 
     page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", replacement, page.read_text(), flags=re.DOTALL))

@@ -70,7 +70,7 @@ def package_files(
     files[f"include/{name}.h"] = c_interface.header(name, operators).encode()
     for architecture in architectures:
         own = {op: [v for v in each if v.cpu.machine == architecture] for op, each in variants.items()}
-        # Each object has its own weak copy of TVM's float16 helpers. The linker keeps the first: one that runs anywhere.
+        # Each object has a weak copy of TVM's float16 helpers. The linker keeps the first, which must run anywhere.
         ordered = sorted((v for each in own.values() for v in each), key=lambda variant: len(variant.cpu.features))
         code = [objects[symbol] for symbol in dict.fromkeys(variant.symbol for variant in ordered)]
         # The loader knows a library by its name, so a new export in the old place needs a new one.

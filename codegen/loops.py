@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from ..ir.decode import Expr
 from ..ir.definition import PrimFunc, index
@@ -50,7 +50,7 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
         if variable in scheduled.limits:
             extent = tirx.min(extent, scheduled.limits[variable])
         if wanted := scheduled.prefetches.get(variable):
-            body = tirx.SeqStmt([*map(prefetch, wanted), body])
+            body = tirx.SeqStmt([prefetch(wanted), body])
         rebuilt = _rebuilt(loop, extent=extent, body=body)
         if loop.kind != tirx.ForKind.PARALLEL:
             return rebuilt
@@ -149,8 +149,12 @@ def hoist_guards(func: PrimFunc) -> PrimFunc:
             return node
 
         unguarded = tvm_ffi.structural_map(loop.body, ((tirx.IfThenElse, ir.Call), unguard))
+        # Which nibble a lane takes is a constant, but only the loop's extent shows it.
+        analyzer = sym.Analyzer()
+        analyzer.bind(loop.loop_var, ir.Range(loop.min, loop.min + loop.extent))
+        unguarded = tvm_ffi.structural_map(unguarded, (tirx.FloorMod, analyzer.simplify))
         if not guards:
-            return loop
+            return _rebuilt(loop, body=unguarded)
         inside = substitute(tirx.all(*guards), loop.loop_var, loop.min + loop.extent - 1)
         scalar = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_stay_scalar")), loop.body])
         edge = _rebuilt(loop, kind=tirx.ForKind.SERIAL, body=scalar)

@@ -8,6 +8,7 @@ from tvm import s_tir, tirx
 from ..ir.definition import PrimFunc
 from ..schedules.scheduled import Scheduled
 from .loops import finish_loops, hoist_guards
+from .vector_loads import widen_loads
 
 
 def _run(func: PrimFunc, *passes: Any) -> PrimFunc:
@@ -30,4 +31,4 @@ def lower(scheduled: Scheduled) -> PrimFunc:
     # Our passes copy loops, and TVM's go wrong, silently, unless each copy has variables of its own.
     func = _run(finish_loops(func, scheduled), s_tir.transform.ConvertSSA(), s_tir.transform.LowerOpaqueBlock())
     func = _run(hoist_guards(func), tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer())
-    return _run(func, tirx.transform.VectorizeLoop())
+    return widen_loads(_run(func, tirx.transform.VectorizeLoop()))

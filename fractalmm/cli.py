@@ -142,7 +142,8 @@ def check(source: Path | None, targets: list[str], as_json: bool) -> None:
         from .targets import runnable
 
         targets = [cpu.name for cpu in runnable(this_machine().features)]
-    jobs, results = [(name, target) for target in targets or ["cpu"] for name in operators], []
+    jobs = [(name, target) for target in targets or ["cpu"] for name in operators]
+    results: list[dict[str, Any]] = []
     with _progress("checking") as progress:
         for name, target in jobs:
             progress(len(results), len(jobs))

@@ -9,7 +9,7 @@ from .arrays import like
 from .communicators.exchange import Exchange
 from .errors import ArgumentError
 from .formats.packing import Packed, as_matrix, pack_codes
-from .formats.quantize import covering_scale, finite_range, round_scaled
+from .formats.quantize import as_float32, covering_scale, finite_range, round_scaled
 from .formats.table import E8M0, FORMATS, Format, cdiv, round_up
 from .formats.weights import MX_GROUP
 from .signatures.all_gather import OPERAND_TYPES, SCALE_BLOCK, check_mode
@@ -48,7 +48,7 @@ def quantize_x1(
 def quantize_x2(
     dense: Any, dtype: Any, mode: str | None = None, layout: str = "nz", transposed: bool = False
 ) -> tuple[Packed, Any]:
-    """Rounds a (k, n) weight to `dtype`, and gives `(x2, x2_scale)` for `mode`. For a PyTorch layer, pass `weight.T`."""
+    """Rounds a (k, n) weight to `dtype`, and gives `(x2, x2_scale)` for `mode`. For a PyTorch layer, pass its `.T`."""
     matrix, format, mode = _checked(dense, dtype, mode)
     codes, scale = _quantize_lines(matrix.T, format, mode, None)
     if scale is not None and scale.ndim > 1:
@@ -67,13 +67,8 @@ def _bands(lines: np.ndarray, multiple: int = 1) -> list[slice]:
     return [slice(first, first + height) for first in range(0, len(lines), height)]
 
 
-def _float32(values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32, order="C")
-
-
 def _range(lines: np.ndarray) -> tuple[float, float]:
-    ranges = [finite_range("dense", _float32(lines[band]), None) for band in _bands(lines)]
+    ranges = [finite_range("dense", as_float32(lines[band]), None) for band in _bands(lines)]
     return min((low.item() for low, _ in ranges), default=0), max((high.item() for _, high in ranges), default=0)
 
 
@@ -88,13 +83,13 @@ def _quantize_lines(lines: np.ndarray, format: Format, mode: str, extent: float 
         low, high = _range(lines) if extent is None else (-extent, extent)
         scale = covering_scale(np.array([low]), np.array([high]), format, scale_type)
         for band in _bands(lines):
-            codes[band] = round_scaled(_float32(lines[band]), scale, format)
+            codes[band] = round_scaled(as_float32(lines[band]), scale, format)
         return codes, scale
     height, width = {"per_block": (SCALE_BLOCK, SCALE_BLOCK), "mx": (1, MX_GROUP)}.get(mode, (1, max(k, 1)))
     padded_k = round_up(max(k, 1), width * (2 if mode == "mx" else 1))
     scales = np.empty((cdiv(count, height), padded_k // width), np.float32)
     for band in _bands(lines, height):
-        values = _float32(lines[band])
+        values = as_float32(lines[band])
         padded = np.pad(values, ((0, -len(values) % height), (0, padded_k - k)))
         blocks = padded.reshape(-1, height, padded_k // width, width)
         scale = covering_scale(*finite_range("dense", blocks, (1, 3)), format, scale_type)
@@ -115,4 +110,4 @@ def _unscaled(lines: np.ndarray, format: Format) -> np.ndarray:
             f"dense runs from {low:g} to {high:g}, which {format.name} cannot hold without a scale. "
             "Use a mode that has one, such as per_token."
         )
-    return np.rint(_float32(lines)).astype(np.int8).view(np.uint8) if format.integer else format.encode(lines).copy()
+    return np.rint(as_float32(lines)).astype(np.int8).view(np.uint8) if format.integer else format.encode(lines).copy()

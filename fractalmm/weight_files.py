@@ -30,7 +30,7 @@ Weight = QuantizedWeight | Packed | np.ndarray
 def _parts(name: str, weight: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """A weight's description, and its arrays by their tensors' names."""
     if isinstance(weight, QuantizedWeight):
-        fields, arrays = _parts(name, weight.packed)
+        fields, _ = _parts(name, weight.packed)
         names = (f"{name}.{part}" for part in ("data", "scale", "offset"))
         return fields | {"group_size": weight.group_size}, dict(zip(names, weight.arrays, strict=False))
     if isinstance(weight, Packed):
@@ -42,7 +42,9 @@ def _parts(name: str, weight: Any) -> tuple[dict[str, Any], dict[str, np.ndarray
 
 
 def _crc(data: Any) -> int:
-    return zlib.crc32(data.reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else json.dumps(data).encode())
+    return zlib.crc32(
+        data.reshape(-1).view(np.uint8).data if isinstance(data, np.ndarray) else json.dumps(data).encode()
+    )
 
 
 def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Any]) -> None:

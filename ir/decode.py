@@ -80,21 +80,22 @@ def _e4m3(code: Expr) -> Expr:
     return _half(select((top & all_ones) == all_ones, 0x7E00, _as_half_fields(top, 4))) * 2.0**8
 
 
-def _hifloat8(code: Expr) -> Expr:
+def _hifloat8(code: Expr, name: Callable[[Expr], Expr] = lambda value: value) -> Expr:
     # It builds a bfloat16. In int32, tensorize would take the comparisons for index arithmetic and break them.
-    top = _on_top(code, 8)
+    top = name(_on_top(code, 8))
 
     def c(number: int) -> Expr:
         return constant(number, top)
 
-    rest = (top >> c(8)) & c(0x7F)
+    rest = name((top >> c(8)) & c(0x7F))
     # Each prefix starts a range of codes. `aligned` has three mantissa bits, under an exponent of 2 * half values.
     aligned, half = rest, c(0)
     for prefix, exponent_bits, mantissa_bits in reversed(hifloat8.FIELDS[:-1]):
         within = rest >= c(prefix << exponent_bits + mantissa_bits)
         half = select(within, 1 << exponent_bits - 1, half)
         aligned = tirx.Select(within, rest << c(3 - mantissa_bits), aligned) if mantissa_bits < 3 else aligned
-    field = (aligned >> c(3)) & (tirx.max(half * c(2), c(1)) - c(1))
+    aligned, half = name(aligned), name(half)
+    field = name((aligned >> c(3)) & (tirx.max(half * c(2), c(1)) - c(1)))
     normal = (tirx.Select(field < half, half + field, c(0) - field) + c(127)) << c(7) | (aligned & c(7)) << c(4)
     magnitude = tirx.Select(rest < c(8), select(rest == c(0), 0, (rest + c(104)) << c(7)), normal)
     signed = select(rest == c(hifloat8.INFINITY), 0x7F80, magnitude) | top & c(-0x8000)
@@ -122,6 +123,12 @@ RULES: dict[str, Callable[[Expr], Expr]] = {
     "packed_offset": lambda word: _signed(cast(cast(word, "int64") >> 37, "int32"), 9),
 }
 """From an element's bits to its exact value, as an integer or a float32. Operand rules ignore any higher bits."""
+
+
+def value_of(code: Expr, format: str, name: Callable[[Expr], Expr]) -> Expr:
+    """The format's rule, with `name` applied to what it uses often: TVM's passes would walk that again at each use."""
+    return _hifloat8(code, name) if format == "hifloat8" else RULES[format](code)
+
 
 OPERAND_STORAGE = {"bfloat16": "uint16", "int8+128": "uint8"}
 """Operand types that TVM does not compute in, and the type that carries their bits."""

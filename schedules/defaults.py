@@ -11,7 +11,7 @@ from .settings import Schedule, Tiling
 _TASK_ROWS = 256
 """Enough rows that decoding costs 1% of a task, and few enough that its sums stay in the L2 cache."""
 _TASK_COLUMNS = 128
-_SLAB_BYTES = 512 << 10
+_SLAB_BYTES = 256 << 10
 """The most that is prefetched at once: the L2 cache has to hold it beside the slab in use."""
 _RUN_BYTES = 4096
 """How much should be read in one piece from storage that does not run along k."""
@@ -22,7 +22,7 @@ _FEWEST_TASKS = 8
 
 def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
     if matmul.n == 0:
-        return Schedule(())
+        return Schedule((Tiling(0, 1, 1),))
     layout, arithmetic = matmul.b, cpu.dot_for(matmul).arithmetic
     block = arithmetic.block(matmul)
     blocks = min(256 // block if block < 128 else 1, cdiv(matmul.k, block))
@@ -50,16 +50,21 @@ def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
         bursts = not up_to and layout.format.bits == 4  # wider weights would flood the miss queues
         return Tiling(up_to, rows, panels, blocks, tiles, across, buffered=True, bursts=bursts)
 
+    if layout.format.name == "hifloat8" and (layout.format.name, arithmetic.b) not in cpu.lookups:
+        # Its rule is long enough to hide any latency, and each copy of it takes long to compile.
+        return Schedule((blocked(0, 6, 2 if cpu.vector_bits == 512 else 1),))
     if cpu.vector_bits < 512:
         return Schedule((streaming(1, 1, 4), streaming(2, 2, 2), blocked(0, 6, 1)))
     if not layout.nz:  # lines of storage are far apart, and 16 of them are all that share a cache set in peace
         return Schedule((streaming(12, 12, 1) if layout.transposed else streaming(16, 8, 2), blocked(0, 8, 2)))
     if layout.transposed:  # its steps are long, and so is the code for each further row or panel
-        few = (streaming(4, 4, 4), streaming(7, 7, 2)) if layout.format.bits == 4 else (streaming(4, 4, 2),)
-        return Schedule((*few, blocked(0, 8, 2)))
+        short = (streaming(4, 4, 4), streaming(7, 7, 2)) if layout.format.bits == 4 else (streaming(4, 4, 2),)
+        return Schedule((*short, blocked(0, 8, 2)))
     # Tiles of 8 rows are the fastest, but splitting a few rows into those leaves tiles too short to hide latency.
     # With one product an instruction, decoding again in a second tile costs less than keeping the weights.
     some = streaming(20, 10, 2) if arithmetic.depth == 1 else blocked(30, 10, 2)
     # Panels hide latency, but each is one more stream. Two will do where an instruction takes 64 bytes of weights.
     few = streaming(4, 4, 2 if layout.format.bits * max(arithmetic.depth, 2) >= 32 else 4)
-    return Schedule((few, some, blocked(0, 8, 2)))
+    # Where decoding is the limit, two rows run a tenth faster in a nest of their own.
+    fewest = (streaming(2, 2, 4),) if arithmetic.depth == 1 and layout.format.bits == 4 else ()
+    return Schedule((*fewest, few, some, blocked(0, 8, 2)))

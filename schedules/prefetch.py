@@ -38,7 +38,7 @@ def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Ca
     chunks = cdiv(definition.blocks, tiling.blocks)
     slabs = cdiv(chunks, tiling.lookahead)
     slab_chunks = cdiv(chunks, slabs)
-    width, depth = PANEL * tiling.panels * tiling.strips, slab_chunks * tiling.blocks * definition.block
+    width, depth = tiling.task_columns, slab_chunks * tiling.blocks * definition.block
     following = at.chunk // slab_chunks + 1
     first_line, first = layout.orient(following % slabs * depth, (at.column_block + following // slabs) * width)
 
@@ -91,7 +91,7 @@ def weights_by_block(definition: Definition, tiling: Tiling, at: Position, tiles
 
 def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr) -> Prefetch:
     """The next task's scales or offsets for one block of the chunk: each block's lie a whole row of them apart."""
-    width, per_line = PANEL * tiling.panels * tiling.strips, CACHE_LINE // size_of(factor.storage)
+    width, per_line = tiling.task_columns, CACHE_LINE // size_of(factor.storage)
     depth = (at.chunk * tiling.blocks + block) * definition.block
     first = at.column_block * width + max(width, per_line)
     size = size_of(factor.storage)

@@ -54,5 +54,5 @@ class Scheduled:
     """The loops that may stop early, and after how many iterations."""
     row_tile: RowTile | None = None
     overlap: Overlap | None = None
-    prefetches: dict[Var, list[Prefetch]] = field(default_factory=dict)
+    prefetches: dict[Var, Prefetch] = field(default_factory=dict)
     """What to fetch at the top of each iteration of a loop."""

@@ -2,7 +2,23 @@
 
 from dataclasses import dataclass, field
 
+from .. import checks
+from ..errors import ArgumentError
+from ..ir.layout import PANEL
 from ..signatures.all_gather import Gathering
+
+# A task's tiles are on its thread's stack.
+_RANGES = {
+    "up_to": (0, checks.MAX_EXTENT),
+    "rows": (1, 16),
+    "panels": (1, 8),
+    "blocks": (1, 16),
+    "row_tiles": (1, 512),
+    "strips": (1, 32),
+    "lookahead": (0, checks.MAX_EXTENT),
+}
+_MOST_SUMS = 1 << 17
+_MOST_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -28,9 +44,30 @@ class Tiling:
     bursts: bool = False
     """Whether prefetches are issued once a block, which takes fewer instructions, or evenly at every step."""
 
+    def __post_init__(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            checks.integer(name, getattr(self, name), least, most)
+        checks.integer("the number of sums in a task", self.task_rows * self.task_columns, 1, _MOST_SUMS)
+        checks.integer("blocks * panels * strips", self.blocks * self.panels * self.strips, 1, _MOST_CHUNK)
+
+    @property
+    def task_rows(self) -> int:
+        return self.rows * self.row_tiles
+
+    @property
+    def task_columns(self) -> int:
+        return PANEL * self.panels * self.strips
+
 
 @dataclass(frozen=True)
 class Schedule:
     tilings: tuple[Tiling, ...]
     """In order of `up_to`; the last serves any number of rows."""
     gathering: Gathering = field(default_factory=Gathering)
+
+    def __post_init__(self) -> None:
+        *limited, last = [tiling.up_to for tiling in self.tilings] or [-1]
+        if last != 0 or limited != sorted(set(limited) - {0}):
+            raise ArgumentError(
+                f"the tilings serve up to {[*limited, last]} rows, but those must rise, and end with 0."
+            )

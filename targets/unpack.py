@@ -104,7 +104,7 @@ class Unpacker:
                 top = view(word, f"int{width}") << vector([width - format.bits - s for s in shifts], f"int{width}")
                 yield top >> decode.constant(width - format.bits, top)
             else:
-                yield decode.RULES[format.name](self.bind(_lowered(word, shifts)))
+                yield decode.value_of(self.bind(_lowered(word, shifts)), format.name, self.bind)
 
     def _fields(self, window: _Window, depth: int, bare: bool = False) -> Iterator[tuple[Expr, list[int]]]:
         """Vectors of `16 * depth` lanes that each hold a code, with the bit at which it starts in each lane.

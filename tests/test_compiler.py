@@ -7,6 +7,7 @@ import pytest
 from support import constant_weight
 
 import fractalmm as fm
+from fractalmm.schedules.settings import Schedule, Tiling
 from fractalmm.targets import CPUS
 
 OP = fm.WeightQuantMatmul(576, 192, "bfloat16", "int4", 128)
@@ -25,6 +26,20 @@ def test_each_target_uses_its_instructions(target, weight, instructions):
     assembly = fm.compile(fm.WeightQuantMatmul(256, 64, "bfloat16", weight), target).source("asm")
     assert [pattern for pattern in instructions if not re.search(pattern, assembly)] == []
     assert ("zmm" in assembly) == target.startswith("x86-64-v4")
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        ("x86-64-v4-vnni", "vpdpbusd.*zmm"),
+        ("x86-64-v3-vnni", "{vex}.*vpdpbusd.*ymm"),
+        ("x86-64-v3", "vpmaddwd.*ymm"),
+        ("aarch64-dotprod", "sdot"),
+    ],
+)
+def test_integer_modes_use_dot_products(target, instruction):
+    assembly = fm.compile(fm.AllGatherMatmul(256, 64, "int8"), target).source("asm")
+    assert re.search(instruction, assembly) and "vpmaddubsw" not in assembly
 
 
 def test_sources():
@@ -50,3 +65,9 @@ def test_a_missing_c_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc")
     with pytest.raises(fm.CompileError, match="needs no-such-cc"):
         fm.compile(fm.WeightQuantMatmul(33, 17))
+
+
+@pytest.mark.parametrize("limits", [(), (4,), (8, 4, 0), (0, 0), (4, 4, 0)])
+def test_a_schedule_must_serve_every_number_of_rows(limits):
+    with pytest.raises(fm.ArgumentError, match="must rise, and end with 0"):
+        Schedule(tuple(Tiling(limit, 4, 1) for limit in limits))

@@ -92,7 +92,7 @@ def test_an_imported_package_takes_fractalmms_own_objects(exported):
 def test_an_exported_collective_under_a_launcher(exported, launcher, tmp_path):
     join = {
         "mpiexec": "from mpi4py import MPI; comm = MPI.COMM_WORLD; rank = comm.rank",
-        "torchrun": "import torch.distributed as d; d.init_process_group('gloo'); comm, rank = d.group.WORLD, d.get_rank()",
+        "torchrun": "import torch.distributed as d; d.init_process_group(); comm, rank = d.group.WORLD, d.get_rank()",
     }
     (tmp_path / "job.py").write_text(f"""
 import sys; sys.path.append({str(exported.parent)!r}); sys.modules.update(fractalmm=None, tvm=None)

@@ -54,7 +54,7 @@ class _Switchboard:
         return request
 
     def disconnect(self, rank: int) -> None:
-        """Fails the messages that wait for `rank`. What it has sent stays, so that a late rank blames the right peer."""
+        """Fails the messages that wait for `rank`. What it sent stays, or a late rank would blame it too."""
         with self._lock:
             self._gone.add(rank)
             for queue in self._waiting.values():

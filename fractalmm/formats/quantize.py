@@ -41,7 +41,7 @@ def quantize(
         raise ArgumentError(f"dense has shape {matrix.shape}, but k and n must be at least 1.")
 
     group = min(group_size or k, k)
-    codes = np.empty_like(matrix, np.uint8)
+    codes = np.empty((k, n), np.uint8)
     scales, offsets = (np.empty((cdiv(k, group), n), scale_type.dtype) for _ in range(2))
     width = min(n, max(64, _BLOCK_ELEMENTS // max(group, 256)))
     height = max(1, _BLOCK_ELEMENTS // (width * group)) * group
@@ -51,8 +51,7 @@ def quantize(
         groups = slice(first // group, cdiv(last, group))
         for column in range(0, n, width):
             where = np.s_[first:last, column : column + width]
-            with np.errstate(over="ignore"):
-                block = matrix[where].astype(np.float32, order="C")
+            block = as_float32(matrix[where])
             grouped = block.reshape(groups.stop - groups.start, -1, block.shape[1])
             low, high = finite_range("dense", grouped, axis=1)
             scale, shift = _parameters(low, high, format, scale_type, offset)
@@ -61,6 +60,17 @@ def quantize(
     packed = pack_codes(codes, format, "nz", checks.flag("transposed", transposed))
     rows = slice(None) if group_size else 0
     return QuantizedWeight(packed, scales[rows], offsets[rows] if offset else None, group_size)
+
+
+def as_float32(block: np.ndarray) -> np.ndarray:
+    """A C-ordered copy. A transposed block is converted in its own order first, and turned while it is in the cache."""
+    with np.errstate(over="ignore"):
+        if abs(block.strides[0]) >= abs(block.strides[1]):
+            return block.astype(np.float32, order="C")
+        # Lines a power of two apart would all compete for one cache set.
+        turned = np.empty((block.shape[1], len(block) + 16), np.float32)[:, : len(block)]
+        turned[...] = block.T
+        return turned.T.copy()
 
 
 def finite_range(argument: str, values: np.ndarray, axis: Any) -> tuple[np.ndarray, np.ndarray]:

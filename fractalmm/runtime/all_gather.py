@@ -37,7 +37,7 @@ class _Table(ctypes.Structure):
 
 
 class _Bridge:
-    """Serves a kernel's calls to its transport. Messages are views of the arrays, which so outlive any abandoned one."""
+    """Serves a kernel's calls to its transport. Messages are views, which keep the arrays alive if abandoned."""
 
     def __init__(self, exchange: Exchange, gathered: list[np.ndarray]) -> None:
         self.exchange = exchange

@@ -66,7 +66,7 @@ class Package:
         if libraries is None:
             built_for = " and ".join(manifest["libraries"])
             raise CompileError(
-                f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. Export it for that too."
+                f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. Export it for both."
             )
         support, kernels = (self._verified(libraries[role]) for role in ("support", "kernels"))
         try:

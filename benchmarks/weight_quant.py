@@ -23,13 +23,14 @@ ROWS = (1, 2, 4, 8, 16, 64, 512, 2048)
 _CHECKED_ROWS = 16
 _ROUNDS = 5
 _TURN_SECONDS = 0.03
+_LONG_SECONDS = 0.15
 _HOPELESS = 2.5
 """A peer this much slower than the best exact one in the first round runs no more rounds."""
 
 
 def _out_of_the_running(seconds: float, best: float) -> bool:
     """Whether to spare a peer the larger m, at which it would take minutes."""
-    return seconds > 0.25 and seconds > 20 * best
+    return seconds > _LONG_SECONDS and seconds > 20 * best
 
 
 def _wait_for_quiet() -> None:
@@ -43,13 +44,17 @@ def _wait_for_quiet() -> None:
 
 def _race(ours: Mapping[str, Call], peers: Mapping[str, Call], exact: list[str]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in (*ours, *peers)}
-    for _ in range(_ROUNDS):
+    for turn in range(_ROUNDS):
         for group in (ours, *({name: call} for name, call in peers.items())):
             _wait_for_quiet()
             for name, call in group.items():
+                if turn and min(times[name]) < _LONG_SECONDS:
+                    call()  # it wakes the threads, and faults in memory that the last library had the allocator return
                 times[name].append(median_seconds(call, _TURN_SECONDS))
         best = min(min(times[name]) for name in exact)
         peers = {name: call for name, call in peers.items() if min(times[name]) < _HOPELESS * best}
+        if turn == 2 and best > _LONG_SECONDS:
+            break
     return {name: statistics.median(found) for name, found in times.items()}
 
 

@@ -1,8 +1,9 @@
 """The other libraries' weight-only kernels, each with its best settings and prepacked, cold weights."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -20,6 +21,8 @@ from .onnx_model import matmul_nbits_model
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then falls back to a silent stub
 import openvino as ov  # noqa: E402
 import openvino.opset13 as ops  # noqa: E402
+
+_WARMING_PRODUCTS = 10**11
 
 
 @dataclass(frozen=True)
@@ -131,19 +134,24 @@ def openvino(layer: Layer) -> list[Peer]:
 
     requests = [request() for _ in layer.copies]
 
-    def prepare(x: np.ndarray) -> None:
+    def prepare(x: np.ndarray) -> Iterator[Any]:
         given = layer.padded(x) if bfloat16 else layer.padded(x, np.float32)
         tensor, result = ov.Tensor(precision, ov.Shape(given.shape)), ov.Tensor(precision, ov.Shape([len(x), layer.n]))
         tensor.data.view(given.dtype)[:] = given
-        for one in requests:
+        # Each copy repacks its weights and builds its kernel at its first call with a shape, so each gets one now.
+        # Where that would take long, the call is bound by arithmetic, and OpenVINO is let off with fewer copies.
+        used = requests[: max(2, _WARMING_PRODUCTS // (given.size * layer.n))]
+        for one in used:
             one.set_input_tensor(tensor)
             one.set_output_tensor(result)
+            one.infer(share_outputs=True)
+        return cycle(used)
 
-    def multiply(_: None, one: Any) -> Any:
-        result = one.infer(share_outputs=True)[0]
+    def multiply(used: Iterator[Any]) -> Any:
+        result = next(used).infer(share_outputs=True)[0]
         return result.view(layer.x_type) if bfloat16 else result
 
-    return [Peer("OpenVINO", _rotating(requests, prepare, multiply))]
+    return [Peer("OpenVINO", lambda x: partial(multiply, prepare(x)))]
 
 
 def use_threads(threads: int) -> None:

@@ -17,7 +17,9 @@ from .routines import Routine, Routines, Stmt, pointer, serial, typed
 
 _SPARE_BYTES = 1856 * 1024
 """What the workspace may take beyond the size of x. With a thread's tiles, it stays under 2 MiB."""
-_MOST_BYTES = 24 * 2**20
+_SLAB_BYTES = 4 << 20
+"""Prepared rows should still be in the cache when they are used. A slab may outgrow this to fill one task's rows."""
+_MOST_BYTES = 24 << 20
 """A larger workspace would be mapped, and its pages faulted in, anew at each call."""
 _WIDE_TILING = Tiling(up_to=1, rows=1, panels=1, lookahead=0)
 
@@ -47,8 +49,10 @@ class Driver:
         self.x_row_bytes = matmul.row_units * size_of(matmul.a.storage)
 
     def _slab_capacity(self, rows: Expr) -> Expr:
-        budget = tirx.min(rows * self.x_row_bytes + _SPARE_BYTES, index(_MOST_BYTES))
-        return tirx.max(tirx.min(budget // sum(_row_bytes(self.definition).values()), rows), index(1))
+        row_bytes, task_rows = sum(_row_bytes(self.definition).values()), self.schedule.tilings[-1].task_rows
+        most = min(round_up(_SLAB_BYTES // row_bytes, task_rows) or task_rows, _MOST_BYTES // row_bytes)
+        affordable = (rows * self.x_row_bytes + _SPARE_BYTES) // row_bytes
+        return tirx.max(tirx.min(tirx.min(affordable, index(most)), rows), index(1))
 
     def workspace_size(self, rows: Expr) -> Expr:
         """The bytes needed by a call on up to `rows` rows."""

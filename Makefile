@@ -8,7 +8,7 @@ TREE := build/installed
 .PHONY: demo test lint bench tree
 
 demo: .venv/.has-hub
-	$(BIN)/fractalmm demo $(MODEL)
+	$(BIN)/fractalmm demo $${MODEL:+"$$MODEL"}
 
 test: .venv/.has-test
 	$(BIN)/pytest -n auto

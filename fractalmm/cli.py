@@ -69,7 +69,7 @@ def compile_command(
     """Compile the operators of a TOML file into an importable package."""
     listed = read_operators(operators)
     with _progress("compiling") as progress:
-        written = export(listed, output, targets, wheel, wheel_version, progress)
+        written = export(listed, output, targets, wheel=wheel, version=wheel_version, progress=progress)
     _report(as_json, {"path": str(written), "operators": list(listed)}, [f"wrote {written}: {', '.join(listed)}"])
 
 

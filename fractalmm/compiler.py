@@ -134,7 +134,7 @@ class AllGatherKernel(Kernel):
         return self._caller(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout)
 
 
-def compile(op: Operator, target: str = "cpu", schedule: "Schedule | None" = None) -> Any:
+def compile(op: Operator, target: str = "cpu", *, schedule: "Schedule | None" = None) -> Any:
     """Compiles `op`, or loads it from the cache. "cpu" is the best target that this machine runs."""
     if not isinstance(op, Operator):
         raise ArgumentError(f"op is a {type(op).__name__}, but must be a WeightQuantMatmul or an AllGatherMatmul.")

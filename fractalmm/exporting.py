@@ -36,6 +36,7 @@ def export(
     operators: Mapping[str, Operator],
     path: str | os.PathLike[str],
     targets: Sequence[str] = ("cpu",),
+    *,
     wheel: bool = False,
     version: str = "0.1",
     progress: Callable[[int, int], object] = lambda done, total: None,

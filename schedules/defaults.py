@@ -13,6 +13,8 @@ _TASK_ROWS = 256
 _TASK_COLUMNS = 128
 _SLAB_BYTES = 256 << 10
 """The most that is prefetched at once: the L2 cache has to hold it beside the slab in use."""
+_SHORT_STRIP_BYTES = 48 << 10
+"""Up to here, a strip is better prefetched whole than a chunk at a time."""
 _RUN_BYTES = 4096
 """How much should be read in one piece from storage that does not run along k."""
 _STAGED_BYTES = 256 << 10
@@ -47,8 +49,11 @@ def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
     def blocked(up_to: int, rows: int, panels: int) -> Tiling:
         """For many rows, where what counts is keeping the multipliers busy."""
         tiles, across = cdiv(up_to or _TASK_ROWS, rows), strips(panels, _TASK_COLUMNS)
-        bursts = not up_to and layout.format.bits == 4  # wider weights would flood the miss queues
-        return Tiling(up_to, rows, panels, blocks, tiles, across, buffered=True, bursts=bursts)
+        # A burst for an instruction that takes more weights would flood the miss queues.
+        bursts = not up_to and layout.format.bits == 4 and arithmetic.depth <= 2
+        tiling = Tiling(up_to, rows, panels, blocks, tiles, across, buffered=True, bursts=bursts)
+        short_strips = matmul.k * panels * PANEL * layout.format.bits // 8 <= _SHORT_STRIP_BYTES
+        return replace(tiling, strips=1, lookahead=cdiv(matmul.k, blocks * block)) if up_to and short_strips else tiling
 
     if layout.format.name == "hifloat8" and (layout.format.name, arithmetic.b) not in cpu.lookups:
         # Its rule is long enough to hide any latency, and each copy of it takes long to compile.

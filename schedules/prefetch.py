@@ -11,13 +11,14 @@ from tvm import tirx
 
 from ..formats.table import cdiv
 from ..ir.decode import Expr, size_of
-from ..ir.definition import Definition
+from ..ir.definition import Definition, index
 from ..ir.layout import PANEL
 from ..ir.matmul import Factor
 from .scheduled import Prefetch
 from .settings import Tiling
 
 CACHE_LINE = 64
+_FACTOR_RUN = 256
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,15 @@ def weights_by_block(definition: Definition, tiling: Tiling, at: Position, tiles
 
 
 def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr) -> Prefetch:
-    """The next task's scales or offsets for one block of the chunk: each block's lie a whole row of them apart."""
-    width, per_line = tiling.task_columns, CACHE_LINE // size_of(factor.storage)
-    depth = (at.chunk * tiling.blocks + block) * definition.block
-    first = at.column_block * width + max(width, per_line)
-    size = size_of(factor.storage)
-    return Prefetch(
-        factor.argument, cdiv(width, per_line), lambda line: factor.index(depth, first + line * per_line) * size
-    )
+    """Later tasks' scales or offsets for one block of the chunk.
+
+    Each block's lie a whole row of them apart, and memory serves single lines slowly. So narrow tasks take turns at
+    the blocks, and each fetches a run that serves as many of the tasks to come.
+    """
+    size, number = size_of(factor.storage), at.chunk * tiling.blocks + block
+    turns, per_line = max(1, _FACTOR_RUN // (tiling.task_columns * size)), CACHE_LINE // size
+    first = (at.column_block // turns + 1) * turns * tiling.task_columns
+    lines = cdiv(turns * tiling.task_columns, per_line)
+    count = lines if turns == 1 else tirx.Select((number - at.column_block) % turns == 0, index(lines), index(0))
+    depth = number * definition.block
+    return Prefetch(factor.argument, count, lambda line: factor.index(depth, first + line * per_line) * size)

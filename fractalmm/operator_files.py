@@ -35,13 +35,15 @@ def read_operators(path: Path) -> dict[str, Operator]:
         data = file.read(_MOST_BYTES + 1)
     if len(data) > _MOST_BYTES:
         raise ArgumentError(f"{path} is over 1 MiB, which is too much for a list of operators. Is it the right file?")
+    # Only a comment can hold anything but ASCII, so what does not decode loses nothing.
+    text = data.decode(json.detect_encoding(data), "replace")
     try:
-        # Only a comment can hold anything but ASCII, so what does not decode loses nothing.
-        tables = tomllib.loads(data.decode(json.detect_encoding(data), "replace"))
+        tables = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ArgumentError(
-            f"{path} is not valid TOML: {error}. Text goes in straight quotes, and flags are true or false."
-        ) from error
+        # Escaped, a no-break space or a curly quote shows itself.
+        lines = [text.split("\n")[int(number) - 1][:80] for number in re.findall(r"\(at line (\d+),", str(error))[-1:]]
+        quoted = f" in {lines[0].rstrip()!a}" if lines else ""
+        raise ArgumentError(f"{path} is not valid TOML: {error}{quoted}. {_EXAMPLE}") from error
     if not tables:
         raise ArgumentError(f"{path} lists no operator. {_EXAMPLE}")
     try:

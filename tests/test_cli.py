@@ -110,6 +110,7 @@ def test_files_as_windows_editors_save_them(encoding):
         (OPS + 'group_size = "32"', "[up] group_size is '32', but must be an integer"),
         (OPS + "bias = True", "not valid TOML"),
         (OPS + OPS, "line 7"),
+        (OPS + "bias =\xa0true", r"in 'bias =\xa0true'"),
         (OPS.replace("n = 16", ""), "[up] lacks n"),
         (OPS.replace("[up]", "[mlp.up]"), "[mlp.up] is a table within a table"),
         (OPS.replace("[up]", "[up-proj]"), "Try 'up_proj'"),

@@ -11,7 +11,7 @@ from .loops import finish_loops, hoist_guards
 from .vector_loads import widen_loads
 
 
-def _run(func: PrimFunc, *passes: Any) -> PrimFunc:
+def run_passes(func: PrimFunc, *passes: Any) -> PrimFunc:
     module = tvm.IRModule({"main": func})
     for one in passes:
         module = one(module)
@@ -20,7 +20,7 @@ def _run(func: PrimFunc, *passes: Any) -> PrimFunc:
 
 def lower(scheduled: Scheduled) -> PrimFunc:
     """The CPU's part of TVM's own pipeline, around our passes. Indices stay 64 bits wide."""
-    func = _run(
+    func = run_passes(
         scheduled.func,
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
@@ -29,6 +29,6 @@ def lower(scheduled: Scheduled) -> PrimFunc:
         s_tir.transform.LowerMatchBuffer(),
     )
     # Our passes copy loops, and TVM's go wrong, silently, unless each copy has variables of its own.
-    func = _run(finish_loops(func, scheduled), s_tir.transform.ConvertSSA(), s_tir.transform.LowerOpaqueBlock())
-    func = _run(hoist_guards(func), tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer())
-    return widen_loads(_run(func, tirx.transform.VectorizeLoop()))
+    func = run_passes(finish_loops(func, scheduled), s_tir.transform.ConvertSSA(), s_tir.transform.LowerOpaqueBlock())
+    func = run_passes(hoist_guards(func), tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer())
+    return widen_loads(run_passes(func, tirx.transform.VectorizeLoop()))

@@ -13,6 +13,7 @@ from ..ir.matmul import Matmul
 from ..targets.cpu import Cpu
 from .collective import Pipeline, lower_all_gather
 from .driver import Driver
+from .lower import run_passes
 from .routines import Routine, Routines, Stmt, by_address, pointer, typed
 
 
@@ -52,15 +53,14 @@ def _add_collective(routines: Routines, matmul: Matmul, multiply: Routine | None
     def on_rows(first: Expr, count: Expr) -> Stmt:
         return multiply({**arguments, "first": first, "rows": count}) if multiply else tirx.Evaluate(0)
 
-    module = tvm.IRModule({"main": func})
-    for step in (
+    lowered = run_passes(
+        func,
         s_tir.transform.ConvertBlocksToOpaque(),
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
         lower_all_gather(pipeline, on_rows),
-    ):
-        module = step(module)
-    body = tirx.SeqStmt([*declarations, module["main"].body])
+    )
+    body = tirx.SeqStmt([*declarations, lowered.body])
     return routines.add(f"{name}_run", list(arguments.values()), body, public=True)
 
 

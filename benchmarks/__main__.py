@@ -86,10 +86,27 @@ def costs() -> None:
     _record("costs", suite.run())
 
 
+@main.command()
+@click.option("--seconds", default=60.0, show_default=True, help="Of the short search.")
+def tuning(seconds: float) -> None:
+    """What a short search finds, beside one ten times as long. It takes two hours, and goes on where it stopped."""
+    from . import tuning as suite
+
+    _record("tuning", suite.run(RESULTS / "tuning", seconds))
+
+
+@main.command()
+def optimisers() -> None:
+    """The tuner's optimiser beside MetaSchedule's, on the same candidates."""
+    from . import optimisers as suite
+
+    _record("optimisers", suite.run())
+
+
 @main.command("all")
 def everything() -> None:
     """Each of the benchmarks, in a process of its own."""
-    for name in ("weight-quant", "all-gather", "slow-link", "costs"):
+    for name in ("weight-quant", "all-gather", "slow-link", "costs", "tuning", "optimisers"):
         subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
 
 

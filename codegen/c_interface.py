@@ -61,7 +61,7 @@ def source(package: str, operators: Mapping[str, Operator], variants: Mapping[st
 
 def _gathered_scale_bytes(op: Operator) -> str | None:
     """The scales that travel with x1 land in the workspace. This is their size, in C."""
-    if not isinstance(op, AllGatherMatmul) or op.mode not in ("per_token", "per_block", "mx"):
+    if not isinstance(op, AllGatherMatmul) or not op.gathers_scale:
         return None
     per_row = prod(scale_shapes(op.mode, 1, op.k, op.n)[0] or ()) * (1 if op.mode == "mx" else 4)
     rows = f"((m + {SCALE_BLOCK - 1}) / {SCALE_BLOCK})" if op.mode == "per_block" else "m"

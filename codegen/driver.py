@@ -9,7 +9,7 @@ from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition, index
 from ..ir.matmul import WIDE, Matmul
 from ..schedules.cpu import schedule_multiply, schedule_prepare
-from ..schedules.settings import Schedule, Tiling
+from ..schedules.settings import TALLEST_TILE, Schedule, Tiling
 from ..targets.cpu import WIDE_FMA, Cpu
 from .flushing import add_flush_check, can_flush
 from .lower import lower
@@ -18,7 +18,8 @@ from .routines import Routine, Routines, Stmt, pointer, serial, typed
 _SPARE_BYTES = 1856 * 1024
 """What the workspace may take beyond the size of x. With a thread's tiles, it stays under 2 MiB."""
 _SLAB_BYTES = 4 << 20
-"""Prepared rows should still be in the cache when they are used. A slab may outgrow this to fill one task's rows."""
+"""Prepared rows should still be in the cache when they are used. A slab may outgrow this to fill `_SLAB_ROWS`."""
+_SLAB_ROWS = 256
 _MOST_BYTES = 24 << 20
 """A larger workspace would be mapped, and its pages faulted in, anew at each call."""
 _WIDE_TILING = Tiling(up_to=1, rows=1, panels=1, lookahead=0)
@@ -49,8 +50,8 @@ class Driver:
         self.x_row_bytes = matmul.row_units * size_of(matmul.a.storage)
 
     def _slab_capacity(self, rows: Expr) -> Expr:
-        row_bytes, task_rows = sum(_row_bytes(self.definition).values()), self.schedule.tilings[-1].task_rows
-        most = min(round_up(_SLAB_BYTES // row_bytes, task_rows) or task_rows, _MOST_BYTES // row_bytes)
+        row_bytes = sum(_row_bytes(self.definition).values())
+        most = min(round_up(_SLAB_BYTES // row_bytes, _SLAB_ROWS) or _SLAB_ROWS, _MOST_BYTES // row_bytes)
         affordable = (rows * self.x_row_bytes + _SPARE_BYTES) // row_bytes
         return tirx.max(tirx.min(tirx.min(affordable, index(most)), rows), index(1))
 
@@ -81,7 +82,8 @@ class Driver:
             tirx.Bind(start, first + slab * height),
             tirx.Bind(count, tirx.min(height, rows - slab * height)),
             routines.add_lowered("prepare", lower(schedule_prepare(self.definition)))(arguments),
-            self._multiply(routines, arguments),
+            # A nest for a single tile has code only for its own range of rows, so a short slab goes by its own.
+            self._multiply(routines, arguments, tirx.Select(count <= TALLEST_TILE, count, rows)),
         ]
         if can_flush(self.matmul, self.dot.arithmetic):
             steps.append(add_flush_check(routines, self.matmul)(arguments))
@@ -96,8 +98,8 @@ class Driver:
             "matmul", [first, rows, *given.values()], tirx.IfThenElse(rows > 0, tirx.SeqStmt(slabs), None)
         )
 
-    def _multiply(self, routines: Routines, arguments: dict[str, Expr]) -> Stmt:
-        """A call of the first loop nest that serves the number of rows."""
+    def _multiply(self, routines: Routines, arguments: dict[str, Expr], rows: Expr) -> Stmt:
+        """A call of the first loop nest that serves `rows` rows."""
         calls, fewest = [], 1
         for tiling in self.schedule.tilings:
             scheduled = schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest)
@@ -107,7 +109,7 @@ class Driver:
             fewest = tiling.up_to + 1
         _, chosen = calls.pop()
         for most, call in reversed(calls):
-            chosen = tirx.IfThenElse(arguments["rows"] <= most, call, chosen)
+            chosen = tirx.IfThenElse(rows <= most, call, chosen)
         return chosen
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -15,9 +15,9 @@ from typing import Any
 from .. import errors
 from ..ir.operators import describe
 from ..runtime import exported, package
+from ..schedules.settings import Schedule
 from ..signatures import AllGatherMatmul, Operator
 from ..signatures.all_gather import Gathering
-from ..targets import worth_building
 from ..targets.cpu import Cpu
 from . import c_interface, toolchain
 from .build import Build
@@ -58,14 +58,21 @@ def set_num_threads(threads: int | None) -> None: ...
 """
 
 
+Scheduler = Callable[[Operator, Cpu], Schedule]
+Schedules = Mapping[tuple[Operator, Any], Schedule]
+"""By operator and target."""
+Progress = Callable[[int, int], object]
+
+
 def package_files(
-    name: str, operators: Mapping[str, Operator], cpus: list[Cpu], progress: Callable[[int, int], object]
+    name: str, operators: Mapping[str, Operator], cpus: list[Cpu], scheduler: Scheduler, progress: Progress
 ) -> dict[str, bytes]:
     """Every file of the package, by its path within it."""
     architectures = list(dict.fromkeys(cpu.machine for cpu in cpus))
     for architecture in architectures:
         toolchain.compiler(architecture)  # fail before the long part
-    variants, objects = _compile(name, operators, cpus, progress)
+    schedules = {(op, cpu): scheduler(op, cpu) for op in dict.fromkeys(operators.values()) for cpu in cpus}
+    variants, objects = _compile(name, operators, schedules, progress)
     files, libraries = _python_files(operators), {}
     files[f"include/{name}.h"] = c_interface.header(name, operators).encode()
     for architecture in architectures:
@@ -91,7 +98,7 @@ def package_files(
         "format": package.FORMAT,
         "version": package.VERSION,
         "release": metadata.version("fractalmm"),
-        "operators": {op_name: _record(op, variants[op_name]) for op_name, op in operators.items()},
+        "operators": {op_name: _record(op, variants[op_name], schedules) for op_name, op in operators.items()},
         "libraries": libraries,
         "files": {path: package.digest_of(data) for path, data in files.items()},
     }
@@ -101,14 +108,18 @@ def package_files(
 
 
 def _compile(
-    name: str, operators: Mapping[str, Operator], cpus: list[Cpu], progress: Callable[[int, int], object]
+    name: str, operators: Mapping[str, Operator], schedules: Schedules, progress: Progress
 ) -> tuple[dict[str, list[Variant]], dict[str, bytes]]:
     """Each operator's variants, best first, and the object code of each symbol. Equal operators share theirs."""
-    jobs = [(op, cpu) for op in dict.fromkeys(operators.values()) for cpu in worth_building(describe(op), cpus)]
+
+    def same_as_base(op: Operator, cpu: Cpu) -> bool:
+        return cpu.adds_nothing_for(describe(op)) and schedules[op, cpu] == schedules.get((op, cpu.base))
+
+    jobs = [job for job in schedules if not same_as_base(*job)]
 
     def build(number: int) -> tuple[Variant, bytes]:
         (op, cpu), symbol = jobs[number], f"fractalmm_{name}_{number}"
-        built = Build(op, cpu, name=symbol)
+        built = Build(op, cpu, schedules[op, cpu], symbol)
         return Variant(cpu, symbol, built.run_parameters), built.object_code()
 
     by_operator: dict[Operator, list[Variant]] = {}
@@ -125,12 +136,14 @@ def _compile(
     return {op_name: by_operator[op] for op_name, op in operators.items()}, objects
 
 
-def _record(op: Operator, variants: Iterable[Variant]) -> dict[str, Any]:
+def _record(op: Operator, variants: list[Variant], schedules: Schedules) -> dict[str, Any]:
     described = [
         {"target": v.cpu.name, "architecture": v.cpu.machine, "features": v.cpu.features, "symbol": v.symbol}
         for v in variants
     ]
-    gathering = {"gathering": dataclasses.asdict(Gathering())} if isinstance(op, AllGatherMatmul) else {}
+    # It depends on the link between the ranks, so one that was tuned for any target serves them all.
+    tuned = (s.gathering for (other, _), s in schedules.items() if other == op and s.gathering != Gathering())
+    gathering = {"gathering": dataclasses.asdict(next(tuned, Gathering()))} if isinstance(op, AllGatherMatmul) else {}
     return {**package.record_of(op), **gathering, "doc": docstring(op), "variants": described}
 
 

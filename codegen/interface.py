@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..formats.packing import storage_shape
-from ..formats.table import E8M0, FORMATS, cdiv
+from ..formats.table import FORMATS, cdiv
 from ..signatures import AllGatherMatmul, Operator, WeightQuantMatmul
 from ..signatures.all_gather import scale_shapes
 
@@ -48,14 +48,14 @@ def _weight_quant(op: WeightQuantMatmul) -> list[Array]:
 
 def _all_gather(op: AllGatherMatmul) -> list[Array]:
     first, second = scale_shapes(op.mode, 1, op.k, op.n)
-    scale_type, pairs = E8M0 if op.mode == "mx" else "float32", ", two to a byte" * (FORMATS[op.x1].bits == 4)
+    scale_type, pairs = op.scale_type, ", two to a byte" * (FORMATS[op.x1].bits == 4)
     arrays = [
         Array("x1", "x_shard", op.x1, f"(m, {op.k}){pairs}"),
         Array("x2", "w", op.x2, _stored(op.x2, op.k, op.n, op.layout, op.transposed)),
     ]
     if op.bias:
         arrays.append(Array("bias", "bias", op.bias, f"({op.n},)"))
-    if op.mode == "per_tensor":
+    if first and not op.gathers_scale:
         arrays.append(Array("x1_scale", "x1_scale", scale_type, "(1,)"))
     elif first:
         shape = ", ".join(["ceil(m / 128)" if op.mode == "per_block" else "m", *map(str, first[1:])])

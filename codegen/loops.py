@@ -1,6 +1,7 @@
 """Passes over loops: padding skipped, short register tiles, prefetches, and guards moved out of vector code."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tvm_ffi
@@ -64,6 +65,8 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
         if scheduled.overlap:
             body = _overlapped(body, tile.loop, scheduled.overlap)
         body = _replace(body, tile.loop, lambda loop: _by_height(loop, tile))
+    for variable, factor in scheduled.unrolled.items():
+        body = _replace(body, variable, partial(_unrolled, factor)) if factor > 1 else body
     return func.with_body(body)
 
 
@@ -72,6 +75,13 @@ def _replace(body: Stmt, variable: Expr, change: Callable[[Stmt], Stmt]) -> Stmt
     return tvm_ffi.structural_map(
         body, (tirx.For, lambda loop: change(loop) if loop.loop_var.same_as(variable) else loop)
     )
+
+
+def _unrolled(factor: int, loop: Stmt) -> Stmt:
+    if not isinstance(loop.extent, tirx.IntImm) or int(loop.extent) % factor:
+        return loop
+    copies = [substitute(loop.body, loop.loop_var, loop.loop_var * factor + copy) for copy in range(factor)]
+    return _rebuilt(loop, extent=index(int(loop.extent) // factor), body=tirx.SeqStmt(copies))
 
 
 def _balanced(body: Stmt, tile: RowTile) -> Stmt:

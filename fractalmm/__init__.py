@@ -2,7 +2,7 @@
 
 from .communicators.local import run_local
 from .compiler import Kernel, compile, get_num_threads, set_num_threads
-from .errors import ArgumentError, CollectiveError, CompileError, FormatError, MismatchError
+from .errors import ArgumentError, CollectiveError, CompileError, FormatError, MismatchError, TuningWarning
 from .exporting import export
 from .formats.packing import Packed, pack, unpack
 from .formats.quantize import quantize
@@ -12,6 +12,7 @@ from .functions import all_gather_matmul, weight_quant_matmul
 from .quantize_operands import quantize_x1, quantize_x2
 from .runtime.package import load
 from .signatures import AllGatherMatmul, WeightQuantMatmul
+from .tuning import tune
 from .weight_files import load_weights, save_weights
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "MismatchError",
     "Packed",
     "QuantizedWeight",
+    "TuningWarning",
     "WeightQuantMatmul",
     "all_gather_matmul",
     "compile",
@@ -39,6 +41,7 @@ __all__ = [
     "save_weights",
     "set_num_threads",
     "trans_quant_param",
+    "tune",
     "unpack",
     "weight_quant_matmul",
 ]

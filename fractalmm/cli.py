@@ -2,48 +2,41 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import warnings
 from pathlib import Path
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
-from . import checks, verification
+from . import checks, tuning, verification
 from .codegen import cache as library_cache
+from .communicators.launchers import launched
 from .compiler import STAGES, compile, this_machine
-from .errors import ArgumentError, CompileError
+from .errors import ArgumentError, CollectiveError, CompileError
 from .exporting import export
 from .formats.packing import Packed
 from .formats.table import FLOATS
 from .formats.weights import WEIGHT_TYPES, QuantizedWeight
 from .operator_files import read_operators
+from .progress import progress_bar
 from .runtime.package import load, operator_from, read_manifest
 from .weight_files import VERSION, load_weights
 
 _EXISTING = click.Path(exists=True, path_type=Path)
+_database_option = click.option("-d", "--database", type=_EXISTING, help="A folder that `tune` has written.")
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (ArgumentError, CompileError, OSError) as error:
+        except (ArgumentError, CollectiveError, CompileError, OSError) as error:
             raise click.ClickException(" ".join(str(error).splitlines())) from error
-
-
-@contextmanager
-def _progress(activity: str) -> Iterator[Callable[[int, int], None]]:
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(activity, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _report(as_json: bool, result: Any, lines: list[str]) -> None:
@@ -62,15 +55,61 @@ def main() -> None:
 @click.option("-t", "--target", "targets", multiple=True, default=["cpu"], show_default=True, help="May be repeated.")
 @click.option("--wheel", is_flag=True, help="Write a wheel beside the package too.")
 @click.option("--wheel-version", default="0.1", show_default=True)
+@_database_option
 @_json_option
 def compile_command(
-    operators: Path, output: Path, targets: list[str], wheel: bool, wheel_version: str, as_json: bool
+    operators: Path, output: Path, targets: list[str], wheel: bool, wheel_version: str, database: Path | None, as_json: bool
 ) -> None:
     """Compile the operators of a TOML file into an importable package."""
     listed = read_operators(operators)
-    with _progress("compiling") as progress:
-        written = export(listed, output, targets, wheel=wheel, version=wheel_version, progress=progress)
+    with progress_bar("compiling") as progress:
+        written = export(listed, output, targets, database, wheel=wheel, version=wheel_version, progress=progress)
     _report(as_json, {"path": str(written), "operators": list(listed)}, [f"wrote {written}: {', '.join(listed)}"])
+
+
+def _row_counts(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[int]:
+    return [click.INT(word, option, context) for text in texts for word in text.replace(",", " ").split()]
+
+
+@main.command()
+@click.argument("operators", type=_EXISTING)
+@click.option("-t", "--target", default="cpu", show_default=True)
+@click.option(
+    "-m",
+    "rows",
+    multiple=True,
+    default=[",".join(map(str, tuning.ROWS))],
+    show_default=True,
+    callback=_row_counts,
+    help="The numbers of rows to tune at.",
+)
+@click.option("--seconds", default=60.0, show_default=True, help="For all the operators together.")
+@click.option("-d", "--database", type=click.Path(path_type=Path), default="tuning", show_default=True)
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.png in the database]")
+@click.option("--comm", type=click.Choice(["mpi", "torch"]), help="Tune on the ranks of mpiexec or torchrun.")
+@_json_option
+def tune(
+    operators: Path,
+    target: str,
+    rows: list[int],
+    seconds: float,
+    database: Path,
+    plot: Path | None,
+    comm: str | None,
+    as_json: bool,
+) -> None:
+    """Search for faster schedules for the operators of a TOML file. It goes on from what the database holds."""
+    from .tuning.picture import check_path, draw
+
+    listed, plot = read_operators(operators), check_path(plot or database / "report.png")
+    with launched(comm) as (world, rank):
+        found = tuning.tune_all(list(listed.values()), target, rows, seconds, database, comm=world)
+    if rank == 0:
+        reports = {name: found[op] for name, op in listed.items()}
+        draw(reports, plot)
+        lines = [f"{name}: {report}\n" for name, report in reports.items()]
+        result = {name: dataclasses.asdict(report) for name, report in reports.items()}
+        _report(as_json, result, [*lines, f"wrote {database} and {plot}"])
 
 
 def _weight_summary(weight: Any) -> dict[str, Any]:
@@ -113,12 +152,13 @@ def inspect(path: Path, as_json: bool) -> None:
 @click.argument("name", required=False)
 @click.option("-s", "--stage", type=click.Choice(STAGES), default="tir", show_default=True)
 @click.option("-t", "--target", default="cpu", show_default=True)
+@_database_option
 @_json_option
-def show(operators: Path, name: str | None, stage: str, target: str, as_json: bool) -> None:
+def show(operators: Path, name: str | None, stage: str, target: str, database: Path | None, as_json: bool) -> None:
     """Print the operator NAME of a TOML file at one stage of compilation. NAME may be left out if there is only one."""
     listed = read_operators(operators)
     name = checks.choice("NAME", next(iter(listed)) if name is None and len(listed) == 1 else name, tuple(listed))
-    kernel = compile(listed[name], target)
+    kernel = compile(listed[name], target, database)
     source = kernel.source(stage)
     _report(as_json, {"operator": name, "target": kernel.target, "stage": stage, "source": source}, [source])
 
@@ -144,7 +184,7 @@ def check(source: Path | None, targets: list[str], as_json: bool) -> None:
         targets = [cpu.name for cpu in runnable(this_machine().features)]
     jobs = [(name, target) for target in targets or ["cpu"] for name in operators]
     results: list[dict[str, Any]] = []
-    with _progress("checking") as progress:
+    with progress_bar("checking") as progress:
         for name, target in jobs:
             progress(len(results), len(jobs))
             function: Any = getattr(package, name) if package else compile(operators[name], target)

@@ -10,6 +10,7 @@ from . import checks
 from .codegen import cache as library_cache
 from .codegen import toolchain
 from .errors import ArgumentError
+from .files import PathLike
 from .formats.weights import QuantizedWeight
 from .runtime.all_gather import AllGatherCaller
 from .runtime.library import entry_point, open_kernels
@@ -46,7 +47,7 @@ class Kernel:
     def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
         self.op, self._target, self._schedule = op, target, schedule
         machine = this_machine()
-        key = op, target, schedule, machine.architecture, sorted(machine.features), platform.libc_ver()
+        key = op, target, schedule and schedule.tilings, machine.architecture, sorted(machine.features), platform.libc_ver()
         self._entry: Callable[..., None] | None = None
         try:
             self._entry = entry_point(library_cache.load(key, self._library, open_kernels), "kernel")
@@ -134,10 +135,28 @@ class AllGatherKernel(Kernel):
         return self._caller(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout)
 
 
-def compile(op: Operator, target: str = "cpu", *, schedule: "Schedule | None" = None) -> Any:
-    """Compiles `op`, or loads it from the cache. "cpu" is the best target that this machine runs."""
+def check_operator(argument: str, op: object) -> None:
     if not isinstance(op, Operator):
-        raise ArgumentError(f"op is a {type(op).__name__}, but must be a WeightQuantMatmul or an AllGatherMatmul.")
+        raise ArgumentError(
+            f"{argument} is a {type(op).__name__}, but must be a WeightQuantMatmul or an AllGatherMatmul."
+        )
+
+
+def compile(
+    op: Operator, target: str = "cpu", database: PathLike | None = None, *, schedule: "Schedule | None" = None
+) -> Any:
+    """Compiles `op`, or loads it from the cache. "cpu" is the best target that this machine runs.
+
+    It takes the default schedule, with what `tune` has put in `database`, or else `schedule`.
+    """
+    check_operator("op", op)
+    if database is not None:
+        from .tuning.database import Database
+        from .tuning.lookup import schedule_here
+
+        if schedule is not None:
+            raise ArgumentError("database and schedule are both given. Pass one of them.")
+        schedule = schedule_here(Database(database).choices(), op, target)
     return (WeightQuantKernel if isinstance(op, WeightQuantMatmul) else AllGatherKernel)(op, target, schedule)
 
 

@@ -19,3 +19,7 @@ class CollectiveError(RuntimeError):
 
 class MismatchError(ArgumentError, CollectiveError):
     """The ranks' arguments disagree, or another rank's are bad. The communicator can still be used."""
+
+
+class TuningWarning(UserWarning):
+    """Part of a tuning database was skipped."""

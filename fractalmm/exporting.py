@@ -1,15 +1,17 @@
 """`export`: operators compiled ahead of time into an importable package."""
 
 import keyword
-import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from .compiler import check_operator
 from .errors import ArgumentError
+from .files import PathLike
 from .runtime.package import PUBLIC
 from .signatures import Operator
 
@@ -34,8 +36,9 @@ def check_name(what: str, name: object, taken: Sequence[str] = _TAKEN_NAMES) -> 
 
 def export(
     operators: Mapping[str, Operator],
-    path: str | os.PathLike[str],
+    path: PathLike,
     targets: Sequence[str] = ("cpu",),
+    database: PathLike | None = None,
     *,
     wheel: bool = False,
     version: str = "0.1",
@@ -44,7 +47,8 @@ def export(
     """Writes a package at `path`, named as its last part, with a function for each operator. It gives that path.
 
     "cpu" stands for every target of this machine's architecture from AVX2 or NEON up. With `wheel`, a wheel of that
-    `version` is written beside the package, and its path is given instead.
+    `version` is written beside the package, and its path is given instead. `database` is a folder that
+    `tune` has written.
     """
     folder = Path(path).expanduser().resolve()
     check_name("the package's name", folder.name, (*_TAKEN_MODULES, *sys.stdlib_module_names))
@@ -52,10 +56,7 @@ def export(
         raise ArgumentError(f"operators is {operators!r}, but must map at least one name to an operator.")
     for name, op in operators.items():
         check_name("an operator's name", name)
-        if not isinstance(op, Operator):
-            raise ArgumentError(
-                f"{name} is a {type(op).__name__}, but must be a WeightQuantMatmul or an AllGatherMatmul."
-            )
+        check_operator(name, op)
     try:
         version = str(Version(version))
     except InvalidVersion as error:
@@ -64,9 +65,12 @@ def export(
     from .codegen import publish
     from .codegen.export import package_files
     from .targets import for_export
+    from .tuning.database import Database
+    from .tuning.lookup import schedule_anywhere
 
     cpus = for_export([targets] if isinstance(targets, str) else targets)
     publish.earlier_files(folder)
-    files = package_files(folder.name, operators, cpus, progress)
+    choices = [] if database is None else Database(database).choices()
+    files = package_files(folder.name, operators, cpus, partial(schedule_anywhere, choices), progress)
     publish.write_folder(folder, files)
     return publish.write_wheel(folder, files, version) if wheel else folder

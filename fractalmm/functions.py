@@ -1,14 +1,25 @@
 """The operators as plain functions, which compile a kernel the first time that they see a signature."""
 
+import os
+from functools import cache
 from typing import Any
 
 from .compiler import compile
+from .files import PathLike
 from .formats.weights import QuantizedWeight
 from .runtime.all_gather import AllGatherCaller
 from .runtime.weight_quant import WeightQuantCaller
 
-_weight_quant = WeightQuantCaller(lambda op: compile(op).entry(op))
-_all_gather = AllGatherCaller(lambda op: compile(op).prepared(op))
+
+@cache
+def callers(database: str | None) -> tuple[WeightQuantCaller, AllGatherCaller]:
+    return (
+        WeightQuantCaller(lambda op: compile(op, database=database).entry(op)),
+        AllGatherCaller(lambda op: compile(op, database=database).prepared(op)),
+    )
+
+
+_weight_quant, _all_gather = callers(None)
 
 
 def weight_quant_matmul(
@@ -18,13 +29,17 @@ def weight_quant_matmul(
     quant_scale: Any = None,
     quant_offset: Any = None,
     out: Any = None,
+    *,
+    database: PathLike | None = None,
 ) -> Any:
     """`x @ w.dequantize() + bias`, summed in float32 and rounded once to x's dtype.
 
     `x` is (..., k), in float16, bfloat16 or float32. With `quant_scale` the result is int8:
     `round(result * quant_scale + quant_offset)`, clamped. It is written to `out` if that is given.
+    `database` is a folder that `tune` has written.
     """
-    return _weight_quant(x, w, bias, quant_scale, quant_offset, out)
+    caller = _weight_quant if database is None else callers(os.path.abspath(database))[0]
+    return caller(x, w, bias, quant_scale, quant_offset, out)
 
 
 def all_gather_matmul(
@@ -37,10 +52,14 @@ def all_gather_matmul(
     out_dtype: Any = None,
     gather_out: bool = True,
     timeout: float | None = None,
+    *,
+    database: PathLike | None = None,
 ) -> tuple[Any, Any]:
     """Stacks every rank's (m, k) `x1` in rank order, and multiplies that by this rank's (k, n) `x2`.
 
     Every rank of `comm` calls it together, and gets `(y, gathered)`; `gathered` is None unless `gather_out`.
     The mode follows from x1's dtype and the scales. `timeout` bounds each wait for another rank, 300 s by default.
+    `database` is a folder that `tune` has written.
     """
-    return _all_gather(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout)
+    caller = _all_gather if database is None else callers(os.path.abspath(database))[1]
+    return caller(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout)

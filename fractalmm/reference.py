@@ -9,6 +9,9 @@ import numpy as np
 from .formats.packing import Packed
 from .formats.weights import QuantizedWeight
 
+Columns = slice | np.ndarray
+"""Which columns of a result to compute. A sample of a large one takes a fraction of the time and memory."""
+_ALL = slice(None)
 _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -76,18 +79,19 @@ def _hifloat8(bits: str) -> float:
     return float(sign * 2.0 ** (exponent - len(mantissa)) * int("1" + mantissa, 2))
 
 
-def elements(packed: Packed | np.ndarray) -> np.ndarray:
+def elements(packed: Packed | np.ndarray, columns: Columns = _ALL) -> np.ndarray:
     """The values of a matrix. Each element of a packed one is fetched from its own index."""
     if not isinstance(packed, Packed):
-        return _real(packed)
-    depth, column = np.ogrid[: packed.shape[0], : packed.shape[1]]
+        return _real(packed[..., columns])
+    depth, column = np.arange(packed.shape[0])[:, None], np.arange(packed.shape[1])[None, columns]
+    lines, length = packed.shape[::-1] if packed.transposed else packed.shape
     row, along = (column, depth) if packed.transposed else (depth, column)
     nibbles = packed.dtype in ("int4", "float4_e2m1fn")
     if packed.layout == "nz":
         c0 = 16 if nibbles or packed.data.itemsize == 2 else 32
-        position = (along // c0 * -(-row.size // 16) * 16 + row) * c0 + along % c0
+        position = (along // c0 * -(-lines // 16) * 16 + row) * c0 + along % c0
     else:
-        position = row * (along.size + along.size % 2 * nibbles) + along
+        position = row * (length + length % 2 * nibbles) + along
     stored = packed.data.reshape(-1)
     if packed.dtype == "hifloat8":
         return np.array([_hifloat8(f"{code:08b}") for code in range(256)])[stored[position]]
@@ -103,6 +107,10 @@ def _scale_words(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return _real((bits & 0xFFFFE000).astype(np.uint32).view(np.float32)), offset - 512 * (offset > 255)
 
 
+def _per_column(values: Any, n: int, columns: Columns) -> np.ndarray:
+    return np.broadcast_to(values, (*np.shape(values)[:-1], n))[..., columns]
+
+
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     # Not every BLAS keeps 0 * infinity.
     return a @ b if np.isfinite(a).all() and np.isfinite(b).all() else np.einsum("...k,kn->...n", a, b)
@@ -114,12 +122,13 @@ def weight_quant_matmul(
     bias: np.ndarray | None = None,
     quant_scale: np.ndarray | None = None,
     quant_offset: np.ndarray | None = None,
+    columns: Columns = _ALL,
 ) -> Expected:
-    k = w.shape[0]
-    group = np.arange(k) // (w.group_size or k)
-    codes, scale = elements(w.packed), np.atleast_2d(_real(w.scale))[group]
-    offset = 0.0 if w.offset is None else np.atleast_2d(_real(w.offset))[group]
-    added = 0.0 if bias is None else _real(bias).reshape(-1)
+    k, n = w.shape
+    group, codes = np.arange(k) // (w.group_size or k), elements(w.packed, columns)
+    scale = _real(_per_column(np.atleast_2d(w.scale), n, columns))[group]
+    offset = 0.0 if w.offset is None else _real(_per_column(np.atleast_2d(w.offset), n, columns))[group]
+    added = 0.0 if bias is None else _real(bias).reshape(-1)[columns]
     with np.errstate(all="ignore"):
         value = _product(_real(x), (codes + offset) * scale) + added
         magnitude = _product(np.abs(_real(x)), (np.abs(codes) + np.abs(offset)) * np.abs(scale)) + np.abs(added)
@@ -129,7 +138,7 @@ def weight_quant_matmul(
             factor, shift = _real(quant_scale), np.zeros(1) if quant_offset is None else _real(quant_offset)
         else:
             factor, shift = _scale_words(quant_scale)
-        factor, shift = factor.reshape(-1), shift.reshape(-1)
+        factor, shift = (_per_column(values.reshape(-1), n, columns) for values in (factor, shift))
         return _expected(value * factor + shift, magnitude * np.abs(factor) + np.abs(shift), k, np.int8)
 
 
@@ -140,11 +149,12 @@ def all_gather_matmul(
     x1_scales: list[Any] | None = None,
     x2_scale: np.ndarray | None = None,
     out_dtype: Any = None,
+    columns: Columns = _ALL,
 ) -> Expected:
     """One rank's result, from every rank's x1 and x1_scale. For per_tensor, pass this rank's x1_scale for them all."""
-    parts, b = [elements(shard) for shard in shards], elements(x2)
-    (k, n), rows, added = b.shape, np.arange(len(parts[0]))[:, None], 0.0 if bias is None else _real(bias).reshape(-1)
-    depth, columns = np.arange(k), np.arange(n)
+    parts, b, (k, n) = [elements(shard) for shard in shards], elements(x2, columns), x2.shape
+    rows, depth, columns = np.arange(len(parts[0]))[:, None], np.arange(k), np.arange(n)[columns]
+    added = 0.0 if bias is None else _real(bias).reshape(-1)[columns]
     if x2_scale is None:
         return _scaled_product(np.concatenate(parts), b, added, 1.0, out_dtype or shards[0].dtype)
     out_dtype = out_dtype or "bfloat16"
@@ -161,7 +171,8 @@ def all_gather_matmul(
             b = b * second[depth[:, None] // 128, columns // 128]
         else:
             by_row = np.concatenate([np.broadcast_to(first.reshape(-1, 1), rows.shape) for first in firsts])
-            return _scaled_product(np.concatenate(parts), b, added, by_row * second.reshape(-1), out_dtype)
+            factor = by_row * _per_column(second.reshape(-1), n, columns)
+            return _scaled_product(np.concatenate(parts), b, added, factor, out_dtype)
     return _scaled_product(np.concatenate(parts), b, added, 1.0, out_dtype)
 
 

@@ -32,7 +32,8 @@ def random_operand(
     if format.bits == 16:
         codes = format.encode(rng.standard_normal(shape, np.float32))
     else:
-        codes = rng.choice(np.flatnonzero(np.abs(format.values) <= 128).astype(np.uint8), shape)
+        usable = np.flatnonzero(np.abs(format.values) <= 128).astype(np.uint8)
+        codes = np.resize(usable, 256)[np.frombuffer(rng.bytes(shape[0] * shape[1]), np.uint8)].reshape(shape)
     return pack_codes(codes, format, layout, transposed)
 
 
@@ -45,39 +46,49 @@ def _factors(rng: np.random.Generator, dtype: str | None, shape: Any, size: floa
     return trans_quant_param(values) if dtype == "uint64" else values.astype(dtype)
 
 
-def weight_quant_arguments(op: WeightQuantMatmul, m: int, rng: np.random.Generator) -> dict[str, Any]:
-    """Random arguments that belong to `op`, by name."""
+def random_weights(op: Operator, rng: np.random.Generator) -> dict[str, Any]:
+    """The arguments of `op` that do not depend on m, by name."""
+    bias = _factors(rng, op.bias, op.n, 1)
+    if isinstance(op, AllGatherMatmul):
+        scale = _factors(rng, "uint64" if op.packed_scale else op.scale_type, scale_shapes(op.mode, 1, op.k, op.n)[1])
+        return {
+            "x2": random_operand(rng, op.x2, (op.k, op.n), op.layout, op.transposed),
+            "bias": bias,
+            "x2_scale": scale.swapaxes(0, 1).copy().swapaxes(0, 1) if op.scale_transposed else scale,
+        }
     shape = (cdiv(op.k, op.group_size), op.n) if op.group_size else (1 if op.per_tensor else op.n,)
     packed = random_operand(rng, op.weight, (op.k, op.n), "nz", op.transposed)
     return {
-        "x": rng.standard_normal((m, op.k), np.float32).astype(op.x),
         "w": QuantizedWeight(packed, _factors(rng, op.scale, shape), _factors(rng, op.offset, shape, 8), op.group_size),
-        "bias": _factors(rng, op.bias, op.n, 1),
+        "bias": bias,
         "quant_scale": _factors(rng, op.quant_scale, op.n, 2),
         "quant_offset": _factors(rng, "float32" if op.quant_offset else None, op.n, 9),
     }
 
 
-def all_gather_arguments(op: AllGatherMatmul, m: int, rng: np.random.Generator) -> dict[str, Any]:
-    """One rank's random arguments that belong to `op`, by name."""
-    (first, second), scale_type = scale_shapes(op.mode, m, op.k, op.n), E8M0 if op.mode == "mx" else "float32"
-    x2_scale = _factors(rng, "uint64" if op.packed_scale else scale_type, second)
+def random_rows(op: Operator, m: int, rng: np.random.Generator) -> dict[str, Any]:
+    """The arguments of `op` that depend on m, by name."""
+    if isinstance(op, WeightQuantMatmul):
+        return {"x": rng.standard_normal((m, op.k), np.float32).astype(op.x)}
     return {
         "x1": random_operand(rng, op.x1, (m, op.k), "nd"),
-        "x2": random_operand(rng, op.x2, (op.k, op.n), op.layout, op.transposed),
-        "bias": _factors(rng, op.bias, op.n, 1),
-        "x1_scale": _factors(rng, scale_type, first),
-        "x2_scale": x2_scale.swapaxes(0, 1).copy().swapaxes(0, 1) if op.scale_transposed else x2_scale,
+        "x1_scale": _factors(rng, op.scale_type, scale_shapes(op.mode, m, op.k, op.n)[0]),
     }
 
 
-def expected_on_rank(arguments: list[dict[str, Any]], rank: int, out_dtype: Any) -> reference.Expected:
+def random_arguments(op: Operator, m: int, rng: np.random.Generator) -> dict[str, Any]:
+    return random_rows(op, m, rng) | random_weights(op, rng)
+
+
+def expected_on_rank(
+    arguments: list[dict[str, Any]], rank: int, out_dtype: Any, columns: reference.Columns = slice(None)
+) -> reference.Expected:
     own, scales = arguments[rank], [each["x1_scale"] for each in arguments]
     if own["x1_scale"] is not None and own["x1_scale"].shape == (1,):
         scales = [own["x1_scale"]] * len(arguments)
     shards = [each["x1"] for each in arguments]
     return reference.all_gather_matmul(
-        shards, own["x2"], own["bias"], None if scales[0] is None else scales, own["x2_scale"], out_dtype
+        shards, own["x2"], own["bias"], None if scales[0] is None else scales, own["x2_scale"], out_dtype, columns
     )
 
 
@@ -85,12 +96,12 @@ def verify(op: Operator, function: Callable[..., Any]) -> None:
     """Raises AssertionError if `function`, a kernel or an exported operator, gets any element wrong."""
     rng = np.random.default_rng(0)
     if isinstance(op, WeightQuantMatmul):
-        arguments = weight_quant_arguments(op, max(ROWS), rng)
+        arguments = random_arguments(op, max(ROWS), rng)
         expected, x, w = reference.weight_quant_matmul(**arguments), arguments.pop("x"), arguments.pop("w")
         for m in ROWS:
             expected.rows(m).check(function(x[:m], w, **arguments))
         return
     for m in ROWS[::2] + ROWS[-1:]:
-        each = [all_gather_arguments(op, m, rng) for _ in range(2)]
+        each = [random_arguments(op, m, rng) for _ in range(2)]
         results = run_local(2, lambda comm: function(comm=comm, **each[comm.rank]))  # noqa: B023
         expected_on_rank(each, 1, op.out).check(results[1][0])

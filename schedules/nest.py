@@ -64,7 +64,8 @@ def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, f
     row_tile = RowTile(nest.tile, tiles, rows, nest.rows, tiling.rows, heights)
     # Two instructions a cycle, and reading a weight costs about as much as four rows.
     work = (definition.rows + 4) * index(matmul.k * matmul.n // (2 * PANEL * definition.arithmetic.depth))
-    return Scheduled(func, work, limits, row_tile, overlap, _prefetches(definition, tiling, nest, at, tiles))
+    prefetches = _prefetches(definition, tiling, nest, at, tiles)
+    return Scheduled(func, work, limits, row_tile, overlap, prefetches, {nest.step: tiling.unroll})
 
 
 def _prefetches(definition: Definition, tiling: Tiling, nest: Nest, at: Position, tiles: Expr) -> dict[Var, Prefetch]:

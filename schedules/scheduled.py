@@ -56,3 +56,5 @@ class Scheduled:
     overlap: Overlap | None = None
     prefetches: dict[Var, Prefetch] = field(default_factory=dict)
     """What to fetch at the top of each iteration of a loop."""
+    unrolled: dict[Var, int] = field(default_factory=dict)
+    """Loops that run this many iterations in one, where that divides their extent."""

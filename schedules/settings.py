@@ -1,11 +1,15 @@
 """What a schedule may choose. None of it changes a result's bits."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
 
 from .. import checks
 from ..errors import ArgumentError
 from ..ir.layout import PANEL
 from ..signatures.all_gather import Gathering
+from ..targets import CPUS
 
 # A task's tiles are on its thread's stack.
 _RANGES = {
@@ -16,9 +20,11 @@ _RANGES = {
     "row_tiles": (1, 512),
     "strips": (1, 32),
     "lookahead": (0, checks.MAX_EXTENT),
+    "unroll": (1, 8),
 }
-_MOST_SUMS = 1 << 17
-_MOST_CHUNK = 256
+TALLEST_TILE = _RANGES["rows"][1]
+MOST_SUMS = 1 << 17
+MOST_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -43,12 +49,16 @@ class Tiling:
     """Whether the first tile of a strip keeps the weights that it decodes for the others, or each decodes its own."""
     bursts: bool = False
     """Whether prefetches are issued once a block, which takes fewer instructions, or evenly at every step."""
+    unroll: int = 1
+    """Steps of k in the body of the innermost loop."""
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
             checks.integer(name, getattr(self, name), least, most)
-        checks.integer("the number of sums in a task", self.task_rows * self.task_columns, 1, _MOST_SUMS)
-        checks.integer("blocks * panels * strips", self.blocks * self.panels * self.strips, 1, _MOST_CHUNK)
+        checks.flag("buffered", self.buffered)
+        checks.flag("bursts", self.bursts)
+        checks.integer("the number of sums in a task", self.task_rows * self.task_columns, 1, MOST_SUMS)
+        checks.integer("blocks * panels * strips", self.blocks * self.panels * self.strips, 1, MOST_CHUNK)
 
     @property
     def task_rows(self) -> int:
@@ -59,9 +69,25 @@ class Tiling:
         return PANEL * self.panels * self.strips
 
 
+def tiling_type(target: str) -> Any:
+    checks.choice("target", target, tuple(CPUS))
+    return Tiling
+
+
+@dataclass(frozen=True)
+class Override:
+    """A tiling for calls of `first` to `tiling.up_to` rows."""
+
+    first: int
+    tiling: Any
+
+    def __post_init__(self) -> None:
+        checks.integer("the first number of rows", self.first, 1, self.tiling.up_to or checks.MAX_EXTENT)
+
+
 @dataclass(frozen=True)
 class Schedule:
-    tilings: tuple[Tiling, ...]
+    tilings: tuple[Any, ...]
     """In order of `up_to`; the last serves any number of rows."""
     gathering: Gathering = field(default_factory=Gathering)
 
@@ -71,3 +97,22 @@ class Schedule:
             raise ArgumentError(
                 f"the tilings serve up to {[*limited, last]} rows, but those must rise, and end with 0."
             )
+
+    def tiling_for(self, rows: int) -> Any:
+        return next(tiling for tiling in self.tilings if rows <= (tiling.up_to or rows))
+
+    def with_changes(self, changes: Iterable[Override | Gathering]) -> "Schedule":
+        """Later changes lie over earlier ones."""
+        schedule = self
+        for change in changes:
+            schedule = replace(schedule, gathering=change) if isinstance(change, Gathering) else schedule._under(change)
+        return schedule
+
+    def _under(self, override: Override) -> "Schedule":
+        before, last = override.first - 1, override.tiling.up_to
+        below = [tiling for tiling in self.tilings if 0 < tiling.up_to < before]
+        below += [replace(self.tiling_for(before), up_to=before)] if before else []
+        above = [tiling for tiling in self.tilings if last and not 0 < tiling.up_to <= last]
+        pieces = [*below, override.tiling, *above]
+        distinct = [one for one, following in pairwise(pieces) if replace(one, up_to=following.up_to) != following]
+        return replace(self, tilings=(*distinct, pieces[-1]))

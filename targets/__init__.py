@@ -5,7 +5,6 @@ from collections.abc import Sequence, Set
 
 from .. import checks
 from ..errors import ArgumentError
-from ..ir.matmul import Matmul
 from . import arm, x86
 from .cpu import Cpu
 
@@ -35,10 +34,3 @@ def for_export(targets: Sequence[str]) -> list[Cpu]:
         native = [cpu.name for cpu in CPUS.values() if cpu.machine == PORTABLE.machine]
         names.update(native[:-1] or native)
     return [cpu for name, cpu in CPUS.items() if name in names]
-
-
-def worth_building(matmul: Matmul, cpus: list[Cpu]) -> list[Cpu]:
-    """`cpus`, less those that would give the same code as another of them."""
-    return [
-        cpu for cpu in cpus if not (cpu.base and cpu.base in cpus and cpu.dot_for(matmul) is cpu.base.dot_for(matmul))
-    ]

@@ -59,6 +59,10 @@ class Cpu:
         """The best instruction that multiplies these formats exactly."""
         return next(dot for dot in (*self.dots, FMA) if dot.exact_for(matmul.a) and dot.exact_for(matmul.b.format))
 
+    def adds_nothing_for(self, matmul: Matmul) -> bool:
+        """Whether `base` would give the same code."""
+        return self.base is not None and self.dot_for(matmul) is self.base.dot_for(matmul)
+
     @property
     def llvm_options(self) -> dict[str, object]:
         return {

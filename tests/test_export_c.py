@@ -52,11 +52,11 @@ def one_call(name, op, m, folder):
     """The C for a call on random arguments, the file in which it leaves y, and what y should be."""
     rng, stem = np.random.default_rng(m), f"{name}.{m}"
     if isinstance(op, fm.WeightQuantMatmul):
-        given = verification.weight_quant_arguments(op, m, rng)
+        given = verification.random_arguments(op, m, rng)
         expected, scalars = reference.weight_quant_matmul(**given), f"{m}"
         given |= {"weight": given["w"].packed, "scale": given["w"].scale, "offset": given["w"].offset}
     else:
-        given = verification.all_gather_arguments(op, m, rng)
+        given = verification.random_arguments(op, m, rng)
         expected, scalars = verification.expected_on_rank([given] * 2, 0, op.out), f"{m}, 2, 0, {m // 3}, &transport"
     y_bytes, arrays = expected.value.size * FORMATS[op.out].dtype.itemsize, []
     for array in arrays_of(op):

@@ -77,18 +77,24 @@ class Exchange:
     def agree(self, facts: Facts, number: float = 0) -> list[float]:
         """Every rank's `number`, if all have the same `facts`."""
         own = _HEADER.pack(number, _encoded(facts))
-        headers = self._swap_headers(own)
+        headers = self._swap(own)
         if any(header[_NUMBER_BYTES:] != own[_NUMBER_BYTES:] for header in headers):
             self._settle()
             raise _explain([json.loads(header[_NUMBER_BYTES:].rstrip(b"\0")) for header in headers])
         return [_HEADER.unpack(header)[0] for header in headers]
+
+    def share(self, facts: Facts, data: bytes) -> list[bytes]:
+        """Every rank's `data`, if all have the same `facts`."""
+        sizes = [int(size) for size in self.agree(facts, len(data))]
+        pieces = self._swap(data.ljust(max(sizes)))
+        return [piece[:size] for piece, size in zip(pieces, sizes, strict=True)]
 
     def refuse(self, error: Exception) -> NoReturn:
         """Raises `error` here, and an error that quotes it on every other rank."""
         text = f"{type(error).__name__}: {error}".encode("ascii", "replace").decode()
         while len(report := json.dumps({"error": text, "argument": isinstance(error, ArgumentError)})) > 1000:
             text = text[: len(text) * 3 // 4]
-        self._swap_headers(_HEADER.pack(math.nan, report.encode()))
+        self._swap(_HEADER.pack(math.nan, report.encode()))
         self._settle()
         raise error
 
@@ -137,12 +143,12 @@ class Exchange:
             self._arrived += 1
         return min(self._arrived, len(self._receives))
 
-    def _swap_headers(self, own: bytes) -> list[bytes]:
-        headers = bytearray(own * self.size)
-        self.start(0, np.frombuffer(headers, np.uint8), 0, len(own), len(own))
+    def _swap(self, own: bytes) -> list[bytes]:
+        pieces = bytearray(own * self.size)
+        self.start(0, np.frombuffer(pieces, np.uint8), 0, len(own), len(own))
         self.wait(0)
         self._receives.clear()
-        return [bytes(headers[first : first + len(own)]) for first in range(0, len(headers), len(own))]
+        return [bytes(pieces[first : first + len(own)]) for first in range(0, len(pieces), len(own))]
 
     def _settle(self) -> None:
         if self._watcher:

@@ -91,6 +91,10 @@ class LocalRank(Transport):
         self._switchboard.disconnect(self.rank)
 
 
+def only_rank() -> LocalRank:
+    return LocalRank(0, 1, _Switchboard())
+
+
 def run_local(ranks: int, function: Callable[[LocalRank], Result]) -> list[Result]:
     """Calls `function(comm)` for each of `ranks` ranks, in threads, and gives the results in rank order.
 

@@ -147,7 +147,7 @@ def _kernel_arrays(bound: Bound, ranks: int, y: np.ndarray) -> tuple[list[np.nda
 
     gathered = [gathered_like(bound.x1)]
     arrays = [gathered[0].ravel(), as_input(bound.x1), as_input(bound.x2)]
-    if bound.x1_scale is not None and bound.op.mode != "per_tensor":
+    if bound.x1_scale is not None and bound.op.gathers_scale:
         gathered.append(gathered_like(bound.x1_scale.reshape(-1)))
         arrays.append(gathered[1])
     arrays += [as_input(array) for array in (bound.x1_scale, bound.x2_scale, bound.bias) if array is not None]

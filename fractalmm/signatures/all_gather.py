@@ -6,7 +6,7 @@ from typing import Any
 from .. import checks
 from ..errors import ArgumentError
 from ..formats.packing import LAYOUTS
-from ..formats.table import FLOATS, FP4, FP8, cdiv
+from ..formats.table import E8M0, FLOATS, FP4, FP8, cdiv
 from .weight_quant import optional_dtype
 
 MODES = {
@@ -84,6 +84,16 @@ class AllGatherMatmul:
             layout=checks.choice("layout", self.layout, LAYOUTS),
             transposed=checks.flag("transposed", self.transposed),
         )
+
+    @property
+    def scale_type(self) -> str:
+        """The dtype of x1_scale, and of an x2_scale that is not packed."""
+        return E8M0 if self.mode == "mx" else "float32"
+
+    @property
+    def gathers_scale(self) -> bool:
+        """Whether x1_scale travels with x1."""
+        return self.mode in ("per_token", "per_block", "mx")
 
     @classmethod
     def like(

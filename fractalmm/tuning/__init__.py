@@ -1,0 +1,74 @@
+"""`tune`: a search for faster schedules, whose findings `compile` and `export` take from a database."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+from .. import checks, functions
+from ..compiler import check_operator
+from ..errors import ArgumentError
+from ..files import PathLike
+from ..progress import progress_bar
+from ..signatures import Operator
+from .report import Report
+from .team import Team
+
+ROWS = (1, 16, 512)
+MOST_ROWS = 1 << 16
+_MOST_SECONDS = 7 * 86400
+
+
+def tune(
+    op: Operator,
+    target: str = "cpu",
+    m: int | Iterable[int] = ROWS,
+    seconds: float = 60,
+    database: PathLike = "tuning",
+    *,
+    comm: Any = None,
+) -> Report:
+    """Searches for `seconds` at each number of rows in `m`, going on from the trials in the folder `database`.
+
+    With `comm`, all its ranks call this together, and the way that an AllGather's rows travel is tuned too.
+    """
+    return tune_all([op], target, m, seconds, database, comm=comm)[op]
+
+
+def tune_all(
+    operators: Sequence[Operator], target: str, m: Any, seconds: Any, database: PathLike, *, comm: Any = None
+) -> dict[Operator, Report]:
+    """`tune` for each distinct operator, with an equal share of the `seconds`."""
+    start, team = time.monotonic(), Team(comm)
+    with team.all_or_none():
+        for op in operators:
+            check_operator("op", op)
+            checks.integer("n", op.n, 1)
+        sizes = sorted({checks.integer("m", size, 1, MOST_ROWS) for size in (m if isinstance(m, Iterable) else [m])})
+        if not sizes:
+            raise ArgumentError(f"m is empty, but must list numbers of rows. Try {list(ROWS)}.")
+        if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) <= _MOST_SECONDS:
+            raise ArgumentError(f"seconds is {seconds!r}, but must be above 0, and at most a week.")
+
+        from .database import Database
+        from .lookup import key_here
+        from .run import Run
+        from .workers import Workers
+
+        keys = [key_here(op, target) for op in dict.fromkeys(operators)]
+        records = Database(database, create=True)
+    # Ranks may have different numbers of columns.
+    team.agree({"m": sizes, "op": [replace(key.op, n=1) for key in keys], "target": keys[0].target})
+    budget, reports = float(seconds), {}
+    with Workers(alone=team.size == 1) as workers, progress_bar("tuning", team.rank == 0) as bar:
+
+        def progress() -> None:
+            bar(round(time.monotonic() - start), round(budget))
+
+        for number, key in enumerate(keys):
+            now = time.monotonic()
+            deadline = now + (start + budget - now) / (len(keys) - number)
+            reports[key.op] = Run(key, sizes, records, workers, team, deadline, progress).finish()
+    functions.callers.cache_clear()
+    return reports

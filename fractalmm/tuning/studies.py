@@ -1,0 +1,142 @@
+"""One search each: for the tiling at a number of rows, or for how rows travel between ranks."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from ..schedules.search import Search
+from ..schedules.settings import Override, Schedule
+from ..schedules.space import GatheringSpace, Space
+from ..signatures.all_gather import Gathering
+from .database import Trial
+from .track import Track, faster, ratio
+
+FINALISTS = 4
+PLAY_OFF_ROUNDS = 6
+DECIDING_ROUNDS = 12
+_FIRST_ROUNDS, _MORE_ROUNDS = 2, 6
+_HOPELESS = 1.1
+"""A candidate that is this much slower than the best in its first rounds runs no more."""
+_MANY_ROWS = 1024
+"""A tiling that still wins here serves any number of rows."""
+
+
+class Study(ABC):
+    """Trials of the settings in `space`, on each of `m` rows, against the setting in the `baseline` schedule."""
+
+    together = False
+    """Whether candidates race across the ranks, or in each rank's worker."""
+
+    def __init__(self, track: Track, baseline: Schedule, m: tuple[int, ...], space: Space) -> None:
+        self._track, self._baseline, self.m, self._space = track, baseline, m, space
+        self.default = self.setting_in(baseline)
+        self.trials: list[Trial] = []
+
+    @abstractmethod
+    def setting_in(self, schedule: Schedule) -> Any:
+        """The part of `schedule` that is studied."""
+
+    @abstractmethod
+    def schedule(self, setting: Any) -> Schedule | None:
+        """One that is quick to compile, and runs as any with `setting` does. None is the default."""
+
+    @abstractmethod
+    def change(self, setting: Any) -> Override | Gathering:
+        """What puts `setting` into a schedule."""
+
+    def resume(self, trials: list[Trial], first: Iterable[Any]) -> None:
+        """Goes on from `trials`, and tries the `first` settings before any other."""
+        self.trials = trials
+        self.search = Search(self._space, {t.setting: t.ratio for t in trials} | {self.default: 1.0}, first)
+
+    def add(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.search.tell(trial.setting, trial.ratio)
+
+    @property
+    def spent(self) -> float:
+        return sum(trial.spent for trial in self.trials)
+
+    def finalists(self) -> list[Any]:
+        failed = {trial.setting for trial in self.trials if trial.error}
+        promising = sorted((t for t in self.trials if t.ratio < 1 and t.setting not in failed), key=lambda t: t.ratio)
+        return list(dict.fromkeys(trial.setting for trial in promising))[:FINALISTS]
+
+    def _ratios(self, schedules: Sequence[Schedule | None], rounds: int, lane: int = 0) -> list[float]:
+        """The time of each over the first's."""
+        races = [self._track.race(schedules, m, rounds, lane=lane, together=self.together) for m in self.m]
+        return [statistics.geometric_mean(ratio(t[i], t[0]) for t in races) for i in range(len(schedules))]
+
+    def measure(self, setting: Any, lane: int, best: float) -> float:
+        """Its time over the default's."""
+        pair = None, self.schedule(setting)
+        glance = self._ratios(pair, _FIRST_ROUNDS, lane)[1]
+        return glance if glance > best * _HOPELESS else self._ratios(pair, _MORE_ROUNDS, lane)[1]
+
+    def play_off(self, incumbent: Schedule, finalists: list[Any]) -> Any:
+        """The best setting, other than the incumbent's, or None. The trials' own times flatter the lucky ones."""
+        contenders = [one for one in dict.fromkeys([*finalists, self.default]) if one != self.setting_in(incumbent)]
+        if len(contenders) < 2:
+            return next(iter(contenders), None)
+        ratios = self._ratios(list(map(self.schedule, contenders)), PLAY_OFF_ROUNDS)
+        return contenders[ratios.index(min(ratios))]
+
+    def speedup(self, setting: Any, incumbent: Schedule) -> float | None:
+        """Over `incumbent`, if a new race shows one beyond the noise at some m, and a loss at none."""
+        pair = self.schedule(self.setting_in(incumbent)), self.schedule(setting)
+        races = [self._track.race(pair, m, DECIDING_ROUNDS, together=self.together) for m in self.m]
+        if any(faster(ours, theirs) for theirs, ours in races) and not any(faster(*race) for race in races):
+            return statistics.geometric_mean(ratio(*race) for race in races)
+        return None
+
+    def widest(self, setting: Any, incumbent: Schedule, has_time: Callable[[int], bool]) -> Override | Gathering:
+        """The change that takes `setting` wherever it wins."""
+        return self.change(setting)
+
+
+class TilingStudy(Study):
+    def setting_in(self, schedule: Schedule) -> Any:
+        return replace(schedule.tiling_for(self.m[0]), up_to=0)
+
+    def schedule(self, setting: Any) -> Schedule | None:
+        return None if setting == self.default else Schedule((setting,))
+
+    def change(self, setting: Any) -> Override:
+        return Override(self.m[0], replace(setting, up_to=self.m[0]))
+
+    def widest(self, setting: Any, incumbent: Schedule, has_time: Callable[[int], bool]) -> Override:
+        def wins(rows: int) -> bool:
+            there = TilingStudy(self._track, self._baseline, (rows,), self._space)
+            if there.setting_in(incumbent) == setting:
+                return True
+            if not has_time(rows):
+                return False
+            pair = there.schedule(there.setting_in(incumbent)), Schedule((setting,))
+            theirs, ours = self._track.race(pair, rows, DECIDING_ROUNDS)
+            return faster(ours, theirs)
+
+        (m,), steps = self.m, [2**power for power in range(1, 17)]
+        first = [m, *takewhile(wins, (m // step for step in steps if step <= m))][-1]
+        # One more row may need another task down the matrix, which is as bad as a tiling gets.
+        above = dict.fromkeys([m + 1, *(m * step for step in steps if m * step < 2 * _MANY_ROWS)])
+        last = [m, *takewhile(wins, above)][-1]
+        return Override(first, replace(setting, up_to=0 if last >= _MANY_ROWS else last))
+
+
+class GatheringStudy(Study):
+    together = True
+
+    def __init__(self, track: Track, baseline: Schedule, m: tuple[int, ...]) -> None:
+        super().__init__(track, baseline, m, GatheringSpace(m))
+
+    def setting_in(self, schedule: Schedule) -> Gathering:
+        return schedule.gathering
+
+    def schedule(self, setting: Gathering) -> Schedule | None:
+        return None if setting == self.default else replace(self._baseline, gathering=setting)
+
+    def change(self, setting: Gathering) -> Gathering:
+        return setting

@@ -1,0 +1,125 @@
+"""Where schedules race. Every rank of a team gets the same outcome: the slowest rank's times, or any one's failure."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..schedules.settings import Schedule
+from .bench import Bench, Race
+from .database import Key
+from .team import Team
+from .workers import Failure, OutOfTime, Worker, Workers
+
+TURN_SECONDS = 0.008
+_MOST_CALLS = 200
+_STANDARD_ERRORS = 3.0
+_LEAST_GAIN = 0.01
+
+
+def ratio(times: np.ndarray, baseline: np.ndarray) -> float:
+    """Of times that were taken in pairs."""
+    return float(np.median(times / baseline))
+
+
+def faster(times: np.ndarray, baseline: np.ndarray) -> bool:
+    """Whether `times` beat those that they were paired with, beyond the noise."""
+    # The extreme pairs are drawn in to their neighbours, since one interruption would otherwise hide any gain.
+    logs = np.sort(np.log(times / baseline))
+    logs = logs.clip(logs[1], logs[-2])
+    error = logs.std(ddof=1) / math.sqrt(len(logs)) * (len(logs) - 1) / (len(logs) - 3)
+    return bool(logs.mean() + _STANDARD_ERRORS * error < 0 and logs.mean() < -_LEAST_GAIN)
+
+
+class Track:
+    """Requests that would outlast `deadline` raise OutOfTime."""
+
+    def __init__(self, key: Key, workers: Workers, team: Team, deadline: float, progress: Callable[[], None]) -> None:
+        self._key, self._workers, self._team, self._progress = key, workers, team, progress
+        self.deadline, self.lanes = deadline, len(workers.all)
+        self.seconds: dict[tuple[int, bool], float] = {}
+        """What a call takes by default, by m and by whether the ranks make it together."""
+        self._patience = math.inf
+
+    def time_left(self) -> float:
+        self._progress()
+        return self._team.leaders(self.deadline - time.monotonic())
+
+    @cached_property
+    def _together(self) -> Bench:
+        return Bench(self._key, self._team)
+
+    def _request(self, worker: Worker, method: str, *arguments: Any, running: float = 0) -> Any:
+        """Its result or its exception."""
+        try:
+            return worker.request(self._key, method, arguments, self.deadline, self._patience + 20 * running)
+        except (Failure, OutOfTime) as error:
+            return error
+
+    def _merged(self, outcome: Any) -> Any:
+        self._progress()
+        outcomes = self._team.share(outcome)
+        failure = next((found for found in outcomes if isinstance(found, Exception)), None)
+        return failure or (None if outcome is None else np.max(outcomes, axis=0))
+
+    def warm_up(self, sizes: Sequence[tuple[tuple[int, ...], bool]]) -> float:
+        """Checks and times the default on these numbers of rows, alone or together. Gives how long it took to build."""
+        self._workers.each(lambda worker, _: self._request(worker, "open"), self._workers.all)
+        start = time.monotonic()
+        self._all_check_default(1)
+        building = self._team.leaders(time.monotonic() - start)
+        for rows, together in sizes:
+            for m in rows:
+                if not together:
+                    self._all_check_default(m)
+                self.seconds[m, together] = max(self.estimate(m, together), TURN_SECONDS)  # so, one call a turn
+                self.race([None], m, 3, together=together)
+        self._patience = 3 + 4 * building
+        return building
+
+    def _all_check_default(self, m: int) -> None:
+        for error in self.check([(None, m)] * self.lanes):
+            if error:
+                raise error
+
+    def check(self, candidates: Sequence[tuple[Schedule | None, int]]) -> list[Exception | None]:
+        """Builds and checks a schedule in each lane at once."""
+
+        def check(worker: Worker, candidate: tuple[Schedule | None, int]) -> Any:
+            return self._request(worker, "check", *candidate, running=4 * self.estimate(candidate[1]))
+
+        return [self._merged(outcome) for outcome in self._workers.each(check, candidates)]
+
+    def estimate(self, m: int, together: bool = False) -> float:
+        """The seconds of a call, from the nearest m that has been timed."""
+        known = [(abs(math.log(rows / m)), rows) for rows, kind in self.seconds if kind == together]
+        return self.seconds[min(known)[1], together] * (m + 8) / (min(known)[1] + 8) if known else TURN_SECONDS
+
+    def race(
+        self,
+        schedules: Sequence[Schedule | None],
+        m: int,
+        rounds: int,
+        *,
+        lane: int = 0,
+        together: bool = False,
+        with_floor: bool = False,
+    ) -> np.ndarray:
+        """The seconds of a call, by schedule and round. Schedules that race `together` run in this process."""
+        estimate = self.estimate(m, together)
+        race = Race(schedules, m, rounds, min(math.ceil(TURN_SECONDS / estimate), _MOST_CALLS), with_floor)
+        running = len(schedules) * (rounds * race.calls + 4) * estimate
+        if together and running > self.time_left():
+            raise OutOfTime
+        if together:
+            outcome = self._merged(self._together.race(race))
+        else:
+            outcome = self._merged(self._request(self._workers.all[lane], "race", race, running=running))
+        if isinstance(outcome, Exception):
+            raise outcome
+        if schedules[0] is None:
+            self.seconds[m, together] = float(np.median(outcome[0]))
+        return outcome

@@ -1,0 +1,110 @@
+"""The processes that candidates are built and run in, so that a crash or a hang costs one trial."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ..compiler import get_num_threads
+from .database import Key
+
+COMMAND = [sys.executable, "-P", "-m", "fractalmm.tuning.worker"]
+_MOST_WORKERS = 4
+"""Each holds its own cold weights, and they are timed one at a time."""
+
+
+class Failure(Exception):
+    """A candidate did not build, was wrong, crashed or hung."""
+
+
+class OutOfTime(Exception):
+    """The budget ended first, which says nothing about the candidate."""
+
+
+class Worker:
+    """It starts at its first request, and again after each that ends it."""
+
+    def __init__(self, cache: str) -> None:
+        self._cache, self._threads = cache, get_num_threads()
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._opened: Key | None = None
+        self.closed = False
+
+    def _start(self) -> tuple["subprocess.Popen[bytes]", Connection]:
+        ours, theirs = Pipe()
+        # The candidates stay out of the user's cache, and NumPy's threads would spin while they are timed.
+        environment = {**os.environ, "XDG_CACHE_HOME": self._cache, "OPENBLAS_NUM_THREADS": "1"}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path[1:]))
+        with theirs:
+            process = subprocess.Popen(
+                [*COMMAND, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                process_group=0,  # Ctrl-C is for the parent
+            )
+        return process, ours
+
+    def request(self, key: Key, method: str, arguments: tuple[Any, ...], deadline: float, limit: float) -> Any:
+        """The result of a method of the `Bench` for `key`. It has hung if it takes `limit` seconds."""
+        if self._opened != key:
+            self._exchange(("open", (key, self._threads)), deadline, float("inf"))
+            self._opened = key
+        return None if method == "open" else self._exchange((method, arguments), deadline, limit)
+
+    def _exchange(self, message: Any, deadline: float, limit: float) -> Any:
+        left = deadline - time.monotonic()
+        if left <= 0 or self.closed:
+            raise OutOfTime
+        process, connection = self._running = self._running or self._start()
+        try:
+            connection.send(message)
+            if not connection.poll(min(left, limit)):
+                self.stop()
+                raise Failure(f"it was still running after {limit:.0f} s") if limit < left else OutOfTime
+            result, error = connection.recv()
+        except (EOFError, OSError):
+            status = process.wait()
+            self.stop()
+            cause = signal.Signals(-status).name if status < 0 else f"status {status}"
+            raise Failure(f"its process ended with {cause}") from None
+        if error:
+            raise Failure(error)
+        return result
+
+    def stop(self) -> None:
+        running, self._running, self._opened = self._running, None, None
+        if running:
+            with running[0] as process:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+class Workers:
+    """A rank of a team has one. A process that is `alone` has several, to compile side by side."""
+
+    def __init__(self, alone: bool) -> None:
+        self._cache = tempfile.TemporaryDirectory(prefix="fractalmm-tuning-", ignore_cleanup_errors=True)
+        count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if alone else 1
+        self.all, self._threads = [Worker(self._cache.name) for _ in range(count)], ThreadPoolExecutor(count)
+
+    def each(self, job: Callable[[Worker, Any], Any], items: Iterable[Any]) -> list[Any]:
+        """Gives each worker one of `items`, all at once."""
+        return list(self._threads.map(job, self.all, items))
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for worker in self.all:
+            worker.closed = True
+            worker.stop()
+        self._threads.shutdown()
+        self._cache.cleanup()

@@ -1,0 +1,57 @@
+"""Optuna's tree-structured Parzen estimator, over a `Space`."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import optuna
+
+from .space import Space
+
+_RANDOM_TRIALS = 2
+_MOST_REPEATS = 40
+"""After this many proposals in a row that were all tried before, there is taken to be nothing left."""
+_WORST = 2.0
+"""The cost of a failure. Slower trials are cut to it too: how slow they were says nothing about the fast ones."""
+
+
+class Search:
+    """Proposes settings that have not been tried. A cost is a time over the default's, or infinity for a failure."""
+
+    def __init__(self, space: Space, costs: Mapping[Any, float], first: Iterable[Any] = ()) -> None:
+        self._space, self._first, self._known = space, list(first), set(costs)
+        self._axes: dict[str, Any] = {
+            name: optuna.distributions.IntDistribution(0, len(values) - 1) for name, values in space.axes.items()
+        }
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS))
+        self._at_random = optuna.create_study(sampler=optuna.samplers.RandomSampler())
+        optuna.logging.set_verbosity(verbosity)
+        for setting, cost in costs.items():
+            self.tell(setting, cost)
+
+    def ask(self) -> Any:
+        """A new setting, or None if there is none."""
+        for attempt in range(len(self._first) + _MOST_REPEATS):
+            # The estimator may have settled on points that are all known.
+            study = self._study if attempt < _MOST_REPEATS // 4 else self._at_random
+            setting = self._first.pop(0) if self._first else self._sample(study)
+            if setting not in self._known:
+                self._known.add(setting)
+                return setting
+        return None
+
+    def _sample(self, study: optuna.Study) -> Any:
+        trial = study.ask(self._axes)
+        study.tell(trial, state=optuna.trial.TrialState.FAIL)  # `tell` adds the setting that the point stands for
+        return self._space.setting({name: values[trial.params[name]] for name, values in self._space.axes.items()})
+
+    def tell(self, setting: Any, cost: float) -> None:
+        point = self._space.point(setting)
+        nearest = {
+            name: min(enumerate(values), key=lambda item: abs(item[1] - point[name]))[0]
+            for name, values in self._space.axes.items()
+        }
+        value = math.log(min(cost, _WORST))
+        self._study.add_trial(optuna.trial.create_trial(params=nearest, distributions=self._axes, value=value))

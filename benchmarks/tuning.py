@@ -56,8 +56,8 @@ def _tuned(op: Operator, target: str, seconds: float, database: Path, after: Pat
 
 def run(folder: Path, seconds: float) -> Iterator[dict[str, Any]]:
     folder = folder / f"{compiler_version()[:12]}-{seconds:g}"
-    shorts = [_tuned(op, target, seconds, folder / f"short-{i}") for i, (op, target) in enumerate(CASES.values())]
     for i, (name, (op, target)) in enumerate(CASES.items()):
+        short = _tuned(op, target, seconds, folder / f"short-{i}")
         long = _tuned(op, target, (_LONGER - 1) * seconds, folder / f"long-{i}", after=folder / f"short-{i}")
-        for m, found in over_default(op, target, {"short": shorts[i], "long": long}):
+        for m, found in over_default(op, target, {"short": short, "long": long}):
             yield {"case": name, "k": op.k, "n": op.n, "m": m, **found}

@@ -41,10 +41,10 @@ def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
             column_bits = layout.format.bits * (layout.step if layout.nz else 1)
             most = _STAGED_BYTES * 8 // (blocks * block * layout.format.bits)
             return replace(tiling, strips=strips(panels, min(_RUN_BYTES * 8 // column_bits, most, 512)))
-        if layout.nz:
-            tiling = replace(tiling, strips=cdiv(layout.format.tile_width, panels * PANEL))
-        chunk_bytes = blocks * block * tiling.strips * panels * PANEL * layout.format.bits // 8
-        return replace(tiling, lookahead=min(cdiv(matmul.k, blocks * block), _SLAB_BYTES // chunk_bytes))
+        if layout.nz:  # scales that are converted a block at a time hide behind the multiplications
+            tiling = replace(tiling, blocks=1, strips=cdiv(layout.format.tile_width, panels * PANEL))
+        chunk_bytes = tiling.blocks * block * tiling.task_columns * layout.format.bits // 8
+        return replace(tiling, lookahead=min(cdiv(matmul.k, tiling.blocks * block), _SLAB_BYTES // chunk_bytes))
 
     def blocked(up_to: int, rows: int, panels: int) -> Tiling:
         """For many rows, where what counts is keeping the multipliers busy."""

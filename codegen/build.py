@@ -5,16 +5,18 @@ from functools import cached_property
 from typing import Any
 
 from ..ir.collective import gather_and_multiply
+from ..ir.definition import Definition
+from ..ir.matmul import Matmul
 from ..ir.operators import describe
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
 from ..signatures import Operator
 from ..targets.cpu import Cpu
 from . import toolchain
-from .driver import Driver
+from .driver import CpuDriver
 from .module import kernel_module, to_llvm
 
-_ONE_AT_A_TIME = threading.Lock()
+ONE_AT_A_TIME = threading.Lock()
 """TVM releases the GIL, and its registry of intrinsics has no lock."""
 
 
@@ -24,18 +26,25 @@ def object_code(llvm: Any) -> bytes:
         return (folder / "kernel.o").read_bytes()
 
 
+def te_source(matmul: Matmul, definition: Definition | None) -> str:
+    stages = {"all_gather_matmul": gather_and_multiply(matmul)} if matmul.ranks else {}
+    if definition:
+        stages |= {"prepare": definition.prepare(), "multiply": definition.multiply()}
+    return "\n\n".join(func.with_attr("global_symbol", name).script() for name, func in stages.items())
+
+
 class Build:
     """`op` for `cpu`. `name` prefixes its symbols."""
 
     def __init__(self, op: Operator, cpu: Cpu, schedule: Schedule | None = None, name: str = "kernel") -> None:
         self.cpu, self.name, self._matmul = cpu, name, describe(op)
         self.schedule = schedule or default_schedule(self._matmul, cpu)
-        self._driver = Driver(self._matmul, cpu, self.schedule) if op.n else None
+        self._driver = CpuDriver(self._matmul, cpu, self.schedule) if op.n else None
         self._llvm: Any = None  # not a cached_property, whose lock in Python 3.11 would serialise all builds
 
     @cached_property
     def tir(self) -> Any:
-        with _ONE_AT_A_TIME:
+        with ONE_AT_A_TIME:
             return kernel_module(self._matmul, self._driver, self.name)
 
     @property
@@ -56,10 +65,7 @@ class Build:
 
     def source(self, stage: str) -> str:
         if stage == "te":
-            stages = {"all_gather_matmul": gather_and_multiply(self._matmul)} if self._matmul.ranks else {}
-            if self._driver:
-                stages |= {"prepare": self._driver.definition.prepare(), "multiply": self._driver.definition.multiply()}
-            return "\n\n".join(func.with_attr("global_symbol", name).script() for name, func in stages.items())
+            return te_source(self._matmul, self._driver.definition if self._driver else None)
         if stage == "tir":
             return str(self.tir.script())
         return str(self.llvm().inspect_source("ll" if stage == "llvm" else "asm"))

@@ -36,8 +36,8 @@ def compiler_version() -> str:
     for package in _COMPILER_PACKAGES:
         spec = util.find_spec(f"fractalmm.{package}")
         assert spec and spec.origin
-        for path in sorted(Path(spec.origin).parent.glob("*.*")):
-            if path.suffix in (".py", ".c", ".h"):
+        for path in sorted(Path(spec.origin).parent.rglob("*.*")):
+            if path.suffix in (".py", ".c", ".h", ".cuh"):
                 digest.update(path.read_bytes())
     digest.update(" ".join(map(metadata.version, ("apache-tvm", "apache-tvm-ffi"))).encode())
     return digest.hexdigest()

@@ -27,6 +27,8 @@ class Pipeline:
     chunk_rows: Expr
     """The rows of a shard that travel together. With 0, nothing overlaps, and the weights are read once."""
     transport: Expr
+    launcher: Expr = None
+    """On a GPU, what queues copies and kernels on the caller's stream."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def lower_all_gather(pipeline: Pipeline, multiply: Callable[[Expr, Expr], Stmt])
                 shard, gathered = (tirx.reinterpret("handle", address) for address in found[:2])
                 gathers.append(_Gather(shard, gathered, found[2], int(found[3])))
                 own = tirx.handle_add_byte_offset(gathered, pipeline.rank * found[2])
-                return tirx.Evaluate(_call("fmm_copy", own, shard, found[2]))
+                copy = ("fmm_copy",) if pipeline.launcher is None else ("fmm_queue_copy", pipeline.launcher)
+                return tirx.Evaluate(_call(*copy, own, shard, found[2]))
             if found := _arguments_of(statement, MATMUL):
                 plain = _plain(pipeline, gathers, multiply(index(0), found[0]))
                 return tirx.IfThenElse(pipeline.chunk_rows > 0, _overlapped(pipeline, gathers, multiply), plain)

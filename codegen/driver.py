@@ -1,7 +1,5 @@
 """The outer routine of a CPU kernel: it lays out the workspace, and picks a loop nest by the number of rows."""
 
-from math import prod
-
 from tvm import tirx
 
 from ..formats.table import round_up
@@ -11,6 +9,7 @@ from ..ir.matmul import WIDE, Matmul
 from ..schedules.cpu import schedule_multiply, schedule_prepare
 from ..schedules.settings import TALLEST_TILE, Schedule, Tiling
 from ..targets.cpu import WIDE_FMA, Cpu
+from .dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
 from .flushing import add_flush_check, can_flush
 from .lower import lower
 from .routines import Routine, Routines, Stmt, pointer, serial, typed
@@ -25,21 +24,12 @@ _MOST_BYTES = 24 << 20
 _WIDE_TILING = Tiling(up_to=1, rows=1, panels=1, lookahead=0)
 
 
-def _row_bytes(definition: Definition) -> dict[str, int]:
-    return {name: prod(shape) * size_of(dtype) for name, (shape, dtype) in definition.prepared.items()}
-
-
 def _carve(definition: Definition, workspace: Expr, start: Expr, rows: Expr) -> tuple[dict[str, Expr], Expr]:
-    """The address of each prepared array, other than `extreme`, and the offset past the last."""
-    addresses = {}
-    for name, size in _row_bytes(definition).items():
-        if name != "extreme":
-            addresses[name] = tirx.handle_add_byte_offset(workspace, start)
-            start = start + round_up(rows * size, 64)
-    return addresses, start
+    """The flags of extreme rows have a place of their own, before `start`."""
+    return carve({name: size for name, size in row_bytes_of(definition).items() if name != "extreme"}, workspace, start, rows)
 
 
-class Driver:
+class CpuDriver:
     """Multiplies any range of rows, a slab at a time. The workspace holds one slab's prepared rows."""
 
     def __init__(self, matmul: Matmul, cpu: Cpu, schedule: Schedule) -> None:
@@ -50,32 +40,26 @@ class Driver:
         self.x_row_bytes = matmul.row_units * size_of(matmul.a.storage)
 
     def _slab_capacity(self, rows: Expr) -> Expr:
-        row_bytes = sum(_row_bytes(self.definition).values())
+        row_bytes = sum(row_bytes_of(self.definition).values())
         most = min(round_up(_SLAB_BYTES // row_bytes, _SLAB_ROWS) or _SLAB_ROWS, _MOST_BYTES // row_bytes)
         affordable = (rows * self.x_row_bytes + _SPARE_BYTES) // row_bytes
         return tirx.max(tirx.min(tirx.min(affordable, index(most)), rows), index(1))
 
     def workspace_size(self, rows: Expr) -> Expr:
-        """The bytes needed by a call on up to `rows` rows."""
         slab = self._slab_capacity(rows)
         flags = round_up(slab * 4, 64)
         size = _carve(self.definition, pointer("workspace"), flags, slab)[1]
         return tirx.max(size, _carve(self.wide, pointer("workspace"), flags, index(1))[1]) if self.wide else size
 
     def add_routines(self, routines: Routines) -> Routine:
-        """Adds `matmul(first, rows, workspace, x, y, ...)`, where x and y point at row 0."""
         names = ("first", "rows", "height", "slab", "start", "count")
         first, rows, height, slab, start, count = (tirx.Var(name, "int64") for name in names)
-        given = {name: pointer(name) for name in ("workspace", *self.matmul.arguments)}
-        if self.matmul.ranks:
-            given |= {name: tirx.Var(name, "int64") for name in ("ranks", "shard_rows")}
+        given = parameters_of(self.matmul)
         workspace, flags = given["workspace"], round_up(height * 4, 64)
 
         def on_rows(definition: Definition, start: Expr, count: Expr, capacity: Expr) -> dict[str, Expr]:
-            x = tirx.handle_add_byte_offset(given["x"], start * self.x_row_bytes)
-            y = tirx.handle_add_byte_offset(given["y"], start * (self.matmul.n * size_of(self.matmul.out.storage)))
             prepared = _carve(definition, workspace, flags, capacity)[0]
-            return {**given, **prepared, "extreme": workspace, "x": x, "y": y, "first": start, "rows": count}
+            return on_range(self.matmul, given, start, count) | prepared | {"extreme": workspace}
 
         arguments = on_rows(self.definition, start, count, height)
         steps = [
@@ -107,10 +91,7 @@ class Driver:
                 (tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", lower(scheduled))(arguments))
             )
             fewest = tiling.up_to + 1
-        _, chosen = calls.pop()
-        for most, call in reversed(calls):
-            chosen = tirx.IfThenElse(rows <= most, call, chosen)
-        return chosen
+        return by_rows(rows, calls)
 
 
 def _redo(routines: Routines, wide: Definition, cpu: Cpu, arguments: dict[str, Expr]) -> Stmt:

@@ -23,7 +23,7 @@ define i32 @fmm_stay_scalar() alwaysinline {
 """
 
 
-def _rebuilt(loop: Stmt, **changes: Any) -> Stmt:
+def rebuilt(loop: Stmt, **changes: Any) -> Stmt:
     fields = {name: getattr(loop, name) for name in ("loop_var", "min", "extent", "kind", "body", "annotations")}
     return tirx.For(**{**fields, **changes})
 
@@ -52,10 +52,10 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
             extent = tirx.min(extent, scheduled.limits[variable])
         if wanted := scheduled.prefetches.get(variable):
             body = tirx.SeqStmt([prefetch(wanted), body])
-        rebuilt = _rebuilt(loop, extent=extent, body=body)
+        finished = rebuilt(loop, extent=extent, body=body)
         if loop.kind != tirx.ForKind.PARALLEL:
-            return rebuilt
-        return tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_plan", extent, scheduled.work)), rebuilt])
+            return finished
+        return tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_plan", extent, scheduled.work)), finished])
 
     tile = scheduled.row_tile
     body = tvm_ffi.structural_map(_balanced(func.body, tile) if tile else func.body, (tirx.For, finish))
@@ -64,13 +64,13 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
     if tile:
         if scheduled.overlap:
             body = _overlapped(body, tile.loop, scheduled.overlap)
-        body = _replace(body, tile.loop, lambda loop: _by_height(loop, tile))
+        body = replace_loops(body, tile.loop, lambda loop: _by_height(loop, tile))
     for variable, factor in scheduled.unrolled.items():
-        body = _replace(body, variable, partial(_unrolled, factor)) if factor > 1 else body
+        body = replace_loops(body, variable, partial(_unrolled, factor)) if factor > 1 else body
     return func.with_body(body)
 
 
-def _replace(body: Stmt, variable: Expr, change: Callable[[Stmt], Stmt]) -> Stmt:
+def replace_loops(body: Stmt, variable: Expr, change: Callable[[Stmt], Stmt]) -> Stmt:
     """`body` with each loop over `variable` changed."""
     return tvm_ffi.structural_map(
         body, (tirx.For, lambda loop: change(loop) if loop.loop_var.same_as(variable) else loop)
@@ -81,7 +81,7 @@ def _unrolled(factor: int, loop: Stmt) -> Stmt:
     if not isinstance(loop.extent, tirx.IntImm) or int(loop.extent) % factor:
         return loop
     copies = [substitute(loop.body, loop.loop_var, loop.loop_var * factor + copy) for copy in range(factor)]
-    return _rebuilt(loop, extent=index(int(loop.extent) // factor), body=tirx.SeqStmt(copies))
+    return rebuilt(loop, extent=index(int(loop.extent) // factor), body=tirx.SeqStmt(copies))
 
 
 def _balanced(body: Stmt, tile: RowTile) -> Stmt:
@@ -101,9 +101,9 @@ def _balanced(body: Stmt, tile: RowTile) -> Stmt:
         if any(map(tile.loop.same_as, tirx.analysis.undefined_vars(moved, []))):
             raise AssertionError("a register tile's index is not a multiple of its height")
         start = tile.loop * height + tirx.min(tile.loop, taller)
-        return _rebuilt(loop, body=substitute(moved, first_row, start))
+        return rebuilt(loop, body=substitute(moved, first_row, start))
 
-    return _replace(body, tile.loop, balance)
+    return replace_loops(body, tile.loop, balance)
 
 
 def _overlapped(body: Stmt, tile: Expr, overlap: Overlap) -> Stmt:
@@ -114,10 +114,10 @@ def _overlapped(body: Stmt, tile: Expr, overlap: Overlap) -> Stmt:
         return tirx.Evaluate(0)
 
     def peel(loop: Stmt) -> Stmt:
-        first = _replace(loop, overlap.consumer, lambda step: _rebuilt(step, body=tirx.SeqStmt([*produced, step.body])))
-        return tirx.SeqStmt([_rebuilt(first, extent=index(1)), _rebuilt(loop, min=index(1), extent=loop.extent - 1)])
+        first = replace_loops(loop, overlap.consumer, lambda step: rebuilt(step, body=tirx.SeqStmt([*produced, step.body])))
+        return tirx.SeqStmt([rebuilt(first, extent=index(1)), rebuilt(loop, min=index(1), extent=loop.extent - 1)])
 
-    return _replace(_replace(body, overlap.producer, take), tile, peel)
+    return replace_loops(replace_loops(body, overlap.producer, take), tile, peel)
 
 
 def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
@@ -125,7 +125,7 @@ def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
 
     def with_height(height: int) -> Stmt:
         def cut(loop: Stmt) -> Stmt:
-            return _rebuilt(loop, extent=index(height)) if any(map(loop.loop_var.same_as, tile.row_loops)) else loop
+            return rebuilt(loop, extent=index(height)) if any(map(loop.loop_var.same_as, tile.row_loops)) else loop
 
         return tvm_ffi.structural_map(tiles.body, (tirx.For, cut))
 
@@ -135,7 +135,7 @@ def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
     chosen = with_height(shortest)
     for height in taller:
         chosen = tirx.IfThenElse(own_rows >= height, with_height(height), chosen)
-    return _rebuilt(tiles, body=chosen)
+    return rebuilt(tiles, body=chosen)
 
 
 def hoist_guards(func: PrimFunc) -> PrimFunc:
@@ -164,11 +164,11 @@ def hoist_guards(func: PrimFunc) -> PrimFunc:
         analyzer.bind(loop.loop_var, ir.Range(loop.min, loop.min + loop.extent))
         unguarded = tvm_ffi.structural_map(unguarded, (tirx.FloorMod, analyzer.simplify))
         if not guards:
-            return _rebuilt(loop, body=unguarded)
+            return rebuilt(loop, body=unguarded)
         inside = substitute(tirx.all(*guards), loop.loop_var, loop.min + loop.extent - 1)
         scalar = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_stay_scalar")), loop.body])
-        edge = _rebuilt(loop, kind=tirx.ForKind.SERIAL, body=scalar)
-        return tirx.IfThenElse(inside, _rebuilt(loop, body=unguarded), edge)
+        edge = rebuilt(loop, kind=tirx.ForKind.SERIAL, body=scalar)
+        return tirx.IfThenElse(inside, rebuilt(loop, body=unguarded), edge)
 
     return func.with_body(with_llvm(_STAY_SCALAR, tvm_ffi.structural_map(func.body, (tirx.For, hoist))))
 

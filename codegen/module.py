@@ -1,7 +1,7 @@
 """A kernel as one TVM module: its routines, and its entry points for C and for Python."""
 
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import tvm
 from tvm import ir, s_tir, tirx
@@ -12,15 +12,23 @@ from ..ir.definition import index
 from ..ir.matmul import Matmul
 from ..targets.cpu import Cpu
 from .collective import Pipeline, lower_all_gather
-from .driver import Driver
 from .lower import run_passes
 from .routines import Routine, Routines, Stmt, by_address, pointer, typed
 
 
-def kernel_module(matmul: Matmul, driver: Driver | None, name: str) -> Any:
+class Driver(Protocol):
+    def workspace_size(self, rows: Expr) -> Expr:
+        """The bytes needed by a call on up to `rows` rows."""
+
+    def add_routines(self, routines: Routines) -> Routine:
+        """Adds `matmul(first, rows, workspace, x, y, ...)`, where x and y point at row 0."""
+
+
+def kernel_module(matmul: Matmul, driver: Driver | None, name: str, on_gpu: bool = False) -> Any:
     """It exports `name` in tvm-ffi's convention, and `name_workspace` and `name_run` in C's.
 
-    There is no driver if there are no columns: an AllGather then has only its gathering to do.
+    `on_gpu`, there are only the last two, and `name_run` takes a launcher. There is no driver if there are no columns: an
+    AllGather then has only its gathering to do.
     """
     routines = Routines()
     multiply = driver.add_routines(routines) if driver else None
@@ -32,23 +40,25 @@ def kernel_module(matmul: Matmul, driver: Driver | None, name: str) -> Any:
     store = [tirx.DeclBuffer(size, data=typed(answer, "int64")), tirx.BufferStore(size, workspace_size(rows), [0])]
     routines.add(f"{name}_workspace", [rows, answer], tirx.SeqStmt(store), public=True)
 
+    given = {name: pointer(name) for name in ("workspace", *matmul.arguments, *["launcher"] * on_gpu)}
     if matmul.ranks:
-        run = _add_collective(routines, matmul, multiply, name)
+        run = _add_collective(routines, matmul, multiply, given, name)
     else:
         assert multiply
-        m, given = tirx.Var("m", "int64"), {name: pointer(name) for name in ("workspace", *matmul.arguments)}
+        m = tirx.Var("m", "int64")
         body = multiply({**given, "first": index(0), "rows": m})
         run = routines.add(f"{name}_run", [m, *given.values()], body, public=True)
-    return tvm.IRModule({**routines.functions, ir.GlobalVar(name): _entry(matmul, run, workspace_size, name)})
+    entry = {} if on_gpu else {ir.GlobalVar(name): _entry(matmul, run, workspace_size, name)}
+    return tvm.IRModule(routines.functions | entry)
 
 
-def _add_collective(routines: Routines, matmul: Matmul, multiply: Routine | None, name: str) -> Routine:
+def _add_collective(routines: Routines, matmul: Matmul, multiply: Routine | None, given: dict[str, Expr], name: str) -> Routine:
     assert matmul.ranks
     func = gather_and_multiply(matmul)
     params, declarations = by_address(func)
-    pipeline = Pipeline(matmul.ranks, tirx.Var("rank", "int64"), tirx.Var("chunk_rows", "int64"), pointer("transport"))
-    arguments = {name: pointer(name) for name in ("workspace", *matmul.arguments)}
-    arguments |= {str(param.name): param for param in (*params, pipeline.rank, pipeline.chunk_rows, pipeline.transport)}
+    rank, chunk_rows, transport = tirx.Var("rank", "int64"), tirx.Var("chunk_rows", "int64"), pointer("transport")
+    pipeline = Pipeline(matmul.ranks, rank, chunk_rows, transport, given.get("launcher"))
+    arguments = given | {str(param.name): param for param in (*params, rank, chunk_rows, transport)}
 
     def on_rows(first: Expr, count: Expr) -> Stmt:
         return multiply({**arguments, "first": first, "rows": count}) if multiply else tirx.Evaluate(0)
@@ -104,6 +114,7 @@ def to_llvm(module: Any, cpu: Cpu, name: str) -> Any:
     module = tirx.transform.BindTarget(target.with_host(target))(module)
     module = tirx.transform.ConvertSSA()(tirx.transform.UnrollLoop()(module))
     # Only the entry point is packed. The routines keep C's convention, and their tiles stay on the stack.
-    entry = tvm.IRModule({module.get_global_var(name): module[name]})
-    module.update(tirx.transform.LowerTVMBuiltin()(tirx.transform.MakePackedAPI()(entry)))
+    if name in module:
+        entry = tvm.IRModule({module.get_global_var(name): module[name]})
+        module.update(tirx.transform.LowerTVMBuiltin()(tirx.transform.MakePackedAPI()(entry)))
     return tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), target)

@@ -23,7 +23,7 @@ _SHARED_MEMORY = "/dev/shm"
 @cache
 def support_soname() -> str:
     """It changes with the source, so that kernels of different releases can share a process."""
-    digest = hashlib.sha256(b"".join(_sources(*_SUPPORT_SOURCES).values())).hexdigest()
+    digest = hashlib.sha256(b"".join(sources(*_SUPPORT_SOURCES).values())).hexdigest()
     return f"libfractalmm_support_{digest[:12]}.so"
 
 
@@ -48,12 +48,15 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _run_compiler(architecture: str, *arguments: str, folder: Path) -> str:
-    command, environment = [*compiler(architecture), *arguments], {**os.environ, "TMPDIR": str(folder)}
-    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment)
+def run_tool(command: list[str], folder: Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env={**os.environ, "TMPDIR": str(folder)})
     if done.returncode:
         raise CompileError(f"{shlex.join(command)} failed:\n{done.stderr}")
     return done.stdout
+
+
+def _run_compiler(architecture: str, *arguments: str, folder: Path) -> str:
+    return run_tool([*compiler(architecture), *arguments], folder)
 
 
 def link_files(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> bytes:
@@ -62,24 +65,24 @@ def link_files(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> b
         for name, data in inputs.items():
             (folder / name).write_bytes(data)
         # Libraries go last, or a linker that drops unused ones would see no use for them yet.
-        names = sorted((name for name in inputs if not name.endswith(".h")), key=lambda name: name.endswith(".so"))
+        names = sorted((name for name in inputs if not name.endswith((".h", ".bin"))), key=lambda name: name.endswith(".so"))
         shared = "-O2", "-fPIC", "-shared", "-Wl,-rpath,$ORIGIN", "-Wl,-Bsymbolic"
         _run_compiler(architecture, *shared, *names, *flags, "-o", "output", folder=folder)
         return (folder / "output").read_bytes()
 
 
-def _sources(*names: str) -> dict[str, bytes]:
+def sources(*names: str) -> dict[str, bytes]:
     return {name: (_HERE / name).read_bytes() for name in names}
 
 
 @cache
 def support_library(architecture: str) -> bytes:
-    return link_files(architecture, _sources(*_SUPPORT_SOURCES), "-fopenmp", f"-Wl,-soname,{support_soname()}")
+    return link_files(architecture, sources(*_SUPPORT_SOURCES), "-fopenmp", f"-Wl,-soname,{support_soname()}")
 
 
 def link_kernels(architecture: str, objects: list[bytes], *flags: str) -> bytes:
     """A library of TVM's object files."""
-    inputs = _sources("slots.c") | {f"{number}.o": code for number, code in enumerate(objects)}
+    inputs = sources("slots.c") | {f"{number}.o": code for number, code in enumerate(objects)}
     return link_files(architecture, inputs | {support_soname(): support_library(architecture)}, "-lm", "-ldl", *flags)
 
 

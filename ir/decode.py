@@ -6,7 +6,7 @@ from typing import Any
 from tvm import tirx
 
 from ..formats import hifloat8
-from ..formats.table import FORMATS
+from ..formats.table import FORMATS, FP8
 
 Expr = Any
 
@@ -130,7 +130,7 @@ def value_of(code: Expr, format: str, name: Callable[[Expr], Expr]) -> Expr:
     return _hifloat8(code, name) if format == "hifloat8" else RULES[format](code)
 
 
-OPERAND_STORAGE = {"bfloat16": "uint16", "int8+128": "uint8"}
+OPERAND_STORAGE = {"bfloat16": "uint16", "int8+128": "uint8", **dict.fromkeys(FP8, "uint8")}
 """Operand types that TVM does not compute in, and the type that carries their bits."""
 
 
@@ -150,7 +150,7 @@ def to_operand(value: Expr, operand: str) -> Expr:
 
 def from_operand(value: Expr, operand: str, dtype: str) -> Expr:
     """An operand as a number of `dtype`. The 128 of int8+128 stays in, as it does in the instruction."""
-    return cast(RULES[operand](value) if operand == "bfloat16" else value, dtype)
+    return cast(RULES[operand](value) if operand in ("bfloat16", *FP8) else value, dtype)
 
 
 def element(unit: Expr, format: str, position: Expr) -> Expr:
@@ -158,6 +158,11 @@ def element(unit: Expr, format: str, position: Expr) -> Expr:
     if FORMATS[format].per_unit == 2:
         unit = cast(unit, "int32") >> cast(position % 2 * 4, "int32")
     return RULES[format](unit)
+
+
+def element_as(unit: Expr, format: str, position: Expr, operand: str) -> Expr:
+    """`element` as an operand."""
+    return unit if operand == format and format in FP8 else to_operand(element(unit, format, position), operand)
 
 
 def rounded(value: Expr, format: str) -> Expr:

@@ -1,12 +1,14 @@
 """The matmul in TE, in two functions: `prepare` decodes rows of A once, and `multiply` does the rest."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 from tvm import te, tirx
 
-from ..formats.table import E8M0, cdiv, round_up
+from ..formats.table import E8M0, FP8, cdiv, round_up
 from . import decode
 from .decode import Expr, cast, constant
 from .layout import PANEL, WeightLayout
@@ -48,7 +50,7 @@ def weight_element(
     *tile, first_line, first_unit = origin
     line, position = layout.orient(depth, column)
     unit = source[(*tile, first_line + line, first_unit + position // layout.format.per_unit)]
-    return decode.to_operand(decode.element(unit, layout.format.name, position), operand)
+    return decode.element_as(unit, layout.format.name, position, operand)
 
 
 def product(arithmetic: Arithmetic, a: Expr, b: Expr) -> Expr:
@@ -83,13 +85,19 @@ class _Inputs:
 
 
 class Definition:
-    """`matmul` in the given arithmetic, for the `rows` rows of A that start at row `first`."""
+    """`matmul` in the given arithmetic, for the `rows` rows of A that start at row `first`.
 
-    def __init__(self, matmul: Matmul, arithmetic: Arithmetic) -> None:
-        self.matmul, self.arithmetic = matmul, arithmetic
+    `on_gpu`, each prepared value depends on x alone, so that no thread waits for another. Extreme rows are then not
+    flagged: a scale that would lose bits becomes NaN, and it is sums that are not finite which need `WIDE`.
+    """
+
+    def __init__(self, matmul: Matmul, arithmetic: Arithmetic, on_gpu: bool = False) -> None:
+        self.matmul, self.arithmetic, self.on_gpu = matmul, arithmetic, on_gpu
         self.rows, self.first = te.var("rows", "int64"), te.var("first", "int64")
+        self.sizes = self.rows, self.first, *((matmul.ranks.count, matmul.ranks.rows) if matmul.ranks else ())
         self.block = arithmetic.block(matmul)
         self.blocks: int = cdiv(matmul.k, self.block)
+        self._screens = on_gpu and arithmetic is not WIDE
         # A power of two scales A exactly, once, instead of every block sum.
         self._row_scale_folded = matmul.row_scale is not None and matmul.row_scale.rule == E8M0
         # An offset times the row's sum would turn one infinite term into NaN.
@@ -111,9 +119,20 @@ class Definition:
             shapes["row_scale"] = (self.blocks,), real
         if matmul.row_factor:
             shapes["row_factor"] = (1,), real
-        if self.arithmetic is not WIDE and (self._a_can_be_extreme or {"row_scale", "row_factor"} & shapes.keys()):
+        if self.can_be_extreme and not self.on_gpu:
             shapes["extreme"] = (1,), "int32"
         return shapes
+
+    @property
+    def can_be_extreme(self) -> bool:
+        """Whether some rows may need `WIDE`."""
+        scaled = self.matmul.row_scale or self.matmul.row_factor
+        return self.arithmetic is not WIDE and (self._a_can_be_extreme or bool(scaled))
+
+    @property
+    def a_is_x(self) -> bool:
+        """Whether x already holds the operands."""
+        return self.arithmetic.a == self.matmul.a.name and not self._row_scale_folded
 
     @property
     def _a_can_be_extreme(self) -> bool:
@@ -121,8 +140,22 @@ class Definition:
 
     def prepare(self) -> PrimFunc:
         """Rows of A as operands, with what else depends on the row alone. `extreme` marks rows that need `WIDE`."""
+        inputs = _Inputs(self.arithmetic.real)
+        return self._function(inputs, self._prepare(inputs).values())
+
+    def whole(self) -> PrimFunc:
+        """`prepare` and `multiply` as one function."""
+        inputs = _Inputs(self.arithmetic.real)
+        return self._function(inputs, [self._multiply(inputs, self._prepare(inputs), Padding())])
+
+    def _function(self, inputs: _Inputs, outputs: Iterable[Tensor]) -> PrimFunc:
+        return te.create_prim_func([*self.sizes, *inputs.tensors.values(), *outputs])
+
+    def _screened(self, number: Expr, limits: tuple[float, float]) -> Expr:
+        return decode.select(_outside(number, limits), math.nan, number) if self._screens else number
+
+    def _prepare(self, inputs: _Inputs) -> dict[str, Tensor]:
         matmul, arithmetic, rows, block = self.matmul, self.arithmetic, self.rows, self.block
-        inputs = _Inputs(arithmetic.real)
         x = inputs.declare("x", (rows, matmul.row_units), matmul.a.storage)
         out: dict[str, Tensor] = {}
 
@@ -133,13 +166,24 @@ class Definition:
         def value(i: Expr, depth: Expr) -> Expr:
             number = decode.element(x[i, depth // matmul.a.per_unit], matmul.a.name, depth)
             if self._row_scale_folded and matmul.row_scale:
-                number = cast(number, arithmetic.real) * inputs.read(matmul.row_scale, depth, self.first + i)
+                scale = inputs.read(matmul.row_scale, depth, self.first + i)
+                if self._screens:  # a block of zeros often has the least scale
+                    scale = tirx.Select(number == 0, scale, self._screened(scale, SAFE_SCALE_RANGE))
+                number = cast(number, arithmetic.real) * scale
             return _zero_unless(depth < matmul.k, number)
 
         def operand(i: Expr, depth: Expr) -> Expr:
-            return decode.from_operand(out["a"][i, depth], arithmetic.a, arithmetic.real)
+            return decode.from_operand(a(i, depth) if self.on_gpu else out["a"][i, depth], arithmetic.a, arithmetic.real)
 
-        output("a", lambda i, depth: decode.to_operand(value(i, depth), arithmetic.a))
+        def a(i: Expr, depth: Expr) -> Expr:
+            if arithmetic.a in FP8:
+                return _zero_unless(depth < matmul.k, x[i, depth])
+            return decode.to_operand(value(i, depth), arithmetic.a)
+
+        def reader(factor: Factor) -> Any:
+            return lambda i, b: self._screened(inputs.read(factor, b * block, self.first + i), SAFE_SCALE_RANGE)
+
+        output("a", a)
         if "row_sum" in self.prepared:
             part, lane = _axis("part", block // PANEL), _axis("lane", PANEL)
             lane_sum = _compute(
@@ -150,16 +194,14 @@ class Definition:
             output("row_sum", lambda i, b: te.sum(lane_sum[i, b, lane], axis=lane))
         for name, factor in (("row_scale", matmul.row_scale), ("row_factor", matmul.row_factor)):
             if factor:
-                output(name, _reader(inputs, factor, block, self.first))
+                output(name, reader(factor))
         if "extreme" in self.prepared:
             output("extreme", self._extreme(out, value))
-        ranks = (matmul.ranks.count, matmul.ranks.rows) if matmul.ranks else ()
-        return te.create_prim_func([rows, self.first, *ranks, *inputs.tensors.values(), *out.values()])
+        return out
 
     def _extreme(self, prepared: dict[str, Tensor], value: Any) -> Any:
         def outside(number: Expr, limits: tuple[float, float]) -> Expr:
-            size = tirx.abs(cast(number, "float32"))  # NaN compares false: it propagates in any arithmetic
-            return cast(tirx.any(tirx.all(size > 0, size < limits[0]), size > limits[1]), "int32")
+            return cast(_outside(number, limits), "int32")
 
         parts = []
         if self._a_can_be_extreme:
@@ -178,15 +220,19 @@ class Definition:
 
     def multiply(self, padding: Padding = Padding()) -> PrimFunc:
         """From prepared rows, B and the columns' factors to y."""
-        matmul, arithmetic, block = self.matmul, self.arithmetic, self.block
-        rows, columns = round_up(self.rows, padding.rows), round_up(matmul.n, padding.columns)
-        blocks, depth = round_up(self.blocks, padding.blocks), arithmetic.depth
-        inputs = _Inputs(arithmetic.real)
+        inputs, rows = _Inputs(self.arithmetic.real), round_up(self.rows, padding.rows)
         row = {
             name: inputs.declare(name, (rows, *shape), dtype)
             for name, (shape, dtype) in self.prepared.items()
             if name != "extreme"
         }
+        y = self._multiply(inputs, row, padding)
+        return te.create_prim_func([self.rows, *inputs.tensors.values(), y])
+
+    def _multiply(self, inputs: _Inputs, row: dict[str, Tensor], padding: Padding) -> Tensor:
+        matmul, arithmetic, block = self.matmul, self.arithmetic, self.block
+        rows, columns = round_up(self.rows, padding.rows), round_up(matmul.n, padding.columns)
+        blocks, depth = round_up(self.blocks, padding.blocks), arithmetic.depth
         weight = self._weight(inputs, blocks * block, columns)
 
         def by_block(name: str, factor: Factor | None) -> Tensor | None:
@@ -231,15 +277,16 @@ class Definition:
                 value = value + inputs.read(matmul.shift, 0, j)
             return decode.rounded(value, matmul.out.name)
 
-        y = _compute("y", (self.rows, matmul.n), epilogue)
-        return te.create_prim_func([self.rows, *inputs.tensors.values(), y])
+        return _compute("y", (self.rows, matmul.n), epilogue)
 
     def _weight(self, inputs: _Inputs, k: int, columns: int) -> Tensor:
         """B as operands, with the `depth` values that one lane multiplies side by side."""
         layout, depth = self.matmul.b, self.arithmetic.depth
         stored = inputs.declare("w", layout.shape, layout.format.storage)
-        in_place = layout.in_whole_steps
+        in_place = layout.in_whole_steps and not self.on_gpu
         source = stored if in_place else _zero_padded(layout, stored, k, columns)
+        if self.on_gpu:
+            return _compute("b", (k, columns), lambda q, j: weight_element(layout, self.arithmetic.b, source, (0, 0), q, j))
 
         def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
             if not in_place:
@@ -256,8 +303,9 @@ class Definition:
         return _compute("b", (k // depth, columns * depth), operand)
 
 
-def _reader(inputs: _Inputs, factor: Factor, block: int, first: Expr) -> Any:
-    return lambda i, b: inputs.read(factor, b * block, first + i)
+def _outside(number: Expr, limits: tuple[float, float]) -> Expr:
+    size = tirx.abs(cast(number, "float32"))  # NaN compares false: it propagates in any arithmetic
+    return tirx.any(tirx.all(size > 0, size < limits[0]), size > limits[1])
 
 
 def _clamp(position: Expr, count: int, padded: int) -> Expr:

@@ -94,6 +94,8 @@ class Arithmetic:
     accumulator: str
     depth: int
     """Products that one lane sums in one instruction."""
+    longest: int = 0
+    """The most k in a block; 0 for 128 instructions, whose int32 sum is exact as a float32 too."""
 
     @property
     def real(self) -> str:
@@ -101,8 +103,8 @@ class Arithmetic:
         return "float64" if self.accumulator == "float64" else "float32"
 
     def block(self, matmul: Matmul) -> int:
-        """The k of one block: at most 128 instructions, so that an int32 sum is exact as a float32 too."""
-        longest = 128 * self.depth
+        """The k of one block."""
+        longest = self.longest or 128 * self.depth
         if matmul.group == 0 or matmul.group >= matmul.k:
             return min(longest, cdiv(matmul.k, 32) * 32)
         return max(size for size in range(32, longest + 1, 32) if matmul.group % size == 0)

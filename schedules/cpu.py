@@ -1,9 +1,5 @@
 """The CPU schedules of `prepare` and `multiply`."""
 
-from typing import Any
-
-from tvm import s_tir
-
 from ..ir.definition import Definition, Padding
 from ..ir.layout import PANEL
 from ..ir.matmul import WIDE
@@ -11,39 +7,14 @@ from ..targets.cpu import Cpu, Dot
 from ..targets.intrinsics import decode_intrinsic, dot_intrinsic
 from .nest import MOST_UNROLLED, Nest, finish
 from .prefetch import CACHE_LINE
-from .scheduled import Scheduled, Var
+from .scheduled import Scheduled
 from .settings import Tiling
-
-Block = Any
-Loop = Any
-
-
-class _Stages:
-    """A TVM schedule, with its blocks by name."""
-
-    def __init__(self, func: Any) -> None:
-        self.sch = s_tir.Schedule(func)
-        children = self.sch.get_child_blocks(self.sch.get_sblock("root"))
-        self.blocks: dict[str, Block] = {str(self.sch.get(block).name_hint): block for block in children}
-
-    def var(self, loop: Loop) -> Var:
-        return self.sch.get(loop).loop_var
-
-    def place(self, name: str, loop: Loop, axes: int) -> list[Loop]:
-        """Computes a stage within `loop` into a buffer of just that size, and gives its own loops."""
-        self.sch.compute_at(self.blocks[name], loop, preserve_unit_loops=True)
-        self.sch.set_scope(self.blocks[name], 0, "local")
-        return list(self.sch.get_loops(self.blocks[name])[-axes:])
-
-    def vectorize(self, loop: Loop, lanes: int = PANEL) -> Loop:
-        outer, inner = self.sch.split(loop, [None, lanes])
-        self.sch.vectorize(inner)
-        return outer
+from .stages import Loop, Stages
 
 
 def schedule_prepare(definition: Definition) -> Scheduled:
     """Each row passes through all the stages while it is in the cache."""
-    stages = _Stages(definition.prepare())
+    stages = Stages(definition.prepare())
     sch = stages.sch
     rows = [sch.get_loops(block)[0] for name, block in stages.blocks.items() if name != "lane_sum"]
     if "lane_sum" in stages.blocks:
@@ -68,7 +39,7 @@ def schedule_prepare(definition: Definition) -> Scheduled:
 def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling, fewest_rows: int = 1) -> Scheduled:
     """The loop nest of `tiling`, for calls of at least `fewest_rows` rows."""
     layout, depth = definition.matmul.b, dot.arithmetic.depth
-    stages = _Stages(definition.multiply(Padding(tiling.task_rows, tiling.task_columns, tiling.blocks)))
+    stages = Stages(definition.multiply(Padding(tiling.task_rows, tiling.task_columns, tiling.blocks)))
     sch, var, blocks = stages.sch, stages.var, stages.blocks
     dots_per_step = layout.step // depth
 

@@ -1,20 +1,15 @@
 """TVM tensor intrinsics for CPUs. Each is declared beside the plain loops that say what it computes."""
 
-from collections.abc import Callable
-from typing import Any
-
-from tvm import ir, s_tir, tirx
+from tvm import tirx
 
 from ..ir.decode import Expr, operand_storage
 from ..ir.definition import index, product, weight_element
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
 from .cpu import Cpu, Dot
+from .declaration import Buffer, Stmt, operand_buffer, register
 from .unpack import Unpacker
 from .vectors import view
-
-Buffer = Any
-Stmt = Any
 
 
 def dot_intrinsic(dot: Dot) -> str:
@@ -23,9 +18,9 @@ def dot_intrinsic(dot: Dot) -> str:
 
     def buffers() -> list[Buffer]:
         return [
-            _buffer("dot", (PANEL,), arithmetic.accumulator, "local"),
-            _buffer("a", (depth,), operand_storage(arithmetic.a)),
-            _buffer("b", (PANEL * depth,), operand_storage(arithmetic.b), "local"),
+            operand_buffer("dot", (PANEL,), arithmetic.accumulator, "local"),
+            operand_buffer("a", (depth,), operand_storage(arithmetic.a)),
+            operand_buffer("b", (PANEL * depth,), operand_storage(arithmetic.b), "local"),
         ]
 
     def meaning(total: Buffer, a: Buffer, b: Buffer, column: Expr, e: Expr) -> Stmt:
@@ -39,7 +34,7 @@ def dot_intrinsic(dot: Dot) -> str:
         updated = dot.emit(total[_run(0, PANEL)], repeated, b[_run(0, PANEL * depth)])
         return tirx.BufferStore(total, updated, [_run(0, PANEL)])
 
-    return _register(f"fractalmm.{dot.name}", buffers, (PANEL,), (depth,), meaning, implementation, accumulates=True)
+    return register(f"fractalmm.{dot.name}", buffers, (PANEL,), (depth,), meaning, implementation, accumulates=True)
 
 
 def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int) -> str:
@@ -51,8 +46,8 @@ def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, lin
 
     def buffers() -> list[Buffer]:
         return [
-            _buffer("b", shape, operand_storage(arithmetic.b), "local"),
-            _buffer("w", (lines, length // format.per_unit), format.storage, scope),
+            operand_buffer("b", shape, operand_storage(arithmetic.b), "local"),
+            operand_buffer("w", (lines, length // format.per_unit), format.storage, scope),
         ]
 
     def meaning(b: Buffer, w: Buffer, q: Expr, lane: Expr) -> Stmt:
@@ -68,54 +63,8 @@ def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, lin
         )
 
     parts = cpu.name, format.name, "nk" if layout.transposed else "kn", scope, line_stride, arithmetic.b
-    return _register("fractalmm.decode." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
+    return register("fractalmm.decode." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
 
 
 def _run(first: int, count: int) -> Expr:
     return tirx.Ramp(index(first), index(1), count)
-
-
-def _buffer(name: str, shape: tuple[int, ...], dtype: str, scope: str = "global") -> Buffer:
-    strides = [tirx.Var("stride", "int64") for _ in shape[1:]] + [index(1)]
-    # Users' arrays promise no alignment beyond that of an element.
-    return tirx.decl_buffer(
-        [index(extent) for extent in shape], dtype, name, None, strides, None, scope, 1, offset_factor=1, layout=None
-    )
-
-
-def _register(
-    name: str,
-    buffers: Callable[[], list[Buffer]],
-    spatial: tuple[int, ...],
-    reduced: tuple[int, ...],
-    meaning: Callable[..., Stmt],
-    implementation: Callable[..., Stmt],
-    accumulates: bool = False,
-) -> str:
-    """The first buffer is written. `meaning` gives the statement for one point of the spatial and reduced axes."""
-
-    def function(body: Callable[..., Stmt]) -> Any:
-        params = buffers()
-        whole = [tirx.BufferRegion(buffer, [ir.Range(index(0), size) for size in buffer.shape]) for buffer in params]
-        root = s_tir.SBlock([], whole if accumulates else whole[1:], whole[:1], "root", body(*params))
-        return tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root)).with_attr("s_tir", True)
-
-    def loops(*params: Buffer) -> Stmt:
-        kinds = [tirx.IterVar.DataPar] * len(spatial) + [tirx.IterVar.CommReduce] * len(reduced)
-        axes, point = [], []
-        for extent, kind in zip((*spatial, *reduced), kinds, strict=True):
-            if extent > 1:  # TVM drops the others from the block that this must match
-                axes.append(tirx.IterVar(ir.Range(index(0), index(extent)), tirx.Var("v", "int64"), kind))
-            point.append(axes[-1].var if extent > 1 else index(0))
-        store = meaning(*params, *point)
-        known = {buffer: buffer for buffer in params}
-        reads, writes, _ = s_tir.analysis.get_sblock_access_region(s_tir.SBlock(axes, [], [], "point", store), known)
-        counters = [tirx.Var("i", "int64") for _ in axes]
-        nest = s_tir.SBlockRealize(counters, True, s_tir.SBlock(axes, reads, writes, "point", store))
-        for counter, axis in zip(reversed(counters), reversed(axes), strict=True):
-            nest = tirx.For(counter, index(0), axis.dom.extent, tirx.ForKind.SERIAL, nest)
-        return nest
-
-    if s_tir.TensorIntrin.get(name, allow_missing=True) is None:
-        s_tir.TensorIntrin.register(name, function(loops), function(implementation), override=True)
-    return name

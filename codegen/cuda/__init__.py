@@ -1,0 +1,1 @@
+"""Passes, the driver and the toolchain for NVIDIA GPUs."""

@@ -1,0 +1,83 @@
+"""The compiler from end to end, for a GPU: an operator at each stage from TE to a library that launches its kernels."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+from ...ir.operators import describe
+from ...schedules.cuda.defaults import default_gpu_schedule
+from ...schedules.settings import Schedule
+from ...signatures import Operator
+from ...targets import PORTABLE
+from ...targets.cuda import Gpu
+from .. import toolchain as host_toolchain
+from ..build import ONE_AT_A_TIME, object_code, te_source
+from ..module import kernel_module, to_llvm
+from . import toolchain
+from .driver import GpuDriver
+from .source import cuda_source, device_module
+
+_DATA = """
+    .section .rodata
+    .globl kernel_image, kernel_description
+    .balign 16
+kernel_image: .incbin "image.bin"
+kernel_description: .incbin "description.bin"
+    .byte 0
+    .section .note.GNU-stack, "", %progbits
+"""
+
+
+class GpuBuild:
+    """`op` for `gpu`."""
+
+    def __init__(self, op: Operator, gpu: Gpu, schedule: Schedule | None = None) -> None:
+        self.target, self._matmul = gpu, describe(op)
+        self.schedule = schedule or default_gpu_schedule(self._matmul, gpu)
+        self._driver = GpuDriver(self._matmul, gpu, self.schedule) if op.n else None
+        self._image: bytes | None = None  # not a cached_property, whose lock in Python 3.11 would serialise all builds
+
+    @cached_property
+    def _modules(self) -> tuple[Any, Any]:
+        """The host's and the device's."""
+        with ONE_AT_A_TIME:
+            host = kernel_module(self._matmul, self._driver, "kernel", on_gpu=True)
+        kernels = self._driver.kernels if self._driver else {}
+        return host, device_module({name: kernel.func for name, kernel in kernels.items()}, self.target)
+
+    @cached_property
+    def cuda(self) -> str:
+        plans = self._driver.plans if self._driver else []
+        return cuda_source(self._modules[1], self.target, [plan.multiply for plan in plans])
+
+    def image(self) -> bytes:
+        if self._image is None:
+            self._image = toolchain.device_code(self.cuda, self.target.architecture)
+        return self._image
+
+    def _description(self) -> dict[str, Any]:
+        """What `runtime.cuda.kernel` needs to load and call it."""
+        limits = [tiling.up_to for tiling in self.schedule.tilings]
+        return {
+            "target": self.target.name,
+            "parameters": [str(param.name) for param in self._modules[0]["kernel_run"].params],
+            "kernels": {name: k.shared_bytes for name, k in self._driver.kernels.items()} if self._driver else {},
+            "first_rows": [limit + 1 for limit in (0, *limits[:-1])],
+        }
+
+    def library(self) -> bytes:
+        inputs = host_toolchain.sources("transport.c", "transport.h") | {
+            "launcher.c": host_toolchain.sources("cuda/launcher.c")["cuda/launcher.c"],
+            "host.o": object_code(to_llvm(self._modules[0], PORTABLE, "kernel")),
+            "data.s": _DATA.encode(),
+            "image.bin": self.image(),
+            "description.bin": json.dumps(self._description()).encode(),
+        }
+        return host_toolchain.link_files(PORTABLE.machine, inputs, "-s")
+
+    def source(self, stage: str) -> str:
+        if stage == "te":
+            return te_source(self._matmul, self._driver.plans[-1].definition if self._driver else None)
+        if stage == "tir":
+            return "\n\n".join(module.script() for module in self._modules)
+        return self.cuda if stage == "cuda" else toolchain.disassembly(self.image())

@@ -1,0 +1,70 @@
+"""The host's part of a GPU kernel: it lays out the workspace, and launches the kernels that serve the number of rows."""
+
+from functools import reduce
+
+from tvm import tirx
+
+from ...errors import ArgumentError
+from ...formats.table import round_up
+from ...ir.decode import Expr
+from ...ir.definition import index
+from ...ir.matmul import Matmul
+from ...schedules.cuda.tiling import GpuTiling, Plan
+from ...schedules.settings import Schedule
+from ...targets.cuda import Gpu
+from ..dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
+from ..loops import substitute
+from ..routines import Routine, Routines, Stmt, pointer
+from .lower import PARTIAL_SUMS, Kernel, kernels_of
+
+
+def _workspace(plan: Plan, address: Expr, rows: Expr) -> tuple[dict[str, Expr], Expr]:
+    sizes = {name: size for name, size in row_bytes_of(plan.definition).items() if name != "a" or not plan.reads_x}
+    if plan.parts > 1:
+        sizes[PARTIAL_SUMS] = 4 * plan.parts * round_up(plan.matmul.n, plan.tiling.task_columns)
+    return carve(sizes, address, index(0), round_up(rows, plan.tiling.task_rows))
+
+
+class GpuDriver:
+    """`kernels` has each by name, in the order in which a launcher numbers them, once the routines are added."""
+
+    def __init__(self, matmul: Matmul, gpu: Gpu, schedule: Schedule) -> None:
+        if not all(isinstance(tiling, GpuTiling) for tiling in schedule.tilings):
+            raise ArgumentError(f"schedule has a CPU's tilings, but {gpu.name} needs GpuTiling.")
+        self._matmul, self.plans = matmul, [Plan(matmul, gpu, tiling) for tiling in schedule.tilings]
+        for plan in self.plans:
+            if plan.obstacle:
+                raise ArgumentError(f"schedule has {plan.tiling}, but {plan.obstacle}.")
+        self.kernels: dict[str, Kernel] = {}
+
+    def workspace_size(self, rows: Expr) -> Expr:
+        sizes, fewest = [], 1
+        for plan in self.plans:
+            most = tirx.min(rows, index(plan.tiling.up_to)) if plan.tiling.up_to else rows
+            sizes.append(tirx.Select(rows >= fewest, _workspace(plan, pointer("workspace"), most)[1], index(0)))
+            fewest = plan.tiling.up_to + 1
+        return reduce(tirx.max, sizes)
+
+    def add_routines(self, routines: Routines) -> Routine:
+        first, rows = tirx.Var("first", "int64"), tirx.Var("rows", "int64")
+        given = parameters_of(self._matmul) | {"launcher": pointer("launcher")}
+        calls = []
+        for plan in self.plans:
+            arguments = on_range(self._matmul, given, first, rows) | _workspace(plan, given["workspace"], rows)[0]
+            launches = []
+            for job, kernel in kernels_of(plan).items():
+                blocks = substitute(kernel.blocks, plan.definition.rows, rows)
+                launches += _launch(len(self.kernels), kernel, blocks, arguments)
+                self.kernels[f"{job}_{plan.tiling.up_to or 'any'}"] = kernel
+            calls.append((plan.tiling.up_to, tirx.SeqStmt(launches)))
+        body = tirx.IfThenElse(rows > 0, by_rows(rows, calls), None)
+        return routines.add("matmul", [first, rows, *given.values()], body)
+
+
+def _launch(number: int, kernel: Kernel, blocks: Expr, arguments: dict[str, Expr]) -> list[Stmt]:
+    def call(name: str, *values: Expr) -> Stmt:
+        return tirx.Evaluate(tirx.call_extern("int32", name, arguments["launcher"], *values))
+
+    values = [arguments[str(param.name)] for param in kernel.func.params]
+    pushes = [call("fmm_push_size" if str(value.ty) == "int64" else "fmm_push_address", value) for value in values]
+    return [*pushes, call("fmm_launch", number, blocks, kernel.threads, kernel.shared_bytes)]

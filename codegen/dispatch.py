@@ -1,0 +1,44 @@
+"""What the CPU's and the GPU's drivers share: their parameters, the workspace, and the choice of a nest."""
+
+from math import prod
+
+from tvm import tirx
+
+from ..formats.table import round_up
+from ..ir.decode import Expr, size_of
+from ..ir.definition import Definition
+from ..ir.matmul import Matmul
+from .routines import Stmt, pointer
+
+
+def parameters_of(matmul: Matmul) -> dict[str, Expr]:
+    sizes = {name: tirx.Var(name, "int64") for name in ("ranks", "shard_rows") if matmul.ranks}
+    return {name: pointer(name) for name in ("workspace", *matmul.arguments)} | sizes
+
+
+def on_range(matmul: Matmul, given: dict[str, Expr], first: Expr, rows: Expr) -> dict[str, Expr]:
+    """The `given` arguments, for a function of `rows` rows from row `first`."""
+    x = tirx.handle_add_byte_offset(given["x"], first * (matmul.row_units * size_of(matmul.a.storage)))
+    y = tirx.handle_add_byte_offset(given["y"], first * (matmul.n * size_of(matmul.out.storage)))
+    return given | {"x": x, "y": y, "first": first, "rows": rows}
+
+
+def row_bytes_of(definition: Definition) -> dict[str, int]:
+    return {name: prod(shape) * size_of(dtype) for name, (shape, dtype) in definition.prepared.items()}
+
+
+def carve(row_bytes: dict[str, int], workspace: Expr, start: Expr, rows: Expr) -> tuple[dict[str, Expr], Expr]:
+    """The address of an array of `rows` rows of each size, and the offset past the last."""
+    addresses = {}
+    for name, size in row_bytes.items():
+        addresses[name] = tirx.handle_add_byte_offset(workspace, start)
+        start = start + round_up(rows * size, 64)
+    return addresses, start
+
+
+def by_rows(rows: Expr, calls: list[tuple[int, Stmt]]) -> Stmt:
+    """The first of `calls` whose limit `rows` is within, or else the last."""
+    chosen = calls[-1][1]
+    for most, call in reversed(calls[:-1]):
+        chosen = tirx.IfThenElse(rows <= most, call, chosen)
+    return chosen

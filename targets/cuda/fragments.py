@@ -1,0 +1,203 @@
+"""Which lane holds which element of a warp's tile, and how the lanes gather their weights from shared memory."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+from tvm import tirx
+
+from ...formats.table import cdiv
+from ...ir.decode import Expr
+from ...ir.layout import PANEL, WeightLayout
+from ..declaration import Buffer, Stmt
+from .instructions import C_TYPES, WARP, Multiply, unsigned, word
+from .words import RULES
+
+_BANKS = 32
+
+
+@dataclass(frozen=True)
+class WarpTile:
+    """`rows` by `panels`. An instruction's columns may be any, so a lane's are those that one load brings."""
+
+    layout: WeightLayout
+    multiply: Multiply
+    rows: int
+    panels: int
+
+    @property
+    def columns(self) -> int:
+        return self.panels * PANEL
+
+    @property
+    def span(self) -> int:
+        """How many of a lane's columns lie side by side."""
+        return 1 if self.layout.transposed else 2 * self.panels
+
+    @property
+    def per_word(self) -> int:
+        """Operands in a register."""
+        return 4 // self.multiply.operand_bytes
+
+    def column(self, group: Expr, own: int) -> Expr:
+        """The column that is number `own` for the lanes of `group`."""
+        return (own // self.span * 8 + group) * self.span + own % self.span
+
+    def own_column(self, j: Expr) -> Expr:
+        return j % self.columns // (8 * self.span) * self.span + j % self.span
+
+    def register(self, i: Expr, j: Expr) -> Expr:
+        """Where the lane that holds the sum at (i, j) keeps it."""
+        own = self.own_column(j)
+        return (own // 2 * (self.rows // 8) + i % self.rows // 8) * 4 + own % 2 * 2 + i % 2
+
+
+@dataclass(frozen=True)
+class SharedWeights:
+    """`depth` by `columns` of stored weights in shared memory, as the runs of bytes that are contiguous in storage."""
+
+    tile: WarpTile
+    depth: int
+    columns: int
+    padding: int = 0
+    """Bytes between runs."""
+    rotation: int = 0
+    """Lanes take their lines in an order that differs with this many of the top bits of lane % 4."""
+
+    @property
+    def runs(self) -> int:
+        layout = self.tile.layout
+        lines, length = layout.orient(self.depth, self.columns)
+        return length // layout.format.tile_width if layout.nz else lines
+
+    @property
+    def run_bytes(self) -> int:
+        return self.depth * self.columns * self.tile.layout.format.bits // 8 // self.runs
+
+    @property
+    def pitch(self) -> int:
+        return self.run_bytes + self.padding
+
+    def locate(self, line: Expr, position: Expr) -> tuple[Expr, Expr]:
+        """The run that holds an element, and its byte within that run."""
+        format = self.tile.layout.format
+        if not self.tile.layout.nz:
+            return line, position * format.bits // 8
+        return position // format.tile_width, (line * format.tile_width + position % format.tile_width) * format.bits // 8
+
+    def offset(self, depth: Expr, column: Expr) -> Expr:
+        run, byte = self.locate(*self.tile.layout.orient(depth, column))
+        return run * self.pitch + byte
+
+    def turn(self, lane: Expr) -> Expr:
+        return lane % 4 // (4 >> self.rotation)
+
+    @property
+    def load_bytes(self) -> int:
+        tile = self.tile
+        return (tile.per_word if tile.layout.transposed else tile.span) * tile.layout.format.bits // 8
+
+    def _conflicts(self) -> int:
+        """The cycles that one load by a warp takes. Lanes are served 128 bytes at a time."""
+        tile, words = self.tile, cdiv(self.load_bytes, 4)
+        starts = [
+            self.offset(lane % 4 * tile.per_word + self.turn(lane), tile.column(lane // 4, 0)) // 4
+            for lane in range(WARP)
+        ]
+        groups = (starts[first : first + WARP // words] for first in range(0, WARP, WARP // words))
+        banks = (Counter(at % _BANKS for at in {start + w for start in group for w in range(words)}) for group in groups)
+        return sum(max(bank.values()) for bank in banks)
+
+
+@cache
+def shared_weights(tile: WarpTile, depth: int, columns: int) -> SharedWeights:
+    """The arrangement with the fewest bank conflicts, and of those the simplest."""
+    rotations = range(1 if tile.layout.transposed else tile.per_word.bit_length())
+    plain = SharedWeights(tile, depth, columns)
+    paddings = [padding for padding in range(0, 128, 16) if padding <= max(plain.run_bytes // 4, 16)]
+    options = (replace(plain, padding=padding, rotation=rotation) for rotation in rotations for padding in paddings)
+    return min(options, key=SharedWeights._conflicts)
+
+
+class Gather:
+    """Decodes one instruction's worth of weights for each panel of a warp's tile, into the instructions' registers."""
+
+    def __init__(self, shared: SharedWeights, lane: Expr, base: Expr, table: int) -> None:
+        """`base` is where the weights lie in shared memory, and `table` the values of a format without a rule."""
+        self._shared, self._tile, self._lane, self._base, self._table = shared, shared.tile, lane, base, table
+        self._format, self._statements = shared.tile.layout.format, list[Stmt]()
+
+    def _name(self, value: Expr) -> Expr:
+        variable = tirx.Var("bits", "uint32")
+        self._statements.append(tirx.Bind(variable, value))
+        return variable
+
+    def run(self, depth: Expr, column: Expr, depth_left: Expr | None, into: Buffer, first: Expr) -> Stmt:
+        """From (depth, column) within the shared weights. Past `depth_left`, the operands are zeros."""
+        tile, lane = self._tile, self._lane
+        gather = self._along_lines if tile.layout.transposed else self._across_lines
+        rule = RULES.get((self._format.name, tile.multiply.arithmetic.b), self._look_up)
+        for half in range(2):
+            own_depth = half * tile.multiply.step // 2 + lane % 4 * tile.per_word
+            elements = gather(depth + own_depth, lambda own: column + tile.column(lane // 4, own))
+            keep = None if depth_left is None else self._name(self._first_fields(depth_left - own_depth))
+            for own, fields in enumerate(elements):
+                operands = rule(self._name(fields))
+                register = first + own // 2 * 4 + half * 2 + own % 2
+                self._statements.append(tirx.BufferStore(into, operands if keep is None else operands & keep, [register]))
+        return tirx.SeqStmt(self._statements)
+
+    def _load(self, depth: Expr, column: Expr, byte: int = 0) -> Expr:
+        at = self._base + self._shared.offset(depth, column) + byte
+        return self._name(word(f"fmm_load<{C_TYPES[min(self._shared.load_bytes, 4)]}>", at))
+
+    def _along_lines(self, depth: Expr, column: Callable[[int], Expr]) -> list[Expr]:
+        """A register's elements are adjacent, and need only be spread over its fields."""
+
+        def spread(bits: Expr) -> Expr:
+            if self._format.bits * self._tile.per_word == 32:
+                return bits
+            if self._format.bits == 8:
+                return word("fmm_permute", bits, 0, 0x4140)
+            return word("fmm_permute", bits, bits >> unsigned(4), 0x5140 if self._tile.per_word == 4 else 0x2420)
+
+        return [spread(self._load(depth, column(own))) for own in range(2 * self._tile.panels)]
+
+    def _across_lines(self, depth: Expr, column: Callable[[int], Expr]) -> list[Expr]:
+        """Each load brings one k of all the lane's columns, and byte permutations transpose them."""
+        per_word, turn = self._tile.per_word, self._shared.turn(self._lane)
+
+        @cache
+        def loaded(line: int, byte: int) -> Expr:
+            return self._load(depth + (turn ^ line if self._shared.rotation else line), column(0), byte)
+
+        def merged(a: Expr, b: Expr, selector: int, level: int) -> Expr:
+            swapped = (turn // 2**level % 2).astype("uint32") * unsigned(0x4444) if self._shared.rotation else unsigned(0)
+            return self._name(word("fmm_permute", a, b, unsigned(selector) ^ swapped))
+
+        @cache
+        def pair(line: int, half: int) -> Expr:
+            """Two lines' halves of a word: one after the other, or byte by byte if there are two more to come."""
+            selector = (0x5410 if per_word == 2 else 0x5140) + half % 2 * 0x2222
+            return merged(loaded(line, half // 2 * 4), loaded(line + 1, half // 2 * 4), selector, 0)
+
+        @cache
+        def fields(number: int) -> Expr:
+            if per_word == 2:
+                return pair(0, number)
+            return merged(pair(0, number // 2), pair(2, number // 2), 0x5410 + number % 2 * 0x2222, 1)
+
+        places = (divmod(own * self._format.bits, 32 // per_word) for own in range(self._tile.span))
+        return [fields(number) >> unsigned(shift) for number, shift in places]
+
+    def _look_up(self, fields: Expr) -> Expr:
+        codes = ((fields >> unsigned(shift)) & unsigned((1 << self._format.bits) - 1) for shift in (0, 16))
+        low, high = (word("fmm_load<uint16_t>", code.astype("int32") * 2 + self._table) for code in codes)
+        return word("fmm_permute", low, high, 0x5410)
+
+    def _first_fields(self, count: Expr) -> Expr:
+        """A mask of a word's first `count` fields."""
+        per_word = self._tile.per_word
+        bits = (tirx.min(tirx.max(count, 0), per_word) * (32 // per_word)).astype("uint64")
+        return ((tirx.const(1, "uint64") << bits) - tirx.const(1, "uint64")).astype("uint32")

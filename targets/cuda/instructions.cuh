@@ -1,0 +1,90 @@
+// One function for each instruction. Shared memory is addressed by offsets into the block's one array.
+#include <cuda_fp16.h>
+#include <stdint.h>
+#define FMM_INLINE __device__ __forceinline__
+
+extern __shared__ __align__(128) unsigned char fmm_memory[];
+FMM_INLINE uint32_t fmm_address(int offset) { return (uint32_t)__cvta_generic_to_shared(fmm_memory) + offset; }
+
+template <class T> FMM_INLINE uint32_t fmm_load(int offset) { return *(const T*)(fmm_memory + offset); }
+template <class T> FMM_INLINE void fmm_store(int offset, T value) { *(T*)(fmm_memory + offset) = value; }
+template <class T> FMM_INLINE void fmm_copy_now(int to, const void* from) { fmm_store(to, *(const T*)from); }
+template <class T> FMM_INLINE void fmm_move(void* to, const void* from) { *(T*)to = *(const T*)from; }
+
+FMM_INLINE uint32_t fmm_permute(uint32_t a, uint32_t b, uint32_t selector) {
+  uint32_t d;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(selector));
+  return d;
+}
+// (a & mask) ^ flip. Written in C, two constants would take two instructions.
+FMM_INLINE uint32_t fmm_mask_and_flip(uint32_t a, uint32_t mask, uint32_t flip) {
+  uint32_t d;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(d) : "r"(a), "r"(mask), "r"(flip));
+  return d;
+}
+FMM_INLINE uint32_t fmm_fma_float16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t d;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+FMM_INLINE uint32_t fmm_fma_bfloat16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t d;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+FMM_INLINE void fmm_ldmatrix_2(uint32_t* d, int row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(d[0]), "=r"(d[1]) : "r"(fmm_address(row)) : "memory");
+}
+FMM_INLINE void fmm_ldmatrix_4(uint32_t* d, int row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(fmm_address(row)) : "memory");
+}
+FMM_INLINE void fmm_prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
+
+// 16 bytes, of which the first `size` are read and the rest are zeros.
+FMM_INLINE void fmm_copy(int to, const void* from, int size) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(fmm_address(to)), "l"(from), "r"(size) : "memory");
+}
+FMM_INLINE void fmm_copy_commit() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+template <int pending> FMM_INLINE void fmm_copy_wait() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(pending) : "memory");
+}
+
+// The same in every lane, and known to be: the assembler serialises wgmma in a branch that might diverge.
+FMM_INLINE int fmm_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+
+FMM_INLINE void fmm_barrier_init(int barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(fmm_address(barrier)), "r"(arrivals) : "memory");
+}
+FMM_INLINE void fmm_barrier_publish() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+FMM_INLINE void fmm_barrier_arrive(int barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(fmm_address(barrier)) : "memory");
+}
+FMM_INLINE void fmm_barrier_expect(int barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               : : "r"(fmm_address(barrier)), "r"(bytes) : "memory");
+}
+FMM_INLINE void fmm_barrier_wait(int barrier, int parity) {
+  uint32_t done;
+  do {
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(fmm_address(barrier)), "r"(parity) : "memory");
+  } while (!done);
+}
+FMM_INLINE void fmm_bulk_copy(int to, const void* from, int bytes, int barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               : : "r"(fmm_address(to)), "l"(from), "r"(bytes), "r"(fmm_address(barrier)) : "memory");
+}
+
+// Unswizzled core matrices of 8 rows by 16 bytes, these many bytes apart along k and along the rows.
+FMM_INLINE uint64_t fmm_descriptor(int start, int along_k, int along_rows) {
+  return (fmm_address(start) & 0x3ffff) >> 4 | (uint64_t)(along_k >> 4) << 16 | (uint64_t)(along_rows >> 4) << 32;
+}
+FMM_INLINE void fmm_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+FMM_INLINE void fmm_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
+FMM_INLINE void fmm_wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" : : : "memory"); }
+// Keeps the compiler from moving a register's uses across the fence or the wait.
+FMM_INLINE void fmm_pin(float* r) { asm volatile("" : "+f"(*r) : : "memory"); }
+FMM_INLINE void fmm_pin(int32_t* r) { asm volatile("" : "+r"(*r) : : "memory"); }
+FMM_INLINE void fmm_pin(uint32_t* r) { asm volatile("" : "+r"(*r) : : "memory"); }

@@ -1,0 +1,133 @@
+"""TVM tensor intrinsics for a warp. Each is declared beside the plain loops that say what it computes.
+
+`tensorize` leaves a call that names the first element of each operand. `Expansion` turns that into instructions once
+the operands have their places in registers and in shared memory.
+"""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ...ir.decode import Expr, operand_storage
+from ...ir.definition import product, weight_element
+from ..declaration import Buffer, Stmt, operand_buffer, register
+from .fragments import Gather, SharedWeights, WarpTile
+from .instructions import STEP_BYTES, address, do
+
+DECODE, MULTIPLY = "fractalmm.decode", "fractalmm.multiply"
+CORE_BYTES = 16
+"""Of a row of a core matrix, which has 8 rows."""
+
+
+def _call(name: str, *operands: Buffer) -> Stmt:
+    return do(name, *(operand[0, 0] for operand in operands))
+
+
+def decode_intrinsic(tile: WarpTile) -> str:
+    """Registers, and names, the decoding of one instruction's k of the tile's columns."""
+    layout, operand, shape = tile.layout, tile.multiply.arithmetic.b, (tile.multiply.step, tile.columns)
+    lines, length = layout.orient(*shape)
+
+    def buffers() -> list[Buffer]:
+        return [
+            operand_buffer("b", shape, operand_storage(operand), "local"),
+            operand_buffer("w", (lines, length // layout.format.per_unit), layout.format.storage, "shared"),
+        ]
+
+    def meaning(b: Buffer, w: Buffer, depth: Expr, column: Expr) -> Stmt:
+        return tirx.BufferStore(b, weight_element(layout, operand, w, (0, 0), depth, column), [depth, column])
+
+    name = f"{DECODE}.cuda.{layout.format.name}.{layout.transposed}.{operand}.{tile.panels}"
+    return register(name, buffers, shape, (), meaning, lambda *operands: _call(DECODE, *operands))
+
+
+def multiply_intrinsic(tile: WarpTile, depth: int) -> str:
+    """Registers, and names, the products of `depth` terms of each of the tile's sums."""
+    arithmetic = tile.multiply.arithmetic
+
+    def buffers() -> list[Buffer]:
+        return [
+            operand_buffer("dot", (tile.rows, tile.columns), arithmetic.accumulator, "local"),
+            operand_buffer("a", (tile.rows, depth), operand_storage(arithmetic.a), "shared"),
+            operand_buffer("b", (depth, tile.columns), operand_storage(arithmetic.b), "local"),
+        ]
+
+    def meaning(dot: Buffer, a: Buffer, b: Buffer, i: Expr, j: Expr, q: Expr) -> Stmt:
+        return tirx.BufferStore(dot, dot[i, j] + product(arithmetic, a[i, q], b[q, j]), [i, j])
+
+    name = f"{MULTIPLY}.{arithmetic.a}.{arithmetic.b}.{tile.rows}.{tile.panels}.{depth}"
+    shape = tile.rows, tile.columns
+    return register(name, buffers, shape, (depth,), meaning, lambda *each: _call(MULTIPLY, *each), accumulates=True)
+
+
+@dataclass(frozen=True)
+class SharedRows:
+    """`rows` rows of `size` bytes of operands in shared memory."""
+
+    rows: int
+    size: int
+    in_cores: bool
+    """Whether they lie as wgmma reads them: the first 16 bytes of every row, then the next 16, and so on."""
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * (self.size + CORE_BYTES * (not self.in_cores))
+
+    def offset(self, row: Expr, byte: Expr) -> Expr:
+        if self.in_cores:
+            return (byte // CORE_BYTES * self.rows + row) * CORE_BYTES + byte % CORE_BYTES
+        return row * (self.size + CORE_BYTES) + byte  # an odd pitch spreads ldmatrix's rows over the banks
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """The instructions behind the two calls. Positions are int32, and count from the start of the shared tiles."""
+
+    weights: SharedWeights
+    rows: SharedRows
+    steps: int
+    """Of the k in one call of `multiply`."""
+    lane: Expr
+    dot: Buffer
+    b: Buffer
+    operands: Buffer
+    table: int
+
+    def decode(self, base: Expr, depth: Expr, column: Expr, depth_left: Expr | None) -> Stmt:
+        tile = self.weights.tile
+        first = depth // tile.multiply.step % self.steps * tile.panels * 4
+        return Gather(self.weights, self.lane, base, self.table).run(depth, column, depth_left, self.b, first)
+
+    def multiply(self, base: Expr, row: Expr, depth: Expr) -> Stmt:
+        multiply = self.weights.tile.multiply
+        emit = self._by_warpgroup if multiply.warpgroup_rows else self._by_warp
+        return tirx.SeqStmt(emit(base, row, depth * multiply.operand_bytes))
+
+    def _by_warp(self, base: Expr, row: Expr, byte: Expr) -> list[Stmt]:
+        tile, lane = self.weights.tile, self.lane
+        eights, operands, statements = tile.rows // 8, self.operands, []
+        for first in range(0, eights, 2):
+            count = min(2, eights - first)
+            own = self.rows.offset(row + (first + lane // 16 % count) * 8 + lane % 8, byte + lane // 8 % 2 * CORE_BYTES)
+            statements.append(do(f"fmm_ldmatrix_{2 * count}", address(operands, 0), base + own))
+            for panel in range(tile.panels):
+                for eight in range(count):
+                    sums, weights = address(self.dot, (panel * eights + first + eight) * 4), address(self.b, panel * 4)
+                    statements.append(do(tile.multiply.name, sums, weights, address(operands, 2 * eight)))
+        return statements
+
+    def _by_warpgroup(self, base: Expr, row: Expr, byte: Expr) -> list[Stmt]:
+        tile, strides = self.weights.tile, (self.rows.offset(0, CORE_BYTES), self.rows.offset(8, 0))
+        statements = [_pinned(self.dot), _pinned(self.b), do("fmm_wgmma_fence")]
+        for step in range(self.steps):
+            start = base + self.rows.offset(row, byte + step * STEP_BYTES)
+            rows = tirx.call_extern("uint64", "fmm_descriptor", start, *strides)
+            for panel in range(tile.panels):
+                sums, weights = panel * tile.rows // 2, (step * tile.panels + panel) * 4
+                statements.append(do(tile.multiply.name, address(self.dot, sums), address(self.b, weights), rows))
+        return [*statements, do("fmm_wgmma_commit"), do("fmm_wgmma_wait"), _pinned(self.dot)]
+
+
+def _pinned(registers: Buffer) -> Stmt:
+    number = tirx.Var("number", "int32")
+    return tirx.For(number, 0, registers.shape[0], tirx.ForKind.UNROLLED, do("fmm_pin", address(registers, number)))

@@ -1,0 +1,69 @@
+"""Decode rules for a 32-bit word of two or four elements. Each element is in the low bits of its field, below junk."""
+
+from collections.abc import Callable
+from functools import partial
+
+import ml_dtypes
+
+from ...formats.table import FORMATS, FP4, FP8
+from ...ir.decode import Expr
+from .instructions import unsigned, word
+
+Rule = Callable[[Expr], Expr]
+_HALVES = ("float16", "bfloat16")
+
+
+def _twice(bits: int) -> Expr:
+    return unsigned(bits * 0x10001)
+
+
+def _bits(number: float, operand: str) -> int:
+    format = FORMATS[operand]
+    return int(format.scalar(number).view(format.storage))
+
+
+def _fma(operand: str, a: Expr, factor: float, addend: Expr) -> Expr:
+    return word(f"fmm_fma_{operand}", a, _twice(_bits(factor, operand)), addend)
+
+
+def _masked(elements: Expr, mask: int, flip: int) -> Expr:
+    return word("fmm_mask_and_flip", elements, _twice(mask), _twice(flip))
+
+
+def _integer(bits: int, operand: str, elements: Expr) -> Expr:
+    # From this power of two up, the mantissa counts in ones.
+    base, sign = 2 ** ml_dtypes.finfo(FORMATS[operand].dtype).nmant, 1 << bits - 1
+    if 2 * sign <= base:
+        shifted = _masked(elements, 2 * sign - 1, _bits(base, operand) | sign)
+        return _fma(operand, shifted, 1, _twice(_bits(-base - sign, operand)))
+    # The sign bit lands on the exponent, and doubles what is taken away.
+    rest, weight = (_masked(elements, mask, _bits(base, operand)) for mask in (sign - 1, sign))
+    return _fma(operand, weight, -1, rest)
+
+
+def _small_float(name: str, operand: str, elements: Expr) -> Expr:
+    """The fields move to the operand's places, where subnormals line up, and a product corrects the bias."""
+    format = FORMATS[name]
+    small, wide = ml_dtypes.finfo(format.dtype), ml_dtypes.finfo(FORMATS[operand].dtype)
+    spare = wide.nexp - small.nexp
+    if not spare:
+        return (elements << unsigned(8)) & _twice(0xFF00)
+    magnitude = elements & _twice((1 << format.bits - 1) - 1)
+    fields = magnitude << unsigned(wide.nmant - small.nmant) | elements << unsigned(16 - format.bits) & _twice(0x8000)
+    if not format.finite:  # infinity and NaN are the highest codes, and must fill the wider exponent too
+        specials = sum(not abs(value) < float("inf") for value in format.values[:128])
+        fields |= ((magnitude + _twice(specials)) & _twice(0x80)) * unsigned((1 << spare) - 1 << 8 - spare)
+    return _fma(operand, fields, 2.0 ** (small.minexp - wide.minexp), _twice(0x8000))
+
+
+def _int4_as_int8(elements: Expr) -> Expr:
+    return (_masked(elements, 0x0F0F, 0x0808) + _twice(0x7878)) ^ _twice(0x8080)
+
+
+RULES: dict[tuple[str, str], Rule] = {
+    **{(name, name): lambda elements: elements for name in (*_HALVES, *FP8, "int8")},
+    **{(f"int{bits}", half): partial(_integer, bits, half) for bits in (4, 8) for half in _HALVES},
+    **{(name, half): partial(_small_float, name, half) for name in (FP4, *FP8) for half in _HALVES},
+    ("int4", "int8"): _int4_as_int8,
+}
+"""By format and operand type. Any other format is looked up in a table, which its rule in `ir.decode` fills."""

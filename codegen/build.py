@@ -37,7 +37,7 @@ class Build:
     """`op` for `cpu`. `name` prefixes its symbols."""
 
     def __init__(self, op: Operator, cpu: Cpu, schedule: Schedule | None = None, name: str = "kernel") -> None:
-        self.cpu, self.name, self._matmul = cpu, name, describe(op)
+        self.target, self.name, self._matmul = cpu, name, describe(op)
         self.schedule = schedule or default_schedule(self._matmul, cpu)
         self._driver = CpuDriver(self._matmul, cpu, self.schedule) if op.n else None
         self._llvm: Any = None  # not a cached_property, whose lock in Python 3.11 would serialise all builds
@@ -54,14 +54,14 @@ class Build:
 
     def llvm(self) -> Any:
         if self._llvm is None:
-            self._llvm = to_llvm(self.tir, self.cpu, self.name)
+            self._llvm = to_llvm(self.tir, self.target, self.name)
         return self._llvm
 
     def object_code(self) -> bytes:
         return object_code(self.llvm())
 
     def library(self) -> bytes:
-        return toolchain.link_kernels(self.cpu.machine, [self.object_code()])
+        return toolchain.link_kernels(self.target.machine, [self.object_code()])
 
     def source(self, stage: str) -> str:
         if stage == "te":

@@ -2,6 +2,7 @@
 
 from tvm import tirx
 
+from ..errors import ArgumentError
 from ..formats.table import round_up
 from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition, index
@@ -33,6 +34,8 @@ class CpuDriver:
     """Multiplies any range of rows, a slab at a time. The workspace holds one slab's prepared rows."""
 
     def __init__(self, matmul: Matmul, cpu: Cpu, schedule: Schedule) -> None:
+        if not all(isinstance(tiling, Tiling) for tiling in schedule.tilings):
+            raise ArgumentError(f"schedule has a GPU's tilings, but {cpu.name} needs Tiling.")
         self.matmul, self.cpu, self.schedule = matmul, cpu, schedule
         self.dot = cpu.dot_for(matmul)
         self.definition = Definition(matmul, self.dot.arithmetic)

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -15,16 +16,18 @@ from typing import Any
 from .. import errors
 from ..ir.operators import describe
 from ..runtime import exported, package
+from ..schedules.cuda.defaults import GATHERING
 from ..schedules.settings import Schedule
 from ..signatures import AllGatherMatmul, Operator
 from ..signatures.all_gather import Gathering
-from ..targets.cpu import Cpu
+from ..targets import PORTABLE, Cpu, Gpu
 from . import c_interface, toolchain
 from .build import Build
 from .c_interface import Variant
+from .cuda.build import GpuBuild
 from .interface import docstring
 
-_RUNTIME = ("errors.py", "checks.py", "arrays.py", "formats", "signatures", "communicators", "runtime")
+_RUNTIME = ("errors.py", "checks.py", "arrays.py", "device_arrays.py", "reference.py", "samples.py", "formats", "signatures", "communicators", "runtime")
 """The part of fractalmm that is copied into each package."""
 
 _INIT = '''"""Kernels compiled by fractalmm {release}: {listed}."""
@@ -58,23 +61,29 @@ def set_num_threads(threads: int | None) -> None: ...
 """
 
 
-Scheduler = Callable[[Operator, Cpu], Schedule]
+Scheduler = Callable[[Operator, Any], Schedule]
 Schedules = Mapping[tuple[Operator, Any], Schedule]
 """By operator and target."""
 Progress = Callable[[int, int], object]
 
 
 def package_files(
-    name: str, operators: Mapping[str, Operator], cpus: list[Cpu], scheduler: Scheduler, progress: Progress
+    name: str, operators: Mapping[str, Operator], targets: list[Cpu | Gpu], scheduler: Scheduler, progress: Progress
 ) -> dict[str, bytes]:
     """Every file of the package, by its path within it."""
-    architectures = list(dict.fromkeys(cpu.machine for cpu in cpus))
+    architectures = list(dict.fromkeys(cpu.machine for cpu in targets if isinstance(cpu, Cpu)))
     for architecture in architectures:
         toolchain.compiler(architecture)  # fail before the long part
-    schedules = {(op, cpu): scheduler(op, cpu) for op in dict.fromkeys(operators.values()) for cpu in cpus}
-    variants, objects = _compile(name, operators, schedules, progress)
+    schedules = {(op, cpu): scheduler(op, cpu) for op in dict.fromkeys(operators.values()) for cpu in targets}
+    variants, objects, gpu_libraries = _compile(name, operators, schedules, progress)
     files, libraries = _python_files(operators), {}
-    files[f"include/{name}.h"] = c_interface.header(name, operators).encode()
+    if architectures:
+        files[f"include/{name}.h"] = c_interface.header(name, operators).encode()
+    gpu_variants: dict[Operator, list[dict[str, str]]] = defaultdict(list)
+    for (op, gpu), library in gpu_libraries.items():
+        path = f"lib/{PORTABLE.machine}/lib{name}_{gpu.architecture}_{package.digest_of(library)[:12]}.so"
+        files[path] = library
+        gpu_variants[op].append({"target": gpu.name, "architecture": PORTABLE.machine, "library": path})
     for architecture in architectures:
         own = {op: [v for v in each if v.cpu.machine == architecture] for op, each in variants.items()}
         # Each object has a weak copy of TVM's float16 helpers. The linker keeps the first, which must run anywhere.
@@ -98,7 +107,7 @@ def package_files(
         "format": package.FORMAT,
         "version": package.VERSION,
         "release": metadata.version("fractalmm"),
-        "operators": {op_name: _record(op, variants[op_name], schedules) for op_name, op in operators.items()},
+        "operators": {op_name: _record(op, variants[op_name], gpu_variants[op], schedules) for op_name, op in operators.items()},
         "libraries": libraries,
         "files": {path: package.digest_of(data) for path, data in files.items()},
     }
@@ -109,48 +118,59 @@ def package_files(
 
 def _compile(
     name: str, operators: Mapping[str, Operator], schedules: Schedules, progress: Progress
-) -> tuple[dict[str, list[Variant]], dict[str, bytes]]:
-    """Each operator's variants, best first, and the object code of each symbol. Equal operators share theirs."""
+) -> tuple[dict[str, list[Variant]], dict[str, bytes], dict[tuple[Operator, Gpu], bytes]]:
+    """Each operator's variants for CPUs, best first, the object code of each, and the libraries for GPUs.
+
+    Equal operators share theirs.
+    """
 
     def same_as_base(op: Operator, cpu: Cpu) -> bool:
         return cpu.adds_nothing_for(describe(op)) and schedules[op, cpu] == schedules.get((op, cpu.base))
 
-    jobs = [job for job in schedules if not same_as_base(*job)]
+    jobs = [(op, target) for op, target in schedules if isinstance(target, Gpu) or not same_as_base(op, target)]
 
-    def build(number: int) -> tuple[Variant, bytes]:
-        (op, cpu), symbol = jobs[number], f"fractalmm_{name}_{number}"
-        built = Build(op, cpu, schedules[op, cpu], symbol)
-        return Variant(cpu, symbol, built.run_parameters), built.object_code()
+    def build(number: int) -> tuple[Variant | None, bytes]:
+        (op, target), symbol = jobs[number], f"fractalmm_{name}_{number}"
+        if isinstance(target, Gpu):
+            return None, GpuBuild(op, target, schedules[op, target]).library()
+        built = Build(op, target, schedules[op, target], symbol)
+        return Variant(target, symbol, built.run_parameters), built.object_code()
 
-    by_operator: dict[Operator, list[Variant]] = {}
-    objects = {}
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # LLVM runs without the GIL
+    by_operator: dict[Operator, list[Variant]] = defaultdict(list)
+    objects, gpu_libraries = {}, {}
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # LLVM and nvcc run without the GIL
     try:
         progress(0, len(jobs))
         for number, (variant, code) in enumerate(pool.map(build, range(len(jobs)))):
-            by_operator.setdefault(jobs[number][0], []).append(variant)
-            objects[variant.symbol] = code
+            if variant:
+                by_operator[jobs[number][0]].append(variant)
+                objects[variant.symbol] = code
+            else:
+                gpu_libraries[jobs[number]] = code
             progress(number + 1, len(jobs))
     finally:
         pool.shutdown(cancel_futures=True)
-    return {op_name: by_operator[op] for op_name, op in operators.items()}, objects
+    return {op_name: by_operator[op] for op_name, op in operators.items()}, objects, gpu_libraries
 
 
-def _record(op: Operator, variants: list[Variant], schedules: Schedules) -> dict[str, Any]:
+def _record(op: Operator, variants: list[Variant], gpu_variants: list[Any], schedules: Schedules) -> dict[str, Any]:
     described = [
         {"target": v.cpu.name, "architecture": v.cpu.machine, "features": v.cpu.features, "symbol": v.symbol}
         for v in variants
     ]
-    # It depends on the link between the ranks, so one that was tuned for any target serves them all.
-    tuned = (s.gathering for (other, _), s in schedules.items() if other == op and s.gathering != Gathering())
-    gathering = {"gathering": dataclasses.asdict(next(tuned, Gathering()))} if isinstance(op, AllGatherMatmul) else {}
-    return {**package.record_of(op), **gathering, "doc": docstring(op), "variants": described}
+    record = {**package.record_of(op), "doc": docstring(op), "variants": described, "gpu_variants": gpu_variants}
+    if isinstance(op, AllGatherMatmul):
+        for key, kind, default in (("gathering", Cpu, Gathering()), ("gpu_gathering", Gpu, GATHERING)):
+            # It depends on the link between the ranks, so one that was tuned for any target serves all of its kind.
+            found = (s.gathering for (other, target), s in schedules.items() if other == op and isinstance(target, kind))
+            record[key] = dataclasses.asdict(next((tuned for tuned in found if tuned != default), default))
+    return record
 
 
 def _python_files(operators: Mapping[str, Operator]) -> dict[str, bytes]:
     root = Path(errors.__file__).parent
     sources = [
-        path for part in _RUNTIME for path in ([root / part] if "." in part else sorted((root / part).glob("*.py")))
+        path for part in _RUNTIME for path in ([root / part] if "." in part else sorted((root / part).rglob("*.py")))
     ]
     init = _INIT.format(
         release=metadata.version("fractalmm"),
@@ -170,8 +190,8 @@ def _python_files(operators: Mapping[str, Operator]) -> dict[str, bytes]:
 
 def _stub(name: str, op: Operator) -> str:
     if isinstance(op, AllGatherMatmul):
-        function = exported.all_gather_function(op, print, Gathering())
+        function = exported.all_gather_function(op, lambda device: (print, Gathering()))
     else:
-        function = exported.weight_quant_function(op, print)
+        function = exported.weight_quant_function(op, lambda device: print)
     signature = re.sub(r"\b(typing\.)?Any\b", "_typing.Any", str(inspect.signature(function)))
     return f"def {name}{signature}:\n" + textwrap.indent(f'"""{docstring(op)}\n"""', "    ")

@@ -27,8 +27,8 @@ class Driver(Protocol):
 def kernel_module(matmul: Matmul, driver: Driver | None, name: str, on_gpu: bool = False) -> Any:
     """It exports `name` in tvm-ffi's convention, and `name_workspace` and `name_run` in C's.
 
-    `on_gpu`, there are only the last two, and `name_run` takes a launcher. There is no driver if there are no columns: an
-    AllGather then has only its gathering to do.
+    `on_gpu`, `name` takes addresses in C's convention, with the workspace and a launcher last. There is no driver if
+    there are no columns: an AllGather then has only its gathering to do.
     """
     routines = Routines()
     multiply = driver.add_routines(routines) if driver else None
@@ -48,8 +48,12 @@ def kernel_module(matmul: Matmul, driver: Driver | None, name: str, on_gpu: bool
         m = tirx.Var("m", "int64")
         body = multiply({**given, "first": index(0), "rows": m})
         run = routines.add(f"{name}_run", [m, *given.values()], body, public=True)
-    entry = {} if on_gpu else {ir.GlobalVar(name): _entry(matmul, run, workspace_size, name)}
-    return tvm.IRModule(routines.functions | entry)
+    if not on_gpu:
+        return tvm.IRModule({**routines.functions, ir.GlobalVar(name): _entry(matmul, run, workspace_size, name)})
+    _, scalars, sizes = _interface(matmul)
+    arguments = scalars | {name: pointer(name) for name in (*sizes, "workspace", "launcher")}
+    routines.add(name, list(arguments.values()), run(arguments), public=True)
+    return tvm.IRModule(routines.functions)
 
 
 def _add_collective(routines: Routines, matmul: Matmul, multiply: Routine | None, given: dict[str, Expr], name: str) -> Routine:
@@ -74,8 +78,8 @@ def _add_collective(routines: Routines, matmul: Matmul, multiply: Routine | None
     return routines.add(f"{name}_run", list(arguments.values()), body, public=True)
 
 
-def _entry(matmul: Matmul, run: Routine, workspace_size: Any, name: str) -> Any:
-    """It checks each array's type and size, so that nothing that Python passes can lead `run` out of bounds."""
+def _interface(matmul: Matmul) -> tuple[Expr, dict[str, Expr], dict[str, tuple[Expr, str]]]:
+    """The number of rows, and what Python passes: some scalars, and arrays of these sizes and types."""
     ranks = matmul.ranks
     rows = ranks.count * ranks.rows if ranks else tirx.Var("m", "int64")
     scalars = {"m": rows}
@@ -92,6 +96,12 @@ def _entry(matmul: Matmul, run: Routine, workspace_size: Any, name: str) -> Any:
         if factor.shard_size is not None:
             sizes[f"{argument}_shard"] = factor.shard_size, factor.storage
     sizes["y"] = rows * matmul.n, matmul.out.storage
+    return rows, scalars, sizes
+
+
+def _entry(matmul: Matmul, run: Routine, workspace_size: Any, name: str) -> Any:
+    """It checks each array's type and size, so that nothing that Python passes can lead `run` out of bounds."""
+    rows, scalars, sizes = _interface(matmul)
     tensors = {
         name: tirx.decl_buffer((index(0) + size,), dtype, name, data_alignment=1, layout=None)
         for name, (size, dtype) in sizes.items()
@@ -109,12 +119,12 @@ def _entry(matmul: Matmul, run: Routine, workspace_size: Any, name: str) -> Any:
     return tirx.PrimFunc(params, tirx.SeqStmt(body)).with_attr({"global_symbol": name, "s_tir": True})
 
 
-def to_llvm(module: Any, cpu: Cpu, name: str) -> Any:
+def to_llvm(module: Any, cpu: Cpu, packed: str | None) -> Any:
     target = tvm.target.Target(cpu.llvm_options)
     module = tirx.transform.BindTarget(target.with_host(target))(module)
     module = tirx.transform.ConvertSSA()(tirx.transform.UnrollLoop()(module))
     # Only the entry point is packed. The routines keep C's convention, and their tiles stay on the stack.
-    if name in module:
-        entry = tvm.IRModule({module.get_global_var(name): module[name]})
+    if packed:
+        entry = tvm.IRModule({module.get_global_var(packed): module[packed]})
         module.update(tirx.transform.LowerTVMBuiltin()(tirx.transform.MakePackedAPI()(entry)))
     return tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), target)

@@ -2,7 +2,7 @@
 
 from .communicators.local import run_local
 from .compiler import Kernel, compile, get_num_threads, set_num_threads
-from .errors import ArgumentError, CollectiveError, CompileError, FormatError, MismatchError, TuningWarning
+from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, FormatError, MismatchError, TuningWarning
 from .exporting import export
 from .formats.packing import Packed, pack, unpack
 from .formats.quantize import quantize
@@ -20,6 +20,7 @@ __all__ = [
     "ArgumentError",
     "CollectiveError",
     "CompileError",
+    "DeviceError",
     "FormatError",
     "Kernel",
     "MismatchError",

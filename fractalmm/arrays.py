@@ -1,12 +1,15 @@
-"""Callers' arrays as NumPy views, and results in the caller's kind of array. Nothing here copies."""
+"""Callers' arrays as NumPy views, and results in the caller's kind of array. Arrays on a GPU stay there."""
 
 import ctypes
+import importlib
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from .device_arrays import DeviceArray, on_gpu
 from .errors import ArgumentError
 
 _DLPACK_CPU = 1
@@ -74,28 +77,75 @@ def as_numpy(argument: str, value: Any, *, constant: bool = False) -> np.ndarray
     )
 
 
+def as_array(argument: str, value: Any, *, constant: bool = False) -> Any:
+    """`as_numpy`, or a `DeviceArray` if `value` is on a GPU."""
+    if isinstance(value, np.ndarray) or getattr(value, "is_cpu", False):
+        return as_numpy(argument, value, constant=constant)
+    try:
+        found = on_gpu(_without_gradient(argument, value, constant) if _is_torch(value) else value)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"{argument} cannot be read as a dense array ({error}). Convert it to one.") from error
+    return as_numpy(argument, value, constant=constant) if found is None else found
+
+
+def common_device(arrays: Mapping[str, Any]) -> str:
+    """"cpu", or a name such as "cuda:0". Those that are None do not count."""
+    (first, device), *others = ((name, array.device) for name, array in arrays.items() if array is not None)
+    for name, other in others:
+        if other != device:
+            raise ArgumentError(f"{name} is on {other}, but {first} is on {device}. Move it there, with its to().")
+    return str(device)
+
+
+def to_host(array: Any) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.to_host()
+
+
+def moved(array: Any, where: Any) -> Any:
+    """`array` beside `where`, which is another array, "cpu", or one of PyTorch's devices or its name."""
+    if not hasattr(where, "shape") and str(where) != "cpu":
+        try:
+            where = importlib.import_module("torch").empty(0, device=where)
+        except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+            raise ArgumentError(f"where is {where!r}, which PyTorch cannot reach ({error}). Pass an array on a GPU.") from error
+    beside = as_array("where", where, constant=True) if hasattr(where, "shape") else None
+    if not isinstance(beside, DeviceArray):
+        return to_host(array)
+    return array if type(array) is type(beside) and array.device == beside.device else beside.holding(to_host(array))
+
+
+def empty_beside(array: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    return np.empty(shape, dtype) if isinstance(array, np.ndarray) else array.empty(shape, dtype)
+
+
 def _from_dlpack(value: Any) -> np.ndarray:
     source = _Relabelled(value, dict.fromkeys(_DTYPES_BY_CODE, _DLPACK_UINT))
     array = np.from_dlpack(source)
     return array.view(_DTYPES_BY_CODE.get(source.original_code, array.dtype))
 
 
+def _without_gradient(argument: str, tensor: Any, constant: bool) -> Any:
+    if not tensor.requires_grad:
+        return tensor
+    if not constant and sys.modules["torch"].is_grad_enabled():
+        raise ArgumentError(
+            f"{argument} requires a gradient, which fractalmm does not compute. Detach it, or use torch.no_grad()."
+        )
+    return tensor.detach()
+
+
 def _from_torch(argument: str, tensor: Any, constant: bool) -> np.ndarray:
-    torch = sys.modules["torch"]
-    if tensor.requires_grad:
-        if not constant and torch.is_grad_enabled():
-            raise ArgumentError(
-                f"{argument} requires a gradient, which fractalmm does not compute. Detach it, or use torch.no_grad()."
-            )
-        tensor = tensor.detach()
+    torch, tensor = sys.modules["torch"], _without_gradient(argument, tensor, constant)
     dtype = _DTYPES_BY_TORCH_NAME.get(str(tensor.dtype))
     if dtype is None:
         return tensor.numpy()
     return tensor.view(torch.int16 if dtype.itemsize == 2 else torch.uint8).numpy().view(dtype)
 
 
-def like(result: np.ndarray, template: Any) -> Any:
+def like(result: Any, template: Any) -> Any:
     """`result` as an array of the library that `template` is from, or as it is if that has no `from_dlpack`."""
+    if isinstance(result, DeviceArray):
+        return result.native
     if isinstance(template, np.ndarray):
         return result
     code = _DLPACK_CODES.get(result.dtype)

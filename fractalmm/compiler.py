@@ -1,19 +1,22 @@
 """`compile`, and the kernels that it gives. TVM is imported only when something has to be built."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Iterator
+from ctypes import CDLL
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from . import checks
 from .codegen import cache as library_cache
 from .codegen import toolchain
-from .errors import ArgumentError
+from .errors import ArgumentError, CompileError
 from .files import PathLike
 from .formats.weights import QuantizedWeight
 from .runtime.all_gather import AllGatherCaller
-from .runtime.library import entry_point, open_kernels
+from .runtime.cuda import driver
+from .runtime.cuda.kernel import GpuLibrary, first_sound
+from .runtime.library import Entry, entry_point, open_kernels
 from .runtime.machine import Machine, unfit
 from .runtime.weight_quant import WeightQuantCaller
 from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul, if_same
@@ -22,8 +25,9 @@ from .signatures.all_gather import Gathering
 if TYPE_CHECKING:
     from .codegen.build import Build
     from .schedules.settings import Schedule
+    from .targets import Cpu, Gpu
 
-STAGES = ("te", "tir", "llvm", "asm")
+STAGES = ("te", "tir", "llvm", "asm", "cuda", "sass")
 
 
 @cache
@@ -35,8 +39,85 @@ def this_machine() -> Machine:
     return library_cache.load(("support", host, platform.libc_ver()), partial(toolchain.support_library, host), opener)
 
 
+def resolve_target(target: str) -> "Cpu | Gpu":
+    """"cpu" and "cuda" are the best that this machine runs."""
+    from .targets import GPUS, resolve
+
+    if target != "cuda":
+        return GPUS[target] if _is_gpu(target) and target in GPUS else resolve(target, this_machine().features)
+    return best_gpu(driver.current_device())
+
+
+def best_gpu(device: driver.Device) -> "Gpu":
+    from .targets import GPUS
+
+    for gpu in GPUS.values():
+        if device.runs(gpu.name) and gpu.shared_bytes <= device.shared_bytes:
+            return gpu
+    raise CompileError(f"{device.name} is sm_{device.capability}, but CUDA kernels need sm_80 or later. Use the CPU.")
+
+
+def _is_gpu(target: object) -> bool:
+    return isinstance(target, str) and target.startswith("cuda")
+
+
 class _ForeignTarget(Exception):
     """The kernel is for another machine than this one."""
+
+
+class _CpuCode:
+    stages = STAGES[:4]
+
+    def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
+        self._op, self._target, self._schedule, machine = op, target, schedule, this_machine()
+        self.gathering = schedule.gathering if schedule else Gathering()
+        tilings = schedule and schedule.tilings
+        key = op, target, tilings, machine.architecture, sorted(machine.features), platform.libc_ver()
+        self._entry: Entry | None = None
+        try:
+            self._entry = entry_point(library_cache.load(key, self._library, open_kernels), "kernel")
+        except _ForeignTarget:
+            self.build.llvm()  # it cannot run here, but it is compiled all the same
+
+    @cached_property
+    def build(self) -> "Build":
+        from .codegen.build import Build
+        from .targets import resolve
+
+        return Build(self._op, resolve(self._target, this_machine().features), self._schedule)
+
+    def _lacking(self) -> list[str]:
+        return this_machine().lacks(self.build.target.machine, self.build.target.features)
+
+    def _library(self) -> bytes:
+        if self._lacking():
+            raise _ForeignTarget
+        return self.build.library()
+
+    def entry(self, device: str) -> Entry:
+        if self._entry is None:
+            raise unfit("this kernel", self._target, self._lacking(), "Compile it with target='cpu' to run it here.")
+        return self._entry
+
+
+class _GpuCode:
+    stages = (*STAGES[:2], *STAGES[4:])
+
+    def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
+        from .codegen.cuda.build import GpuBuild
+
+        self._op, self.build = op, GpuBuild(op, cast("Gpu", resolve_target(target)), schedule)
+        self.gathering = self.build.schedule.gathering
+        key = op, self.build.target, self.build.schedule.tilings, platform.machine(), platform.libc_ver()
+        self.library = GpuLibrary(library_cache.load(key, self.build.library, lambda path: CDLL(str(path))), op)
+
+    def entry(self, device: str) -> Entry:
+        def libraries() -> Iterator[GpuLibrary]:
+            yield self.library
+            if self.build.target.warpgroups and self.library.fits(driver.device_named(device)):
+                yield _GpuCode(self._op, self.library.target.removesuffix("a"), None).library
+
+        return first_sound(libraries(), device)
 
 
 class Kernel:
@@ -45,48 +126,30 @@ class Kernel:
     op: Any
 
     def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
-        self.op, self._target, self._schedule = op, target, schedule
-        machine = this_machine()
-        key = op, target, schedule and schedule.tilings, machine.architecture, sorted(machine.features), platform.libc_ver()
-        self._entry: Callable[..., None] | None = None
-        try:
-            self._entry = entry_point(library_cache.load(key, self._library, open_kernels), "kernel")
-        except _ForeignTarget:
-            self._build.llvm()  # it cannot run here, but it is compiled all the same
+        self.op, self._target = op, target
+        self._code = _GpuCode(op, target, schedule) if _is_gpu(target) else _CpuCode(op, target, schedule)
 
-    @cached_property
-    def _build(self) -> "Build":
-        from .codegen.build import Build
-        from .targets import resolve
-
-        return Build(self.op, resolve(self._target, this_machine().features), self._schedule)
-
-    def _lacking(self) -> list[str]:
-        return this_machine().lacks(self._build.cpu.machine, self._build.cpu.features)
-
-    def _library(self) -> bytes:
-        if self._lacking():
-            raise _ForeignTarget
-        return self._build.library()
-
-    def entry(self, op: Operator) -> Callable[..., None]:
-        """The compiled function, for arguments that belong to `op`."""
-        if self._entry is None:
-            raise unfit("this kernel", self.target, self._lacking(), "Compile it with target='cpu' to run it here.")
-        return if_same(self.op, op, self._entry)
+    def entry(self, op: Operator, device: str) -> Entry:
+        """The compiled function, for arguments on `device` that belong to `op`."""
+        if _is_gpu(device) != _is_gpu(self._target):
+            raise ArgumentError(
+                f"the arrays are on {device}, but the kernel is for {self._target}. "
+                f"Move them, or compile it with target={device.partition(':')[0]!r}."
+            )
+        return if_same(self.op, op, self._code).entry(device)
 
     @property
     def target(self) -> str:
-        """The instruction set, by name even if "cpu" was asked for."""
-        return self._build.cpu.name
+        """The instruction set, by name even if "cpu" or "cuda" was asked for."""
+        return self._code.build.target.name
 
     @property
     def schedule(self) -> "Schedule":
-        return self._build.schedule
+        return self._code.build.schedule
 
     def source(self, stage: str = "tir") -> str:
-        """The kernel as "te" (before scheduling), "tir", "llvm" or "asm"."""
-        return self._build.source(checks.choice("stage", stage, STAGES))
+        """The kernel as "te" (before scheduling) or "tir"; "llvm" or "asm" for a CPU, "cuda" or "sass" for a GPU."""
+        return self._code.build.source(checks.choice("stage", stage, self._code.stages))
 
     def __repr__(self) -> str:
         return f"Kernel({self.op}, target={self._target!r})"
@@ -111,8 +174,8 @@ class WeightQuantKernel(Kernel):
 
 
 class AllGatherKernel(Kernel):
-    def prepared(self, op: AllGatherMatmul) -> tuple[Callable[..., None], Gathering]:
-        return self.entry(op), self._schedule.gathering if self._schedule else Gathering()
+    def prepared(self, op: AllGatherMatmul, device: str) -> tuple[Entry, Gathering]:
+        return self.entry(op, device), self._code.gathering
 
     @cached_property
     def _caller(self) -> AllGatherCaller:
@@ -145,7 +208,7 @@ def check_operator(argument: str, op: object) -> None:
 def compile(
     op: Operator, target: str = "cpu", database: PathLike | None = None, *, schedule: "Schedule | None" = None
 ) -> Any:
-    """Compiles `op`, or loads it from the cache. "cpu" is the best target that this machine runs.
+    """Compiles `op`, or loads it from the cache. "cpu" and "cuda" are the best targets that this machine runs.
 
     It takes the default schedule, with what `tune` has put in `database`, or else `schedule`.
     """

@@ -13,6 +13,10 @@ class CompileError(RuntimeError):
     """The arguments are valid, but this machine could not build or load a kernel for them."""
 
 
+class DeviceError(RuntimeError):
+    """A GPU's driver reported a failure, or a kernel did not give the known answers there."""
+
+
 class CollectiveError(RuntimeError):
     """A collective did not complete: a rank was lost, stalled, or could not take part."""
 

@@ -46,7 +46,8 @@ def export(
 ) -> Path:
     """Writes a package at `path`, named as its last part, with a function for each operator. It gives that path.
 
-    "cpu" stands for every target of this machine's architecture from AVX2 or NEON up. With `wheel`, a wheel of that
+    "cpu" stands for every target of this machine's architecture from AVX2 or NEON up, and "cuda" for sm_80
+    and sm_90a. With `wheel`, a wheel of that
     `version` is written beside the package, and its path is given instead. `database` is a folder that
     `tune` has written.
     """
@@ -68,9 +69,9 @@ def export(
     from .tuning.database import Database
     from .tuning.lookup import schedule_anywhere
 
-    cpus = for_export([targets] if isinstance(targets, str) else targets)
+    resolved = for_export([targets] if isinstance(targets, str) else targets)
     publish.earlier_files(folder)
     choices = [] if database is None else Database(database).choices()
-    files = package_files(folder.name, operators, cpus, partial(schedule_anywhere, choices), progress)
+    files = package_files(folder.name, operators, resolved, partial(schedule_anywhere, choices), progress)
     publish.write_folder(folder, files)
     return publish.write_wheel(folder, files, version) if wheel else folder

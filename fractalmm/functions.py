@@ -4,18 +4,23 @@ import os
 from functools import cache
 from typing import Any
 
-from .compiler import compile
+from .compiler import best_gpu, compile
 from .files import PathLike
 from .formats.weights import QuantizedWeight
 from .runtime.all_gather import AllGatherCaller
+from .runtime.cuda.driver import device_named
 from .runtime.weight_quant import WeightQuantCaller
+from .signatures import Operator
 
 
 @cache
 def callers(database: str | None) -> tuple[WeightQuantCaller, AllGatherCaller]:
+    def kernel(op: Operator, device: str) -> Any:
+        return compile(op, device if device == "cpu" else best_gpu(device_named(device)).name, database)
+
     return (
-        WeightQuantCaller(lambda op: compile(op, database=database).entry(op)),
-        AllGatherCaller(lambda op: compile(op, database=database).prepared(op)),
+        WeightQuantCaller(lambda op, device: kernel(op, device).entry(op, device)),
+        AllGatherCaller(lambda op, device: kernel(op, device).prepared(op, device)),
     )
 
 

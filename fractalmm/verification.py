@@ -5,17 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from . import reference
-from .communicators.local import run_local
-from .formats.packing import Packed, pack_codes
-from .formats.scale_words import trans_quant_param
-from .formats.table import E8M0, FORMATS, cdiv
-from .formats.weights import QuantizedWeight
+from .arrays import as_array, moved, to_host
+from .communicators.local import only_rank, run_local
+from .samples import expected_for, random_arguments, random_rows, random_weights
 from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul
-from .signatures.all_gather import MODES, scale_shapes
+from .signatures.all_gather import MODES
 
 ROWS = (1, 2, 3, 7, 19, 67)
 """Enough to reach every default loop nest, with tails."""
+GPU_ROWS = (1, 11, 37, 131, 300)
 
 SAMPLE_OPERATORS: dict[str, Operator] = {
     "int4": WeightQuantMatmul(1040, 200, "bfloat16", "int4", 128, offset=True, bias=True),
@@ -25,83 +23,40 @@ SAMPLE_OPERATORS: dict[str, Operator] = {
 }
 
 
-def random_operand(
-    rng: np.random.Generator, dtype: str, shape: tuple[int, int], layout: str, transposed: bool = False
-) -> Packed:
-    format = FORMATS[dtype]
-    if format.bits == 16:
-        codes = format.encode(rng.standard_normal(shape, np.float32))
-    else:
-        usable = np.flatnonzero(np.abs(format.values) <= 128).astype(np.uint8)
-        codes = np.resize(usable, 256)[np.frombuffer(rng.bytes(shape[0] * shape[1]), np.uint8)].reshape(shape)
-    return pack_codes(codes, format, layout, transposed)
+def placed(arguments: dict[str, Any], where: Any) -> dict[str, Any]:
+    """`arguments` on the device that `moved` takes `where` to mean."""
+
+    def place(value: Any) -> Any:
+        return value if value is None else value.to(where) if hasattr(value, "to") else moved(value, where)
+
+    return {name: place(value) for name, value in arguments.items()}
 
 
-def _factors(rng: np.random.Generator, dtype: str | None, shape: Any, size: float = 1 / 16) -> Any:
-    if dtype is None or shape is None:
-        return None
-    if dtype == E8M0:
-        return rng.integers(118, 126, shape, np.uint8).view(dtype)
-    values = rng.uniform(-size, size, shape).astype(np.float32)
-    return trans_quant_param(values) if dtype == "uint64" else values.astype(dtype)
+def call_alone(function: Callable[..., Any], arguments: dict[str, Any], comm: Any = None) -> Any:
+    """The y of a kernel or an exported operator, by default on one rank."""
+    if "x1" in arguments:
+        return function(**arguments, comm=comm or only_rank(), gather_out=False)[0]
+    return function(arguments["x"], arguments["w"], **{k: v for k, v in arguments.items() if k not in ("x", "w")})
 
 
-def random_weights(op: Operator, rng: np.random.Generator) -> dict[str, Any]:
-    """The arguments of `op` that do not depend on m, by name."""
-    bias = _factors(rng, op.bias, op.n, 1)
-    if isinstance(op, AllGatherMatmul):
-        scale = _factors(rng, "uint64" if op.packed_scale else op.scale_type, scale_shapes(op.mode, 1, op.k, op.n)[1])
-        return {
-            "x2": random_operand(rng, op.x2, (op.k, op.n), op.layout, op.transposed),
-            "bias": bias,
-            "x2_scale": scale.swapaxes(0, 1).copy().swapaxes(0, 1) if op.scale_transposed else scale,
-        }
-    shape = (cdiv(op.k, op.group_size), op.n) if op.group_size else (1 if op.per_tensor else op.n,)
-    packed = random_operand(rng, op.weight, (op.k, op.n), "nz", op.transposed)
-    return {
-        "w": QuantizedWeight(packed, _factors(rng, op.scale, shape), _factors(rng, op.offset, shape, 8), op.group_size),
-        "bias": bias,
-        "quant_scale": _factors(rng, op.quant_scale, op.n, 2),
-        "quant_offset": _factors(rng, "float32" if op.quant_offset else None, op.n, 9),
-    }
+def verify(op: Operator, function: Callable[..., Any], gpu: Any = None) -> None:
+    """Raises AssertionError if `function`, a kernel or an exported operator, gets any element wrong.
 
-
-def random_rows(op: Operator, m: int, rng: np.random.Generator) -> dict[str, Any]:
-    """The arguments of `op` that depend on m, by name."""
-    if isinstance(op, WeightQuantMatmul):
-        return {"x": rng.standard_normal((m, op.k), np.float32).astype(op.x)}
-    return {
-        "x1": random_operand(rng, op.x1, (m, op.k), "nd"),
-        "x1_scale": _factors(rng, op.scale_type, scale_shapes(op.mode, m, op.k, op.n)[0]),
-    }
-
-
-def random_arguments(op: Operator, m: int, rng: np.random.Generator) -> dict[str, Any]:
-    return random_rows(op, m, rng) | random_weights(op, rng)
-
-
-def expected_on_rank(
-    arguments: list[dict[str, Any]], rank: int, out_dtype: Any, columns: reference.Columns = slice(None)
-) -> reference.Expected:
-    own, scales = arguments[rank], [each["x1_scale"] for each in arguments]
-    if own["x1_scale"] is not None and own["x1_scale"].shape == (1,):
-        scales = [own["x1_scale"]] * len(arguments)
-    shards = [each["x1"] for each in arguments]
-    return reference.all_gather_matmul(
-        shards, own["x2"], own["bias"], None if scales[0] is None else scales, own["x2_scale"], out_dtype, columns
-    )
-
-
-def verify(op: Operator, function: Callable[..., Any]) -> None:
-    """Raises AssertionError if `function`, a kernel or an exported operator, gets any element wrong."""
+    With `gpu`, an array or a device, the arguments are moved there.
+    """
     rng = np.random.default_rng(0)
-    if isinstance(op, WeightQuantMatmul):
+    if gpu is not None:
+        weights = random_weights(op, rng, coarse=True)
+        for m in GPU_ROWS:
+            arguments = random_rows(op, m, rng, coarse=True) | weights
+            expected_for(op, [arguments]).check(to_host(as_array("y", call_alone(function, placed(arguments, gpu)))))
+    elif isinstance(op, WeightQuantMatmul):
         arguments = random_arguments(op, max(ROWS), rng)
-        expected, x, w = reference.weight_quant_matmul(**arguments), arguments.pop("x"), arguments.pop("w")
+        expected, x, w = expected_for(op, [arguments]), arguments.pop("x"), arguments.pop("w")
         for m in ROWS:
             expected.rows(m).check(function(x[:m], w, **arguments))
-        return
-    for m in ROWS[::2] + ROWS[-1:]:
-        each = [random_arguments(op, m, rng) for _ in range(2)]
-        results = run_local(2, lambda comm: function(comm=comm, **each[comm.rank]))  # noqa: B023
-        expected_on_rank(each, 1, op.out).check(results[1][0])
+    else:
+        for m in ROWS[::2] + ROWS[-1:]:
+            each = [random_arguments(op, m, rng) for _ in range(2)]
+            results = run_local(2, lambda comm: function(comm=comm, **each[comm.rank]))  # noqa: B023
+            expected_for(op, each, 1).check(results[1][0])

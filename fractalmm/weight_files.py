@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from . import checks
-from .arrays import as_numpy, dense
+from .arrays import as_array, dense, to_host
 from .errors import ArgumentError, FormatError
 from .files import replacing
 from .formats.packing import Packed
@@ -32,11 +32,11 @@ def _parts(name: str, weight: Any) -> tuple[dict[str, Any], dict[str, np.ndarray
     if isinstance(weight, QuantizedWeight):
         fields, _ = _parts(name, weight.packed)
         names = (f"{name}.{part}" for part in ("data", "scale", "offset"))
-        return fields | {"group_size": weight.group_size}, dict(zip(names, weight.arrays, strict=False))
+        return fields | {"group_size": weight.group_size}, dict(zip(names, map(to_host, weight.arrays), strict=False))
     if isinstance(weight, Packed):
         fields = {field: getattr(weight, field) for field in ("dtype", "shape", "layout", "transposed")}
-        return fields, {f"{name}.data": weight.data}
-    array = dense(as_numpy(name, weight, constant=True))
+        return fields, {f"{name}.data": to_host(weight.data)}
+    array = dense(to_host(as_array(name, weight, constant=True)))
     checks.dtype_name(name, array.dtype, _ARRAY_TYPES)
     return {}, {name: array}
 

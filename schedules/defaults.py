@@ -6,6 +6,8 @@ from ..formats.table import cdiv
 from ..ir.layout import PANEL
 from ..ir.matmul import Matmul
 from ..targets.cpu import Cpu
+from ..targets.cuda import Gpu
+from .cuda.defaults import default_gpu_schedule
 from .settings import Schedule, Tiling
 
 _TASK_ROWS = 256
@@ -22,7 +24,11 @@ _STAGED_BYTES = 256 << 10
 _FEWEST_TASKS = 8
 
 
-def default_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
+def default_schedule(matmul: Matmul, target: Cpu | Gpu) -> Schedule:
+    return default_gpu_schedule(matmul, target) if isinstance(target, Gpu) else _default_cpu_schedule(matmul, target)
+
+
+def _default_cpu_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
     if matmul.n == 0:
         return Schedule((Tiling(0, 1, 1),))
     layout, arithmetic = matmul.b, cpu.dot_for(matmul).arithmetic

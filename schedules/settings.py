@@ -9,7 +9,6 @@ from .. import checks
 from ..errors import ArgumentError
 from ..ir.layout import PANEL
 from ..signatures.all_gather import Gathering
-from ..targets import CPUS
 
 # A task's tiles are on its thread's stack.
 _RANGES = {
@@ -69,11 +68,6 @@ class Tiling:
         return PANEL * self.panels * self.strips
 
 
-def tiling_type(target: str) -> Any:
-    checks.choice("target", target, tuple(CPUS))
-    return Tiling
-
-
 @dataclass(frozen=True)
 class Override:
     """A tiling for calls of `first` to `tiling.up_to` rows."""
@@ -101,6 +95,17 @@ class Schedule:
     def tiling_for(self, rows: int) -> Any:
         return next(tiling for tiling in self.tilings if rows <= (tiling.up_to or rows))
 
+    def pieces(self, first: int = 1, last: int = 0) -> list[Override]:
+        """What serves calls of `first` to `last` rows; 0 for any number."""
+        found = []
+        for tiling in self.tilings:
+            if last and not 0 < tiling.up_to < last:
+                return [*found, Override(first, replace(tiling, up_to=last))]
+            if first <= (tiling.up_to or first):
+                found.append(Override(first, tiling))
+                first = tiling.up_to + 1
+        return found
+
     def with_changes(self, changes: Iterable[Override | Gathering]) -> "Schedule":
         """Later changes lie over earlier ones."""
         schedule = self
@@ -110,9 +115,7 @@ class Schedule:
 
     def _under(self, override: Override) -> "Schedule":
         before, last = override.first - 1, override.tiling.up_to
-        below = [tiling for tiling in self.tilings if 0 < tiling.up_to < before]
-        below += [replace(self.tiling_for(before), up_to=before)] if before else []
-        above = [tiling for tiling in self.tilings if last and not 0 < tiling.up_to <= last]
-        pieces = [*below, override.tiling, *above]
+        below, above = self.pieces(1, before) if before else [], self.pieces(last + 1) if last else []
+        pieces = [piece.tiling for piece in (*below, override, *above)]
         distinct = [one for one, following in pairwise(pieces) if replace(one, up_to=following.up_to) != following]
         return replace(self, tilings=(*distinct, pieces[-1]))

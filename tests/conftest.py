@@ -1,10 +1,13 @@
 import json
 from pathlib import Path
 
+import emulation
 import pytest
 from hypothesis import HealthCheck, settings
 
 import fractalmm as fm
+from fractalmm import functions
+from fractalmm.runtime.cuda import driver
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -35,3 +38,28 @@ def shared_cases():
         return json.loads(path.read_text())
 
     return read
+
+
+@pytest.fixture(scope="session")
+def emulation_environment(tmp_path_factory):
+    return emulation.build(tmp_path_factory.mktemp("emulation"))
+
+
+@pytest.fixture
+def gpu(emulation_environment, monkeypatch):
+    """An emulated GPU, as a function that sets its capability. It starts as 90."""
+    from emulation.libraries import patch_torch
+
+    for name, value in emulation_environment.items():
+        monkeypatch.setenv(name, value)
+    emulation.driver()
+    patch_torch(monkeypatch.setattr)
+
+    def become(capability):
+        monkeypatch.setenv("EMULATED_CAPABILITY", str(capability))
+        for cached in (driver.library, driver.device, functions.callers):
+            cached.cache_clear()
+
+    become(90)
+    yield become
+    become(0)

@@ -13,7 +13,7 @@ import pytest
 from support import BF16, constant_weight, launch, run_python
 
 import fractalmm as fm
-from fractalmm import verification
+from fractalmm import samples, verification
 from fractalmm.runtime.package import digest_of
 
 ROOT = Path(__file__).parents[1]
@@ -51,7 +51,7 @@ def test_loaded_operators_match_the_reference(exported, name):
 
 def test_it_picks_the_best_variant_and_gives_the_same_bits(exported):
     kernel, package = fm.compile(OPERATORS["up"]), fm.load(exported)
-    given = verification.random_arguments(kernel.op, 40, np.random.default_rng(0))
+    given = samples.random_arguments(kernel.op, 40, np.random.default_rng(0))
     x, w, bias = given["x"], given["w"], given["bias"]
     assert kernel.target.startswith(package.targets["up"])
     for weight in (w.packed.data, w.packed.data, w.packed.data.view(np.int32), w.packed, w.packed.data.tobytes()):

@@ -10,7 +10,7 @@ import pytest
 from support import FP4, python_command
 
 import fractalmm as fm
-from fractalmm import reference, verification
+from fractalmm import reference, samples, verification
 from fractalmm.codegen.interface import arrays_of
 from fractalmm.formats.table import FORMATS
 from fractalmm.operator_files import read_operators
@@ -52,12 +52,12 @@ def one_call(name, op, m, folder):
     """The C for a call on random arguments, the file in which it leaves y, and what y should be."""
     rng, stem = np.random.default_rng(m), f"{name}.{m}"
     if isinstance(op, fm.WeightQuantMatmul):
-        given = verification.random_arguments(op, m, rng)
+        given = samples.random_arguments(op, m, rng)
         expected, scalars = reference.weight_quant_matmul(**given), f"{m}"
         given |= {"weight": given["w"].packed, "scale": given["w"].scale, "offset": given["w"].offset}
     else:
-        given = verification.random_arguments(op, m, rng)
-        expected, scalars = verification.expected_on_rank([given] * 2, 0, op.out), f"{m}, 2, 0, {m // 3}, &transport"
+        given = samples.random_arguments(op, m, rng)
+        expected, scalars = samples.expected_for(op, [given] * 2), f"{m}, 2, 0, {m // 3}, &transport"
     y_bytes, arrays = expected.value.size * FORMATS[op.out].dtype.itemsize, []
     for array in arrays_of(op):
         if array.written:

@@ -60,7 +60,7 @@ class GpuBuild:
         limits = [tiling.up_to for tiling in self.schedule.tilings]
         return {
             "target": self.target.name,
-            "parameters": [str(param.name) for param in self._modules[0]["kernel_run"].params],
+            "parameters": len(self._modules[0]["kernel"].params),
             "kernels": {name: k.shared_bytes for name, k in self._driver.kernels.items()} if self._driver else {},
             "first_rows": [limit + 1 for limit in (0, *limits[:-1])],
         }
@@ -68,7 +68,7 @@ class GpuBuild:
     def library(self) -> bytes:
         inputs = host_toolchain.sources("transport.c", "transport.h") | {
             "launcher.c": host_toolchain.sources("cuda/launcher.c")["cuda/launcher.c"],
-            "host.o": object_code(to_llvm(self._modules[0], PORTABLE, "kernel")),
+            "host.o": object_code(to_llvm(self._modules[0], PORTABLE, None)),
             "data.s": _DATA.encode(),
             "image.bin": self.image(),
             "description.bin": json.dumps(self._description()).encode(),

@@ -5,7 +5,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import tirx
 
 from ...ir.decode import Expr
 from ...ir.definition import PrimFunc
@@ -17,9 +17,8 @@ _NARROW = ("int8", "uint8", "int16", "uint16")
 
 def _wrap_narrow_integers(node: Expr) -> Expr:
     """C computes these as int, and TVM does not cut the result back, as the decode rules need."""
-    dtype = str(getattr(node.ty, "dtype", ""))
-    overflows = not isinstance(node, ir.Call) or getattr(node.op, "name", "").endswith(".shift_left")
-    return tirx.call_pure_extern(dtype, f"static_cast<{dtype}_t>", node) if overflows and dtype in _NARROW else node
+    dtype = str(node.ty.dtype)
+    return tirx.call_pure_extern(dtype, f"static_cast<{dtype}_t>", node) if dtype in _NARROW else node
 
 
 def device_module(kernels: Mapping[str, PrimFunc], gpu: Gpu) -> Any:
@@ -30,11 +29,12 @@ def device_module(kernels: Mapping[str, PrimFunc], gpu: Gpu) -> Any:
 
 
 def cuda_source(module: Any, gpu: Gpu, instructions: Iterable[Multiply]) -> str:
-    overflowing = tirx.Add, tirx.Sub, tirx.Mul, ir.Call
+    overflowing = tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift
     wrapped = {
         name: func.with_body(tvm_ffi.structural_map(func.body, (overflowing, _wrap_narrow_integers)))
         for name, func in tirx.transform.LowerIntrin()(module).functions.items()
     }
     target = tvm.target.Target({"kind": "cuda", "arch": gpu.architecture})
     kernels = tvm.get_global_func("target.build.cuda")(tvm.IRModule(wrapped), target).inspect_source("cuda") if wrapped else ""
+    kernels = "".join(kernels.partition('extern "C"')[1:])  # what comes before is helpers that these do not use
     return "\n".join([PRELUDE, *dict.fromkeys(instruction.wrapper for instruction in instructions), kernels])

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 import torch.distributed
 
-from ..errors import ArgumentError
+from .store import StoreTransport
 from .transport import Transport
 
 _FIRST_TAG = 0x464D << 16
 """Far from the tags of the caller's own messages on the same group."""
 
-_transports: weakref.WeakKeyDictionary[Any, "GlooTransport"] = weakref.WeakKeyDictionary()
+_transports: weakref.WeakKeyDictionary[Any, Transport] = weakref.WeakKeyDictionary()
 
 
 class GlooTransport(Transport):
@@ -49,10 +49,6 @@ class GlooTransport(Transport):
 
 def transport_for(group: Any) -> Transport:
     if group not in _transports:
-        backends = torch.distributed.get_backend_config(group)
-        if "cpu:gloo" not in backends:
-            raise ArgumentError(
-                f"comm has the back ends {backends}, but CPU kernels need gloo. Use new_group(backend='gloo')."
-            )
-        _transports[group] = GlooTransport(group)
+        has_gloo = "cpu:gloo" in torch.distributed.get_backend_config(group)
+        _transports[group] = GlooTransport(group) if has_gloo else StoreTransport(group)
     return _transports[group]

@@ -13,6 +13,8 @@ class Transport(ABC):
     size: int
     failure: str | None = None
     """Why it can no longer be used. Messages that are still under way would reach the next call."""
+    carries_arrays = True
+    """Whether it is fit for more than the ranks' agreement."""
     allows_threads = True
     """Whether another thread may do the waiting, while the caller makes no call."""
 

@@ -1,14 +1,14 @@
 """Matrices in forms that NumPy cannot hold: 4-bit pairs, hifloat8, FRACTAL_NZ."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from .. import checks
-from ..arrays import as_numpy, dense
+from ..arrays import as_array, as_numpy, dense, moved, to_host
 from ..errors import ArgumentError
 from .table import FORMATS, TILE_HEIGHT, Format, cdiv
 
@@ -58,7 +58,7 @@ class Packed:
     def _storage_of(self, given: Any) -> np.ndarray:
         format = self.format
         is_bytes = isinstance(given, bytes | bytearray | memoryview)
-        data = np.frombuffer(given, np.uint8) if is_bytes else as_numpy("data", given, constant=True)
+        data = np.frombuffer(given, np.uint8) if is_bytes else as_array("data", given, constant=True)
         if format.bits == 4 and data.dtype == format.dtype:
             raise ArgumentError(f"data holds one {self.dtype} to a byte, but must hold two. Use pack() on it.")
         own = format.carrier or str(format.dtype)
@@ -88,7 +88,7 @@ class Packed:
     def codes(self) -> np.ndarray:
         """The bit pattern of each element, in the logical shape."""
         lines, length = self.shape[::-1] if self.transposed else self.shape
-        units = self.data
+        units = to_host(self.data)
         if self.layout == "nz":
             tiles, tile_rows, _, width = units.shape
             tiled = units.reshape(tiles, tile_rows * TILE_HEIGHT, width).view(np.uint64)
@@ -101,7 +101,11 @@ class Packed:
     def with_layout(self, layout: str, transposed: bool | None = None) -> "Packed":
         """The same elements, bit for bit, in another order."""
         transposed = self.transposed if transposed is None else transposed
-        return pack_codes(self.codes(), self.format, layout, transposed)
+        return pack_codes(self.codes(), self.format, layout, transposed).to(self.data)
+
+    def to(self, where: Any) -> "Packed":
+        """The same bytes beside `where`: an array of PyTorch or CuPy, "cpu", or a PyTorch device such as "cuda"."""
+        return replace(self, data=moved(self.data, where))
 
 
 def pack_codes(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_numpy, dense
+from ..arrays import as_array, common_device, dense, moved, to_host
 from ..errors import ArgumentError
 from .packing import Packed, unpack
 from .table import E8M0, FLOATS, FORMATS, FP4, cdiv
@@ -55,10 +55,10 @@ class QuantizedWeight:
         k, n = packed.shape
         if k * n == 0:
             raise ArgumentError(f"weight has shape {packed.shape}, but k and n must be at least 1.")
-        scale = as_numpy("scale", scale, constant=True)
+        scale = as_array("scale", scale, constant=True)
         scale = scale.view(FORMATS[E8M0].dtype) if scale.dtype == np.uint8 else scale
         scale_type = checks.dtype_name("scale", scale.dtype, SCALE_TYPES)
-        offset = None if offset is None else as_numpy("offset", offset, constant=True)
+        offset = None if offset is None else as_array("offset", offset, constant=True)
         offset_type = None if offset is None else checks.dtype_name("offset", offset.dtype, FLOATS)
         if group_size is None:
             group_size = MX_GROUP if scale_type == E8M0 else DEFAULT_GROUP * (scale.ndim == 2 and len(scale) > 1)
@@ -72,6 +72,7 @@ class QuantizedWeight:
         if offset is not None:
             checks.shape("offset", offset, (scale.shape,), "scale", "Pass one offset for each scale.")
             offset = dense(offset)
+        common_device({"weight": packed.data, "scale": scale, "offset": offset})
         vars(self).update(packed=packed, scale=dense(scale), offset=offset, group_size=group)
 
     @property
@@ -99,15 +100,21 @@ class QuantizedWeight:
         per_tensor = self.group_size == 0 and self.scale.size < n
         return *fields.items(), ("offset", offset), ("transposed", self.packed.transposed), ("per_tensor", per_tensor)
 
+    def to(self, where: Any) -> "QuantizedWeight":
+        """The same weight beside `where`: an array of PyTorch or CuPy, "cpu", or a PyTorch device such as "cuda"."""
+        offset = None if self.offset is None else moved(self.offset, where)
+        return QuantizedWeight(self.packed.to(where), moved(self.scale, where), offset, self.group_size)
+
     def dequantize(self, dtype: Any = np.float32) -> np.ndarray:
-        """The dense (k, n) weight."""
+        """The dense (k, n) weight, in NumPy."""
         name = checks.dtype_name("dtype", dtype, (*FLOATS, "float64"))
         real: Any = np.float64 if name == "float64" else np.float32
         values, group = unpack(self.packed).astype(real, order="C"), self.group_size or self.shape[0]
+        scale, *offset = (np.atleast_2d(to_host(array)) for array in self.arrays[1:])
         for row, first in enumerate(range(0, self.shape[0], group)):
-            if self.offset is not None:
-                values[first : first + group] += np.atleast_2d(self.offset)[row].astype(real)
-            values[first : first + group] *= np.atleast_2d(self.scale)[row].astype(real)
+            if offset:
+                values[first : first + group] += offset[0][row].astype(real)
+            values[first : first + group] *= scale[row].astype(real)
         return values.astype(name, copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:

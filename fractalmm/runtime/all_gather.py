@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import like
-from ..communicators.exchange import Exchange
-from ..errors import CollectiveError
+from ..arrays import empty_beside, like
+from ..communicators.exchange import Exchange, Facts
+from ..errors import ArgumentError, CollectiveError
 from ..formats.packing import Packed, unpack
 from ..formats.table import FORMATS
 from ..signatures.all_gather import AllGatherMatmul, Gathering
@@ -39,10 +39,13 @@ class _Table(ctypes.Structure):
 class _Bridge:
     """Serves a kernel's calls to its transport. Messages are views, which keep the arrays alive if abandoned."""
 
-    def __init__(self, exchange: Exchange, gathered: list[np.ndarray]) -> None:
+    def __init__(self, exchange: Any, gathered: list[Any]) -> None:
         self.exchange = exchange
         self.error: BaseException | None = None
-        self.arrays = [(array.ctypes.data, array.reshape(-1).view(np.uint8)) for array in gathered]
+        self.arrays = [
+            (array.ctypes.data if array.device == "cpu" else array.pointer, array.reshape(-1).view(np.uint8))
+            for array in gathered
+        ]
 
     def run(self, entry: Entry, scalars: tuple[int, ...], arrays: list[Any]) -> None:
         table = _Table(_start, _overlap, _wait, self)
@@ -91,17 +94,17 @@ class AllGatherCaller:
 
     def __init__(
         self,
-        find: Callable[[AllGatherMatmul], tuple[Entry, Gathering]],
+        find: Callable[[AllGatherMatmul, str], tuple[Entry, Gathering]],
         compiled: AllGatherMatmul | None = None,
         wrap: Callable[[Any, Any], tuple[Any, Any]] = lambda x1, x2: (x1, x2),
     ) -> None:
         self._find, self._compiled, self._wrap, self._finding = find, compiled, wrap, threading.Lock()
-        self._known: dict[AllGatherMatmul, tuple[Entry, Gathering]] = {}
+        self._known: dict[tuple[AllGatherMatmul, str], tuple[Entry, Gathering]] = {}
 
-    def _kernel(self, op: AllGatherMatmul) -> tuple[Entry, Gathering]:
-        if (known := self._known.get(op)) is None:
+    def _kernel(self, op: AllGatherMatmul, device: str) -> tuple[Entry, Gathering]:
+        if (known := self._known.get((op, device))) is None:
             with self._finding:  # local ranks all ask at once
-                known = self._known[op] = self._known.get(op) or self._find(op)
+                known = self._known[op, device] = self._known.get((op, device)) or self._find(op, device)
         return known
 
     def __call__(
@@ -124,29 +127,57 @@ class AllGatherCaller:
                 x1, x2 = self._wrap(x1, x2)
                 bound = bind(x1, x2, bias, x1_scale, x2_scale, out_dtype, self._compiled)
                 wanted, op, m = checks.flag("gather_out", gather_out), bound.op, len(bound.x1)
-                entry, gathering = self._kernel(op)
-                y = np.empty((ranks * m, op.n), FORMATS[op.out].dtype)
+                entry, gathering = self._kernel(op, bound.x1.device)
+                y = empty_beside(bound.x1, (ranks * m, op.n), FORMATS[op.out].dtype)
+                mover = _mover(exchange, comm, y)
                 gathered, arrays = _kernel_arrays(bound, ranks, y)
             except Exception as error:
                 exchange.refuse(error)
+            facts: Facts
             facts = ("m", m), ("k", op.k), ("x1", op.x1), ("x2", op.x2), ("mode", op.mode), ("out_dtype", op.out)
+            facts += (("the device", y.device.partition(":")[0]),)
             chunk_rows = int(exchange.agree(facts, gathering.rows_per_chunk(m, ranks))[0])
             if m:
-                _Bridge(exchange, gathered).run(entry, (ranks, m, exchange.rank, chunk_rows), arrays)
+                _Bridge(mover, gathered).run(entry, (ranks, m, exchange.rank, chunk_rows), arrays)
         row_shape = (ranks * bound.row_shape[0], *bound.row_shape[1:])
         template = next((array for array in given if hasattr(array, "__dlpack__")), y)
         y = like(y.reshape(*row_shape, op.n), template)
         return y, _in_the_form_of(x1, gathered[0], op, row_shape) if wanted else None
 
 
+def _mover(exchange: Exchange, comm: Any, y: Any) -> Any:
+    """What carries the rows between the ranks."""
+    if y.device == "cpu":
+        if not exchange.transport.carries_arrays:
+            raise ArgumentError("comm has no back end for the CPU, but x1 is there. Use new_group(backend='gloo').")
+        return exchange
+    if exchange.size == 1:
+        return _Alone()
+    if not hasattr(comm, "get_group_store"):
+        raise ArgumentError(f"x1 is on {y.device}, so comm must be a torch process group, not a {type(comm).__name__}.")
+    from ..communicators.streams import StreamGather
+
+    return StreamGather(comm, y)
+
+
+class _Alone:
+    rank = 0
+
+    def start(self, *piece: Any) -> None:
+        """One rank's rows are in place already."""
+
+    def wait(self, chunk: int) -> int:
+        return chunk + 1
+
+
 def _kernel_arrays(bound: Bound, ranks: int, y: np.ndarray) -> tuple[list[np.ndarray], list[Any]]:
     """The arrays to gather into, and all the kernel's arrays in its order."""
 
     def gathered_like(shard: np.ndarray) -> np.ndarray:
-        return np.empty((ranks * len(shard), *shard.shape[1:]), UNSIGNED[shard.itemsize])
+        return empty_beside(y, (ranks * len(shard), *shard.shape[1:]), UNSIGNED[shard.itemsize])
 
     gathered = [gathered_like(bound.x1)]
-    arrays = [gathered[0].ravel(), as_input(bound.x1), as_input(bound.x2)]
+    arrays = [flat_bits(gathered[0]), as_input(bound.x1), as_input(bound.x2)]
     if bound.x1_scale is not None and bound.op.gathers_scale:
         gathered.append(gathered_like(bound.x1_scale.reshape(-1)))
         arrays.append(gathered[1])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import as_numpy
+from ..arrays import as_array
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS
@@ -29,8 +29,8 @@ def _packed(value: Any) -> Packed | None:
     return Packed(value.data, value.dtype, value.shape, value.layout, value.transposed)
 
 
-def weight_quant_function(op: WeightQuantMatmul, entry: Entry) -> Callable[..., Any]:
-    caller = WeightQuantCaller(lambda needed: if_same(op, needed, entry))
+def weight_quant_function(op: WeightQuantMatmul, entry: Callable[[str], Entry]) -> Callable[..., Any]:
+    caller = WeightQuantCaller(lambda needed, device: if_same(op, needed, entry)(device))
     shape = op.k, op.n
     traits_by_form: dict[tuple[Any, ...], Any] = {}
 
@@ -65,11 +65,11 @@ def weight_quant_function(op: WeightQuantMatmul, entry: Entry) -> Callable[..., 
     return function
 
 
-def all_gather_function(op: AllGatherMatmul, entry: Entry, gathering: Gathering) -> Callable[..., Any]:
+def all_gather_function(op: AllGatherMatmul, prepared: Callable[[str], tuple[Entry, Gathering]]) -> Callable[..., Any]:
     def operand(argument: str, value: Any, dtype: str, layout: str) -> Any:
         if packed := _packed(value):
             return packed
-        array = as_numpy(argument, value)
+        array = as_array(argument, value)
         if layout == "nd" and array.dtype.name == dtype:
             return value
         if argument == "x2":
@@ -81,7 +81,7 @@ def all_gather_function(op: AllGatherMatmul, entry: Entry, gathering: Gathering)
     def wrap(x1: Any, x2: Any) -> tuple[Any, Any]:
         return operand("x1", x1, op.x1, "nd"), operand("x2", x2, op.x2, op.layout)
 
-    caller = AllGatherCaller(lambda needed: if_same(op, needed, (entry, gathering)), op, wrap)
+    caller = AllGatherCaller(lambda needed, device: if_same(op, needed, prepared)(device), op, wrap)
 
     def function(
         x1: Any,

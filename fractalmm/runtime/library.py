@@ -48,9 +48,9 @@ def as_tensor(bits: np.ndarray) -> Any:
     return tvm_ffi.from_dlpack(bits.__dlpack__(max_version=(1, 0)))
 
 
-def flat_bits(array: np.ndarray) -> np.ndarray:
-    """A view of a contiguous array as kernels take it."""
-    return array.ravel().view(UNSIGNED[array.itemsize])
+def flat_bits(array: Any) -> Any:
+    """A view of a contiguous array as kernels take it. On a GPU they take only its address."""
+    return array.ravel().view(UNSIGNED[array.itemsize]) if isinstance(array, np.ndarray) else array
 
 
 def as_input(array: np.ndarray) -> Any:

@@ -1,17 +1,20 @@
 """Opens an exported package, and gives its operators as functions."""
 
+import ctypes
 import dataclasses
 import hashlib
 import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import CompileError, FormatError
+from ..errors import ArgumentError, CompileError, FormatError
 from ..signatures import KINDS, Operator, WeightQuantMatmul
 from ..signatures.all_gather import Gathering
+from .cuda.kernel import GpuLibrary, first_sound
 from .exported import all_gather_function, weight_quant_function
 from .library import Entry, entry_point, open_kernels
 from .machine import Machine, unfit
@@ -62,26 +65,43 @@ class Package:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = Path(path).expanduser().resolve()
         self._manifest = manifest = read_manifest(self._folder)
-        libraries = manifest["libraries"].get(Machine.architecture)
-        if libraries is None:
-            built_for = " and ".join(manifest["libraries"])
-            raise CompileError(
-                f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. Export it for both."
-            )
-        support, kernels = (self._verified(libraries[role]) for role in ("support", "kernels"))
-        try:
-            self._machine = Machine(support, support.name)
-            library = open_kernels(kernels)
-        except OSError as error:
-            raise CompileError(f"{self._folder} cannot be loaded here: {error}") from error
         self.operators = {name: operator_from(record) for name, record in manifest["operators"].items()}
         self.targets: dict[str, str] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._machine: Machine | None = None
+        library = self._cpu_library()
         for name, op in self.operators.items():
             record = manifest["operators"][name]
-            variant = self._best_variant(name, record["variants"])
+            gpus = [v for v in record.get("gpu_variants", []) if v["architecture"] == Machine.architecture]
+            if library is None and not gpus:
+                built_for = " and ".join({v["architecture"]: 0 for v in record["variants"] + record.get("gpu_variants", [])})
+                raise CompileError(
+                    f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. Export it for both."
+                )
+            variant = self._best_variant(name, record["variants"]) if library else gpus[0]
             self.targets[name] = variant["target"]
-            self._functions[name] = _function(name, op, entry_point(library, variant["symbol"]), record)
+            on_cpu = entry_point(library, variant["symbol"]) if library else None
+            self._functions[name] = _function(name, op, partial(self._entry, name, on_cpu, gpus), record)
+
+    def _cpu_library(self) -> ctypes.CDLL | None:
+        libraries = self._manifest["libraries"].get(Machine.architecture)
+        if libraries is None:
+            return None
+        support, kernels = (self._verified(libraries[role]) for role in ("support", "kernels"))
+        try:
+            self._machine = Machine(support, support.name)
+            return open_kernels(kernels)
+        except OSError as error:
+            raise CompileError(f"{self._folder} cannot be loaded here: {error}") from error
+
+    def _entry(self, name: str, on_cpu: Entry | None, gpus: list[dict[str, Any]], device: str) -> Entry:
+        if device == "cpu" and on_cpu:
+            return on_cpu
+        if device == "cpu" or not gpus:
+            kind = device.partition(":")[0]
+            raise ArgumentError(f"the arrays are on {device}, but {name} has no kernel for that. Export it for {kind!r}.")
+        libraries = (ctypes.CDLL(str(self._verified(variant["library"]))) for variant in gpus)
+        return first_sound((GpuLibrary(library, self.operators[name]) for library in libraries), device)
 
     def _verified(self, name: str) -> Path:
         path = self._folder / name
@@ -91,6 +111,7 @@ class Package:
         raise FormatError(f"{path} is damaged or missing. Copy or export the package again.")
 
     def _best_variant(self, name: str, variants: list[dict[str, Any]]) -> dict[str, Any]:
+        assert self._machine
         native = [variant for variant in variants if variant["architecture"] == Machine.architecture]
         fitting = [variant for variant in native if not self._machine.lacks(Machine.architecture, variant["features"])]
         if not fitting:
@@ -101,10 +122,11 @@ class Package:
 
     def set_num_threads(self, threads: int | None) -> None:
         """How many threads a call may use. None means the cores that the calling thread may run on."""
-        self._machine.set_num_threads(threads)
+        if self._machine:
+            self._machine.set_num_threads(threads)
 
     def get_num_threads(self) -> int:
-        return self._machine.get_num_threads()
+        return self._machine.get_num_threads() if self._machine else 1
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         functions = vars(self).get("_functions", {})
@@ -116,11 +138,15 @@ class Package:
         return [*super().__dir__(), *self._functions]
 
 
-def _function(name: str, op: Operator, entry: Entry, record: dict[str, Any]) -> Callable[..., Any]:
+def _function(name: str, op: Operator, entry: Callable[[str], Entry], record: dict[str, Any]) -> Callable[..., Any]:
     if isinstance(op, WeightQuantMatmul):
         function = weight_quant_function(op, entry)
     else:
-        function = all_gather_function(op, entry, Gathering(**record["gathering"]))
+
+        def prepared(device: str) -> tuple[Entry, Gathering]:
+            return entry(device), Gathering(**record["gathering" if device == "cpu" else "gpu_gathering"])
+
+        function = all_gather_function(op, prepared)
     function.__name__ = function.__qualname__ = name
     function.__doc__ = record["doc"]
     return function

@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_numpy, like
+from ..arrays import as_array, common_device, empty_beside, like
 from ..errors import ArgumentError
 from ..formats.table import FORMATS
 from ..formats.weights import QuantizedWeight
 from ..signatures.weight_quant import WeightQuantMatmul, check_weight, check_x, epilogue_arrays, epilogue_types
 from .library import Entry, as_input, as_tensor, flat_bits
 
+_NAMES = ("x", "w", "bias", "quant_scale", "quant_offset")
+
 
 class WeightQuantCaller:
-    """Checks arguments and runs a kernel on them. `find` gives an operator's kernel, and is asked once for each."""
+    """Checks arguments and runs a kernel on them. `find` gives an operator's kernel for a device, and is asked once."""
 
-    def __init__(self, find: Callable[[WeightQuantMatmul], Entry]) -> None:
+    def __init__(self, find: Callable[[WeightQuantMatmul, str], Entry]) -> None:
         self._find = find
         self._known: dict[tuple[Any, ...], tuple[Entry, WeightQuantMatmul, np.dtype[Any]]] = {}
 
@@ -41,29 +43,32 @@ class WeightQuantCaller:
         rows = check_x(x, weight_shape)
         plain = bias is None and quant_scale is None and quant_offset is None
         epilogue = (None, None, None) if plain else epilogue_arrays(weight_shape[1], bias, quant_scale, quant_offset)
-        key = (rows.dtype, traits) if plain else (rows.dtype, traits, *epilogue_types(epilogue))
+        key: tuple[Any, ...] = (rows.dtype, traits, rows.device, arrays[0].device)
+        if not plain:
+            key += tuple([None if array is None else (array.dtype, array.device) for array in epilogue])
         known = self._known.get(key)
         if known is None:
-            op = WeightQuantMatmul.of(*key)
-            known = self._known[key] = self._find(op), op, FORMATS[op.out].dtype
+            device = common_device(dict(zip(_NAMES, (rows, arrays[0], *epilogue), strict=True)))
+            op = WeightQuantMatmul.of(rows.dtype, traits, *epilogue_types(epilogue))
+            known = self._known[key] = self._find(op, device), op, FORMATS[op.out].dtype
         entry, op, dtype = known
 
         shape = (*rows.shape[:-1], op.n)
-        destination = None if out is None else _check_out(out, shape, dtype)
+        destination = None if out is None else _check_out(out, shape, dtype, rows)
         in_place = destination is not None and _can_write_directly(destination, (rows, *arrays, *epilogue))
-        y = destination if destination is not None and in_place else np.empty(shape, dtype)
+        y = destination if destination is not None and in_place else empty_beside(rows, shape, dtype)
         if y.size:
             extras = () if plain else _epilogue_inputs(epilogue, op)
             entry(y.size // op.n, as_input(rows), *tensors, *extras, flat_bits(y))
         if destination is None:
-            return y if rows is x else like(y, x)
+            return y if type(x) is np.ndarray else like(y, x)
         if not in_place:
             destination[...] = y
         return out
 
 
 def _keep_tensors(w: QuantizedWeight) -> tuple[Any, ...]:
-    tensors = tuple(as_tensor(flat_bits(array)) for array in w.arrays)
+    tensors = tuple(as_tensor(flat_bits(array)) if array.device == "cpu" else array for array in w.arrays)
     w.__dict__["tensors"] = tensors
     return tensors
 
@@ -73,8 +78,9 @@ def _epilogue_inputs(epilogue: Any, op: WeightQuantMatmul) -> list[Any]:
     return [as_input(array if array.size == op.n else array.repeat(op.n)) for array in arrays]
 
 
-def _check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    array = as_numpy("out", out)
+def _check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], x: Any) -> np.ndarray:
+    array = as_array("out", out)
+    common_device({"x": x, "out": array})
     if array.dtype != dtype:
         checks.dtype_name("out", array.dtype, (dtype.name,))
     checks.shape("out", array, (shape,), "the result", "Pass an array of that shape, or none.")
@@ -85,8 +91,9 @@ def _check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.nda
     return array
 
 
-def _can_write_directly(out: np.ndarray, inputs: tuple[np.ndarray | None, ...]) -> bool:
+def _can_write_directly(out: Any, inputs: tuple[np.ndarray | None, ...]) -> bool:
     flags = out.flags
     if not (flags.c_contiguous and flags.aligned):
         return False
-    return not any(array is not None and np.may_share_memory(out, array) for array in inputs)
+    overlaps = np.may_share_memory if isinstance(out, np.ndarray) else type(out).may_share_memory
+    return not any(array is not None and overlaps(out, array) for array in inputs)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..arrays import as_numpy, dense
+from ..arrays import as_array, common_device, dense
 from ..errors import ArgumentError
 from ..formats.packing import Packed, pack
 from ..formats.table import E8M0, FLOATS, FORMATS, FP4, Format
@@ -46,7 +46,7 @@ def _rows(x1: Any) -> tuple[Format, tuple[int, ...], np.ndarray]:
         if x1.layout != "nd":
             raise ArgumentError("x1 is FRACTAL_NZ, but must be ND. Pack it with layout='nd'.")
         return x1.format, x1.shape, (x1.with_layout("nd", False) if x1.transposed else x1).data
-    array = as_numpy("x1", x1)
+    array = as_array("x1", x1)
     if array.ndim < 2:
         raise ArgumentError(f"x1 has shape {array.shape}, but must be (m, k). Give it an axis of rows.")
     format, matrix = _format_of("x1", array), array.reshape(prod(array.shape[:-1]), array.shape[-1])
@@ -55,7 +55,7 @@ def _rows(x1: Any) -> tuple[Format, tuple[int, ...], np.ndarray]:
 
 def _weight(x2: Any, compiled: AllGatherMatmul | None) -> tuple[str, tuple[int, ...], str, bool, np.ndarray]:
     if not isinstance(x2, Packed):
-        array = as_numpy("x2", x2)
+        array = as_array("x2", x2)
         if array.ndim != 2:
             raise ArgumentError(f"x2 has shape {array.shape}, but must be (k, n). Reshape it to two axes.")
         format = _format_of("x2", array)
@@ -107,8 +107,8 @@ def bind(
             f"x1 has shape {shape}, but x2 of shape (k, n) = {k, n} needs (m, {k}). "
             "If x2 is stored as (n, k), pass its transposed view."
         )
-    first = None if x1_scale is None else as_numpy("x1_scale", x1_scale)
-    second = None if x2_scale is None else as_numpy("x2_scale", x2_scale)
+    first = None if x1_scale is None else as_array("x1_scale", x1_scale)
+    second = None if x2_scale is None else as_array("x2_scale", x2_scale)
     mode, m = _mode(format.name, first, second), len(rows)
     first_shape, second_shape = scale_shapes(mode, m, k, n)
     first = _scale("x1_scale", first, first_shape, mode, False, f"m={m}, k={k}")
@@ -121,6 +121,7 @@ def bind(
         )
         second = swapped if by_column else second
     bias = check_bias(bias, n)
+    common_device({"x1": rows, "x2": weight, "bias": bias, "x1_scale": first, "x2_scale": second})
     packed = second is not None and second.itemsize == 8
     out = (
         out_dtype

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_numpy
+from ..arrays import as_array
 from ..errors import ArgumentError
 from ..formats.table import E8M0, FLOATS, FP4
 from ..formats.weights import MX_GROUP, SCALE_TYPES, WEIGHT_TYPES, QuantizedWeight, check_scaling
@@ -103,7 +103,7 @@ def check_weight(w: Any) -> QuantizedWeight:
 
 
 def check_x(x: Any, weight_shape: tuple[int, int]) -> np.ndarray:
-    rows = x if type(x) is np.ndarray else as_numpy("x", x)
+    rows = x if type(x) is np.ndarray else as_array("x", x)
     if rows.shape[-1:] != weight_shape[:1]:
         raise ArgumentError(
             f"x has shape {rows.shape}, but a weight of shape (k, n) = {weight_shape} needs (..., {weight_shape[0]}). "
@@ -113,7 +113,7 @@ def check_x(x: Any, weight_shape: tuple[int, int]) -> np.ndarray:
 
 
 def check_bias(bias: Any, n: int) -> np.ndarray | None:
-    array = None if bias is None else as_numpy("bias", bias)
+    array = None if bias is None else as_array("bias", bias)
     if array is None or array.shape == (0,):
         return None
     checks.shape("bias", array, ((n,), (1, n)), f"n={n}", "Pass one element per column.")
@@ -127,10 +127,10 @@ def epilogue_arrays(n: int, bias: Any, quant_scale: Any, quant_offset: Any) -> E
     """The three optional arguments, with their shapes checked."""
     scale, offset = None, None
     if quant_scale is not None:
-        scale = as_numpy("quant_scale", quant_scale)
+        scale = as_array("quant_scale", quant_scale)
         checks.shape("quant_scale", scale, ((1,), (n,), (1, n)), f"n={n}", "Pass one per column, or one in all.")
     if quant_offset is not None:
-        offset = as_numpy("quant_offset", quant_offset)
+        offset = as_array("quant_offset", quant_offset)
         checks.dtype_name("quant_offset", offset.dtype, ("float32",))
         if scale is not None:
             checks.shape("quant_offset", offset, (scale.shape,), "quant_scale", "Pass one offset for each scale.")

@@ -61,7 +61,7 @@ def tune_all(
     # Ranks may have different numbers of columns.
     team.agree({"m": sizes, "op": [replace(key.op, n=1) for key in keys], "target": keys[0].target})
     budget, reports = float(seconds), {}
-    with Workers(alone=team.size == 1) as workers, progress_bar("tuning", team.rank == 0) as bar:
+    with Workers(team.size == 1, target.startswith("cuda")) as workers, progress_bar("tuning", team.rank == 0) as bar:
 
         def progress() -> None:
             bar(round(time.monotonic() - start), round(budget))

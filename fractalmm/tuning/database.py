@@ -17,9 +17,11 @@ from .. import checks
 from ..errors import ArgumentError, FormatError, TuningWarning
 from ..files import PathLike
 from ..runtime.package import operator_from, record_of
-from ..schedules.settings import Override, tiling_type
+from ..schedules.cuda.tiling import GpuTiling
+from ..schedules.settings import Override, Tiling
 from ..signatures import Operator
 from ..signatures.all_gather import Gathering
+from ..targets import CPUS, GPUS
 
 VERSION = 1
 CHOICES = "choices.jsonl"
@@ -152,7 +154,7 @@ def _setting_fields(setting: Any) -> dict[str, Any]:
 
 
 def _setting(key: Key, fields: dict[str, Any], up_to: int = 0) -> Any:
-    kind = tiling_type(key.target)
+    kind: Any = GpuTiling if checks.choice("target", key.target, (*CPUS, *GPUS)) in GPUS else Tiling
     kind, values = (Gathering, fields["gathering"]) if "gathering" in fields else (kind, fields["tiling"])
     if unknown := values.keys() - {field.name for field in dataclasses.fields(kind)}:
         raise FormatError(f"this release has no setting {min(unknown)!r}.")

@@ -2,48 +2,56 @@
 
 import re
 import warnings
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from ..compiler import get_num_threads, this_machine
-from ..errors import TuningWarning
+from ..compiler import get_num_threads, resolve_target, this_machine
+from ..errors import CompileError, TuningWarning
 from ..ir.operators import describe
+from ..runtime.cuda import driver
 from ..runtime.machine import unfit
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
 from ..signatures import Operator
-from ..targets import resolve
+from ..targets import Cpu, Gpu
 from .database import Choice, Key
 
 _IDENTITY = re.compile(r"^(model name|cpu family|model|CPU implementer|CPU part)\s*: *(.*)$", re.MULTILINE)
 
 
-def hardware() -> str:
-    """The CPU, and the number of threads that kernels now use."""
+def _hardware(target: Cpu | Gpu) -> str:
+    """The GPU; or the CPU, and the number of threads that kernels now use."""
+    if isinstance(target, Gpu):
+        return driver.current_device().name
     fields = dict(_IDENTITY.findall(Path("/proc/cpuinfo").read_text(errors="replace")))
     name = fields.pop("model name", this_machine().architecture)
     return f"{name} ({', '.join(f'{field} {value}' for field, value in fields.items())}), threads {get_num_threads()}"
 
 
-def _lacking(target: Any) -> list[str]:
-    return this_machine().lacks(target.machine, target.features)
+def _lacking(target: Cpu | Gpu) -> list[str]:
+    if isinstance(target, Cpu):
+        return this_machine().lacks(target.machine, target.features)
+    with suppress(CompileError):
+        if driver.current_device().runs(target.name):
+            return []
+    return ["a GPU that runs it"]
 
 
 def key_here(op: Operator, target: str) -> Key:
-    resolved = resolve(target, this_machine().features)
+    resolved = resolve_target(target)
     if lacking := _lacking(resolved):
         raise unfit("this tuning run", resolved.name, lacking, "Tune on a machine that runs it.")
-    return Key(op, resolved.name, hardware())
+    return Key(op, resolved.name, _hardware(resolved))
 
 
 def schedule_of(choices: list[Choice], key: Key) -> Schedule:
-    default = default_schedule(describe(key.op), resolve(key.target, this_machine().features))
+    default = default_schedule(describe(key.op), resolve_target(key.target))
     return default.with_changes(choice.change for choice in choices if choice.key == key)
 
 
 def schedule_here(choices: list[Choice], op: Operator, target: str) -> Schedule:
     """For a kernel that will run in this process, if it can. What was tuned elsewhere might be slower here."""
-    resolved = resolve(target, this_machine().features)
+    resolved = resolve_target(target)
     if _lacking(resolved):
         return schedule_anywhere(choices, op, resolved)
     key, tuned = key_here(op, target), [choice.key for choice in choices if choice.key.op == op]
@@ -54,7 +62,7 @@ def schedule_here(choices: list[Choice], op: Operator, target: str) -> Schedule:
     return schedule_of(choices, key)
 
 
-def schedule_anywhere(choices: list[Choice], op: Operator, target: Any) -> Schedule:
+def schedule_anywhere(choices: list[Choice], op: Operator, target: Cpu | Gpu) -> Schedule:
     """For a kernel that will run elsewhere: what was found on the hardware that tuned it last."""
     tuned = [choice.key for choice in choices if (choice.key.op, choice.key.target) == (op, target.name)]
     if len(set(tuned)) > 1:

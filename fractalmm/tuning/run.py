@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler import this_machine
+from ..compiler import resolve_target
 from ..errors import CompileError, TuningWarning
 from ..ir.operators import describe
+from ..schedules.cuda.space import GpuSpace
 from ..schedules.settings import Schedule
 from ..schedules.space import CpuSpace
 from ..signatures import AllGatherMatmul
-from ..targets import resolve
+from ..targets import Gpu
 from .database import Choice, Database, Key, Trial
 from .lookup import schedule_of
 from .report import Report, Timing, history_of
@@ -52,9 +53,10 @@ class Run:
         own = schedule_of([], key), schedule_of(database.choices(), key)
         self._baseline, self._incumbent = baseline, incumbent = team.leaders(own)
 
-        matmul, target = describe(key.op), resolve(key.target, this_machine().features)
+        matmul, target = describe(key.op), resolve_target(key.target)
+        space: Any = GpuSpace if isinstance(target, Gpu) else CpuSpace
         self._studies: list[Study] = [
-            TilingStudy(track, baseline, (rows,), CpuSpace(matmul, target, rows))
+            TilingStudy(track, baseline, (rows,), space(matmul, target, rows))
             for rows in dict.fromkeys(map(self._rows_at_once, sizes))
         ]
         self._studies += [GatheringStudy(track, baseline, tuple(sizes))] if self._together else []
@@ -107,7 +109,10 @@ class Run:
     def _search(self) -> None:
         open_studies = list(self._studies)
         while open_studies and self._time_left() > self._reserve():
-            start, study = time.monotonic(), min(open_studies, key=lambda study: study.spent)
+            study = min(open_studies, key=lambda study: study.spent)
+            for setting in study.due_again(self._incumbent):
+                self._try(study, setting, 0, None, 0)
+            start = time.monotonic()
             lanes = 1 if study.together else self._track.lanes
             asked = [study.search.ask() for _ in range(lanes)] if self._team.rank == 0 else []
             settings = [setting for setting in self._team.leaders(asked) if setting is not None]
@@ -125,7 +130,7 @@ class Run:
         try:
             if error:
                 raise error
-            cost = study.measure(setting, lane, min([1.0, *(trial.ratio for trial in study.trials)]))
+            cost = study.measure(setting, lane)
         except Failure as failure:
             message = str(failure)[:_LONGEST_ERROR]
         spent = self._team.leaders(building + time.monotonic() - start)
@@ -139,14 +144,14 @@ class Run:
             needed = self._turns(2 * DECIDING_ROUNDS + 8, m) + self._compile_seconds + self._final_seconds()
             return self._time_left() + self._grace / 2 > needed
 
-        winners, schedule = [], self._incumbent
+        choices = [Choice(self._key, c, 1.0) for study in self._studies for c in study.retractions(self._incumbent)]
+        winners, schedule = [], self._incumbent.with_changes(choice.change for choice in choices)
         for study in self._studies:
             with suppress(Failure):
                 setting = study.play_off(schedule, study.finalists())
                 if setting is not None and (speedup := study.speedup(setting, schedule)):
                     winners.append((study, setting, speedup))
                     schedule = schedule.with_changes([study.change(setting)])
-        choices = []
         for study, setting, speedup in winners:
             change = study.change(setting)
             with suppress(Failure):

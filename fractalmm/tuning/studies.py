@@ -2,6 +2,7 @@
 
 import statistics
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -18,8 +19,11 @@ FINALISTS = 4
 PLAY_OFF_ROUNDS = 6
 DECIDING_ROUNDS = 12
 _FIRST_ROUNDS, _MORE_ROUNDS = 2, 6
-_HOPELESS = 1.1
-"""A candidate that is this much slower than the best in its first rounds runs no more."""
+_HOPELESS = 1.08
+"""A candidate that is this much slower than the default in its first rounds runs no more."""
+_LOSS = 1.04
+"""A trial's ratio is above this only rarely by noise alone."""
+_REVIEW_EVERY = 10
 _MANY_ROWS = 1024
 """A tiling that still wins here serves any number of rows."""
 
@@ -34,6 +38,7 @@ class Study(ABC):
         self._track, self._baseline, self.m, self._space = track, baseline, m, space
         self.default = self.setting_in(baseline)
         self.trials: list[Trial] = []
+        self._last_review = 0
 
     @abstractmethod
     def setting_in(self, schedule: Schedule) -> Any:
@@ -60,21 +65,44 @@ class Study(ABC):
     def spent(self) -> float:
         return sum(trial.spent for trial in self.trials)
 
+    def _ratios_by_setting(self) -> dict[Any, list[float]]:
+        found = defaultdict(list)
+        for trial in self.trials:
+            found[trial.setting].append(trial.ratio)
+        return found
+
     def finalists(self) -> list[Any]:
-        failed = {trial.setting for trial in self.trials if trial.error}
-        promising = sorted((t for t in self.trials if t.ratio < 1 and t.setting not in failed), key=lambda t: t.ratio)
-        return list(dict.fromkeys(trial.setting for trial in promising))[:FINALISTS]
+        """The best on average, of those that have never lost to the default."""
+        means = {setting: statistics.fmean(r) for setting, r in self._ratios_by_setting().items() if max(r) < _LOSS}
+        return sorted((setting for setting, mean in means.items() if mean < 1), key=means.__getitem__)[:FINALISTS]
+
+    def due_again(self, incumbent: Schedule) -> list[Any]:
+        """The settings to time again now. A lead may be luck, or last only while the machine is in some state."""
+        if len(self.trials) - self._last_review < _REVIEW_EVERY:
+            return []
+        leaders = dict.fromkeys([self.setting_in(incumbent), *self.finalists()[:2]])
+        settings = [setting for setting in leaders if setting != self.default]
+        self._last_review = len(self.trials) + len(settings)
+        return settings
+
+    def retractions(self, incumbent: Schedule) -> list[Override | Gathering]:
+        """What brings back the default, if the incumbent's setting has been seen to lose to it more than once."""
+        losses = sum(ratio >= _LOSS for ratio in self._ratios_by_setting().get(self.setting_in(incumbent), []))
+        return self._defaults_for(incumbent) if losses > 1 else []
+
+    def _defaults_for(self, incumbent: Schedule) -> list[Override | Gathering]:
+        return [self.change(self.default)]
 
     def _ratios(self, schedules: Sequence[Schedule | None], rounds: int, lane: int = 0) -> list[float]:
         """The time of each over the first's."""
         races = [self._track.race(schedules, m, rounds, lane=lane, together=self.together) for m in self.m]
         return [statistics.geometric_mean(ratio(t[i], t[0]) for t in races) for i in range(len(schedules))]
 
-    def measure(self, setting: Any, lane: int, best: float) -> float:
+    def measure(self, setting: Any, lane: int) -> float:
         """Its time over the default's."""
         pair = None, self.schedule(setting)
         glance = self._ratios(pair, _FIRST_ROUNDS, lane)[1]
-        return glance if glance > best * _HOPELESS else self._ratios(pair, _MORE_ROUNDS, lane)[1]
+        return glance if glance > _HOPELESS else self._ratios(pair, _MORE_ROUNDS, lane)[1]
 
     def play_off(self, incumbent: Schedule, finalists: list[Any]) -> Any:
         """The best setting, other than the incumbent's, or None. The trials' own times flatter the lucky ones."""
@@ -106,6 +134,10 @@ class TilingStudy(Study):
 
     def change(self, setting: Any) -> Override:
         return Override(self.m[0], replace(setting, up_to=self.m[0]))
+
+    def _defaults_for(self, incumbent: Schedule) -> list[Override | Gathering]:
+        (lost,) = (piece for piece in incumbent.pieces() if piece.tiling is incumbent.tiling_for(self.m[0]))
+        return [*self._baseline.pieces(lost.first, lost.tiling.up_to)]
 
     def widest(self, setting: Any, incumbent: Schedule, has_time: Callable[[int], bool]) -> Override:
         def wins(rows: int) -> bool:

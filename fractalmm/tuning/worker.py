@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 
 from ..compiler import set_num_threads
 from .bench import Bench
+from .database import Key
 
 
 def _follow_parent() -> None:
@@ -15,6 +16,15 @@ def _follow_parent() -> None:
     os.read(0, 1)
     shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
     os._exit(0)
+
+
+def _opened(key: Key, threads: int, gpu: int | None) -> Bench:
+    set_num_threads(threads)
+    if gpu:
+        import torch
+
+        torch.cuda.set_device(gpu)
+    return Bench(key)
 
 
 def main() -> None:
@@ -26,8 +36,7 @@ def main() -> None:
             try:
                 if method == "open":
                     bench = None  # its weights go before the next are made
-                    set_num_threads(arguments[1])
-                    bench = Bench(arguments[0])
+                    bench = _opened(*arguments)
                 reply = None if method == "open" else getattr(bench, method)(*arguments), None
             except Exception as error:
                 reply = None, f"{type(error).__name__}: {error}"

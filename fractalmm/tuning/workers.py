@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ..compiler import get_num_threads
+from ..runtime.cuda import driver
 from .database import Key
 
 COMMAND = [sys.executable, "-P", "-m", "fractalmm.tuning.worker"]
@@ -31,8 +32,8 @@ class OutOfTime(Exception):
 class Worker:
     """It starts at its first request, and again after each that ends it."""
 
-    def __init__(self, cache: str) -> None:
-        self._cache, self._threads = cache, get_num_threads()
+    def __init__(self, cache: str, gpu: int | None) -> None:
+        self._cache, self._threads, self._gpu = cache, get_num_threads(), gpu
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._opened: Key | None = None
         self.closed = False
@@ -55,7 +56,7 @@ class Worker:
     def request(self, key: Key, method: str, arguments: tuple[Any, ...], deadline: float, limit: float) -> Any:
         """The result of a method of the `Bench` for `key`. It has hung if it takes `limit` seconds."""
         if self._opened != key:
-            self._exchange(("open", (key, self._threads)), deadline, float("inf"))
+            self._exchange(("open", (key, self._threads, self._gpu)), deadline, float("inf"))
             self._opened = key
         return None if method == "open" else self._exchange((method, arguments), deadline, limit)
 
@@ -76,6 +77,8 @@ class Worker:
             cause = signal.Signals(-status).name if status < 0 else f"status {status}"
             raise Failure(f"its process ended with {cause}") from None
         if error:
+            if self._gpu is not None:  # after a fault, a GPU refuses all else that the process asks
+                self.stop()
             raise Failure(error)
         return result
 
@@ -90,10 +93,11 @@ class Worker:
 class Workers:
     """A rank of a team has one. A process that is `alone` has several, to compile side by side."""
 
-    def __init__(self, alone: bool) -> None:
+    def __init__(self, alone: bool, on_gpu: bool) -> None:
+        gpu = driver.current_device().ordinal if on_gpu else None
         self._cache = tempfile.TemporaryDirectory(prefix="fractalmm-tuning-", ignore_cleanup_errors=True)
         count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if alone else 1
-        self.all, self._threads = [Worker(self._cache.name) for _ in range(count)], ThreadPoolExecutor(count)
+        self.all, self._threads = [Worker(self._cache.name, gpu) for _ in range(count)], ThreadPoolExecutor(count)
 
     def each(self, job: Callable[[Worker, Any], Any], items: Iterable[Any]) -> list[Any]:
         """Gives each worker one of `items`, all at once."""

@@ -19,7 +19,7 @@ COPY_BYTES = 16
 _LONGEST_BLOCK = 128
 _BARRIER_BYTES = 128
 _TABLE_BYTES = 512
-_CHOICES = {
+CHOICES = {
     "rows": (8, 16, 32, 64, 128),
     "panels": (1, 2, 4),
     "row_warps": (1, 2, 4),
@@ -53,7 +53,7 @@ class GpuTiling:
     def __post_init__(self) -> None:
         checks.integer("up_to", self.up_to, 0)
         checks.integer("parts", self.parts, 1, 64)
-        for name, allowed in _CHOICES.items():
+        for name, allowed in CHOICES.items():
             if checks.integer(name, getattr(self, name), 1) not in allowed:
                 raise ArgumentError(f"{name} is {getattr(self, name)}, but must be one of {allowed}.")
         checks.integer("rows * panels", self.rows * self.panels, 8, 128)

@@ -1,7 +1,11 @@
 // One function for each instruction. Shared memory is addressed by offsets into the block's one array.
 #include <cuda_fp16.h>
+#include <math_constants.h>
 #include <stdint.h>
 #define FMM_INLINE __device__ __forceinline__
+using uchar = unsigned char;
+using ushort = unsigned short;
+using uint = unsigned int;
 
 extern __shared__ __align__(128) unsigned char fmm_memory[];
 FMM_INLINE uint32_t fmm_address(int offset) { return (uint32_t)__cvta_generic_to_shared(fmm_memory) + offset; }

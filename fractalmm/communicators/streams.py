@@ -1,0 +1,47 @@
+"""Gathers arrays on GPUs through torch.distributed, on a second stream. Nothing here waits for the GPU."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed
+
+from ..device_arrays import DeviceArray, TorchArray
+
+
+@cache
+def _second_stream(ordinal: int) -> Any:
+    return torch.cuda.Stream(ordinal, priority=-1)  # its kernels must not queue behind the matmul's blocks
+
+
+class StreamGather:
+    """It stands in for an `Exchange`, for a call on the current stream of the library of `y`."""
+
+    def __init__(self, group: Any, y: DeviceArray) -> None:
+        self._group, self.rank, self._size = group, group.rank(), group.size()
+        self._second, self._events = _second_stream(y.ordinal), dict[int, Any]()
+        if isinstance(y, TorchArray):
+            self._stream = torch.cuda.current_stream(y.ordinal)
+        else:
+            self._stream = torch.cuda.ExternalStream(y.stream, y.ordinal) if y.stream else torch.cuda.default_stream(y.ordinal)
+
+    def start(self, chunk: int, gathered: DeviceArray, first: int, stride: int, size: int) -> None:
+        """Begins an AllGather in place: rank r's `size` bytes belong at `first + r * stride` in `gathered`."""
+        if not self._events:
+            self._second.wait_stream(self._stream)  # for this rank's rows
+        with torch.cuda.stream(self._second):
+            flat = gathered.native if isinstance(gathered, TorchArray) else torch.from_dlpack(gathered.native)
+            pieces = [flat[first + rank * stride :][:size] for rank in range(self._size)]
+            if size == stride:
+                torch.distributed.all_gather_into_tensor(flat, pieces[self.rank], self._group)
+            else:
+                torch.distributed.all_gather(pieces, pieces[self.rank], self._group)
+        self._events[chunk] = self._second.record_event()
+
+    def watch(self) -> None:
+        """The GPU sees its own transfers through."""
+
+    def wait(self, chunk: int) -> int:
+        """Has what is queued from now on wait for `chunk`."""
+        self._stream.wait_event(self._events[chunk])
+        return chunk + 1

@@ -1,0 +1,1 @@
+"""Runs compiled kernels on NVIDIA GPUs. It needs only the driver."""

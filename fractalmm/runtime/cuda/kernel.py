@@ -1,0 +1,115 @@
+"""A compiled library's kernels: loaded on a GPU, checked there once, and launched on the caller's stream."""
+
+import ctypes
+import json
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from ctypes import byref, c_int32, c_int64, c_size_t, c_void_p
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...device_arrays import DeviceArray
+from ...errors import CompileError, DeviceError
+from ...signatures import AllGatherMatmul, Operator
+from ..library import Entry
+from . import driver, known_answer
+
+
+class _Launcher(ctypes.Structure):
+    """launcher, in launcher.c."""
+
+    _fields_ = (
+        ("launch", c_void_p),
+        ("copy", c_void_p),
+        ("kernels", c_void_p),
+        ("stream", c_void_p),
+        ("status", c_int32),
+        ("count", c_int32),
+        ("values", c_int64 * 24),
+    )
+
+
+class GpuLibrary:
+    def __init__(self, library: ctypes.CDLL, op: Operator) -> None:
+        self._library, self._op, self._lock = library, op, threading.Lock()
+        self._description = json.loads(ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "kernel_description"))))
+        self.target: str = self._description["target"]
+        self._scalars = 5 if isinstance(op, AllGatherMatmul) else 1
+        library.kernel.argtypes = [c_void_p] * self._description["parameters"]
+        library.kernel_workspace.argtypes = c_int64, c_void_p
+        self._entries: dict[int, Entry] = {}
+
+    def fits(self, device: driver.Device) -> bool:
+        return device.runs(self.target) and max(self._description["kernels"].values(), default=0) <= device.shared_bytes
+
+    def entry(self, device: driver.Device) -> Entry:
+        """A function of a CPU kernel's arguments, with arrays on `device`. Raises DeviceError if it is wrong there."""
+        with self._lock:
+            if device.ordinal not in self._entries:
+                with device.aside() as stream:
+                    image = ctypes.addressof(ctypes.c_char.in_dll(self._library, "kernel_image"))
+                    kernels = driver.load_kernels(image, self._description["kernels"])
+                    table = driver.address_of("cuLaunchKernel"), driver.address_of("cuMemcpyDtoDAsync_v2"), kernels
+                    try:
+                        known_answer.check(self._op, partial(self._from_host, table, stream), self._description["first_rows"])
+                    except AssertionError as error:
+                        raise DeviceError(f"the {self.target} kernel is wrong on {device.name}: {error}") from error
+                self._entries[device.ordinal] = partial(self._run, device, table)
+            return self._entries[device.ordinal]
+
+    def _workspace_size(self, scalars: Sequence[Any]) -> int:
+        size = c_int64()
+        self._library.kernel_workspace(scalars[0] * scalars[1] if self._scalars > 1 else scalars[0], byref(size))
+        return size.value
+
+    def _launch(self, table: tuple[Any, ...], stream: Any, *arguments: Any) -> None:
+        launcher = _Launcher(*table[:2], ctypes.addressof(table[2]), stream)
+        self._library.kernel(*arguments, byref(launcher))
+        driver.check("a kernel's launch", launcher.status)
+
+    def _run(self, device: driver.Device, table: tuple[Any, ...], *arguments: Any) -> None:
+        scalars, arrays = arguments[: self._scalars], arguments[self._scalars :]
+        y: DeviceArray = arrays[-1]
+        # The pool hands this out again only to later work on the same stream.
+        workspace = y.empty((size,), np.uint8) if (size := self._workspace_size(scalars)) else y
+        with device:
+            self._launch(table, y.stream, *scalars, *[array.pointer for array in arrays], workspace.pointer)
+
+    def _from_host(self, table: tuple[Any, ...], stream: c_void_p, *arguments: Any) -> None:
+        """`_run` for flat NumPy arrays, through memory of its own."""
+        scalars, arrays = arguments[: self._scalars], arguments[self._scalars :]
+        with ExitStack() as stack:
+            sizes = [*(array.nbytes for array in arrays), self._workspace_size(scalars)]
+            memory = [stack.enter_context(driver.allocated(size)) for size in sizes]
+            for array, place in zip(arrays, memory, strict=False):
+                driver.call("cuMemcpyHtoDAsync_v2", place, c_void_p(array.ctypes.data), c_size_t(array.nbytes), stream)
+            y, result = arrays[-1], memory[-2]
+            driver.call("cuMemsetD8Async", result, 0xFF, c_size_t(y.nbytes), stream)
+            self._launch(table, stream, *scalars, *memory)
+            driver.call("cuMemcpyDtoHAsync_v2", c_void_p(y.ctypes.data), result, c_size_t(y.nbytes), stream)
+            driver.call("cuStreamSynchronize", stream)
+
+
+def first_sound(libraries: Iterable[GpuLibrary], device_name: str) -> Entry:
+    """The entry of the first of `libraries` that fits the GPU `device_name`, and gives the known answers there."""
+    device, failure, unfit = driver.device_named(device_name), None, []
+    for library in libraries:
+        if not library.fits(device):
+            unfit.append(library.target)
+            continue
+        try:
+            entry = library.entry(device)
+        except DeviceError as error:
+            failure = error
+            continue
+        if failure:
+            warnings.warn(f"{failure} The {library.target} kernel takes its place.", RuntimeWarning, stacklevel=2)
+        return entry
+    raise failure or CompileError(
+        f"the kernel is for {' or '.join(unfit)}, which {device.name} (sm_{device.capability}) cannot run. "
+        "Compile it with target='cuda' on this machine."
+    )

@@ -1,0 +1,39 @@
+"""The check that a kernel must pass on a GPU before it is used there."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ... import samples
+from ...communicators.local import only_rank
+from ...signatures import Operator, WeightQuantMatmul
+from ...signatures.all_gather import Gathering
+from ..all_gather import AllGatherCaller
+from ..library import Entry, flat_bits
+from ..weight_quant import WeightQuantCaller
+
+_COLUMNS = 24
+_SPARE_ROWS = 10
+
+
+def check(op: Operator, entry: Entry, first_rows: Sequence[int]) -> None:
+    """Raises AssertionError unless each of the nests that start at `first_rows` matches the reference.
+
+    `entry` takes NumPy arrays. The kernel is compiled for one k and n, so only the rows and the columns that are
+    compared can be few.
+    """
+    if op.n == 0:
+        return
+    rng = np.random.default_rng(0)
+    weights, columns = samples.random_weights(op, rng, coarse=True), samples.some_columns(op.n, _COLUMNS, rng)
+    for first, following in zip(first_rows, [*first_rows[1:], np.inf], strict=True):
+        arguments = samples.random_rows(op, int(min(first + _SPARE_ROWS, following - 1)), rng, coarse=True) | weights
+        expected = samples.expected_for(op, [arguments], 0, columns)
+        if isinstance(op, WeightQuantMatmul):
+            x, w, *epilogue = (arguments[name] for name in ("x", "w", "bias", "quant_scale", "quant_offset"))
+            caller = WeightQuantCaller(lambda *_: entry)
+            y = caller.run(x, w.shape, w.traits, w.arrays, map(flat_bits, w.arrays), *epilogue, None)
+        else:
+            gathering = AllGatherCaller(lambda *_: (entry, Gathering()), op)
+            y, _ = gathering(**arguments, comm=only_rank(), out_dtype=op.out, gather_out=False, timeout=None)
+        expected.check(y[:, columns])

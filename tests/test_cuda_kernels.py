@@ -1,0 +1,200 @@
+"""The generated CUDA source, run under emulation against the reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import BF16, FP4, bits, constant_weight, random_weight
+
+import fractalmm as fm
+from fractalmm import reference, samples, verification
+from fractalmm.arrays import as_array, to_host
+from fractalmm.formats.table import FORMATS, FP8
+from fractalmm.ir.operators import describe
+from fractalmm.schedules.cuda.space import GpuSpace
+from fractalmm.schedules.cuda.tiling import GpuTiling
+from fractalmm.schedules.settings import Schedule
+from fractalmm.signatures.all_gather import MODES
+from fractalmm.targets import GPUS
+
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("error:.*takes its place")]
+
+SPLIT = GpuTiling(8, 8, 2, column_warps=2, depth=64, stages=3, parts=2)
+WHOLE = GpuTiling(24, 16, 1, row_warps=2, column_warps=2, depth=64, stages=2)
+HOPPER = GpuTiling(0, 16, 1, depth=128, stages=2, warpgroups=True)
+EACH_KIND = Schedule((SPLIT, WHOLE, HOPPER))
+"""Small tiles, so that small matrices have several, and chunks enough to go round the pipeline."""
+
+
+def on_gpu(arguments, schedule=EACH_KIND, **signature):
+    kind = fm.WeightQuantMatmul if "x" in arguments else fm.AllGatherMatmul
+    kernel = fm.compile(kind.like(**arguments, **signature), "cuda", schedule=schedule)
+    return lambda **changed: to_host(
+        as_array("y", verification.call_alone(kernel, verification.placed(arguments | changed, "cuda")))
+    )
+
+
+def check(op, schedule, rows):
+    kernel, rng = fm.compile(op, "cuda", schedule=schedule), np.random.default_rng(1)
+    for m in rows:
+        arguments = samples.random_arguments(op, m, rng)
+        y = verification.call_alone(kernel, verification.placed(arguments, "cuda"))
+        samples.expected_for(op, [arguments]).check(to_host(as_array("y", y)))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        fm.WeightQuantMatmul(392, 72, "bfloat16", "int4", 128, offset=True, bias=True),
+        fm.WeightQuantMatmul(333, 69, "float16", "int4", 96, scale="float32", transposed=True),
+        fm.WeightQuantMatmul(320, 128, "float16", "int8", quant_scale=True, quant_offset=True),
+        fm.WeightQuantMatmul(301, 33, "bfloat16", "int8", per_tensor=True, transposed=True, quant_scale="uint64"),
+        fm.WeightQuantMatmul(296, 70, "bfloat16", "mxfp4", bias="float32"),
+        fm.WeightQuantMatmul(3, 1, "float16", FP4, 32),
+    ],
+    ids=lambda op: f"{op.weight}-{op.x}-{op.k}",
+)
+def test_weight_quant(op):
+    check(op, EACH_KIND, (1, 8, 21, 37))
+
+
+GATHERED = [(mode, dtype) for mode, dtypes in MODES.items() for dtype in dtypes]
+ORDERS = [("nz", False), ("nz", True), ("nd", False), ("nd", True)]
+
+
+@pytest.mark.parametrize(("mode", "dtype"), GATHERED)
+def test_all_gather(mode, dtype):
+    number = GATHERED.index((mode, dtype))
+    layout, transposed = ORDERS[(number + number // 4) % 4]
+    k, n = (288, 137) if transposed else (277, 160)  # lines of a length that bulk copies can take
+    out = None if mode == "plain" else ("float32", "float16", "bfloat16")[number % 3]
+    op = fm.AllGatherMatmul(k, n, dtype, None, mode, out, number % 2 == 0, layout, transposed)
+    check(replace(op, scale_transposed=mode == "mx" and transposed), EACH_KIND, (3, 21, 37))
+
+
+@pytest.mark.parametrize(("dtype", "transposed"), [("float16", False), ("float8_e5m2", True), ("int4", True)])
+def test_lines_that_are_not_aligned(dtype, transposed):
+    check(fm.AllGatherMatmul(131, 45, dtype, layout="nd", transposed=transposed), None, (2, 70))
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_the_default_schedule(gpu, capability):
+    gpu(capability)
+    op = fm.WeightQuantMatmul(648, 136, "float16", "int4", 128)
+    kernel = fm.compile(op, "cuda")
+    assert kernel.target == {80: "cuda:sm_80", 86: "cuda:sm_86", 90: "cuda:sm_90a"}[capability]
+    verification.verify(op, kernel, "cuda")
+
+
+def test_row_blocks_are_each_computed_once_in_any_number():
+    check(fm.WeightQuantMatmul(32, 70), Schedule((GpuTiling(0, 8, 2, column_warps=1),)), (63, 64, 65, 150))
+
+
+@settings(max_examples=10)
+@given(st.data())
+def test_any_tiling_that_the_tuner_may_try(data):
+    dtype, mode = data.draw(st.sampled_from([("bfloat16", None), (FP8[0], "per_block"), ("int4", None), (FP4, None)]))
+    op, m = fm.AllGatherMatmul(data.draw(st.integers(200, 700)), 75, dtype, mode=mode), data.draw(st.integers(1, 70))
+    op = replace(op, transposed=data.draw(st.booleans()))
+    space = GpuSpace(describe(op), GPUS["cuda:sm_90a"], m)
+    tiling = space.setting({name: data.draw(st.sampled_from(values)) for name, values in space.axes.items()})
+    check(op, Schedule((tiling,)), [m])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mode"), [(FP8[0], "per_tensor"), (FP8[1], "per_tensor"), ("hifloat8", "per_tensor"), *((d, "mx") for d in FP8)]
+)
+def test_every_code_is_decoded_exactly_in_both_operands(dtype, mode):
+    codes, one = np.arange(256, dtype=np.uint8), FORMATS[dtype].encode(np.ones(1, np.float32))[0]
+    x1, x2 = np.r_[one, codes][:, None], np.r_[one, codes][None, :]
+    scales = [np.full(shape, 127, np.uint8) for shape in ((257, 1, 2), (1, 257, 2))] if mode == "mx" else [np.ones(1, "f")] * 2
+    arguments = {"x1": fm.Packed(x1, dtype, x1.shape, "nd"), "x2": fm.Packed(x2, dtype, x2.shape, "nd").with_layout("nz")}
+    arguments |= {"x1_scale": scales[0], "x2_scale": scales[1]}
+    y = on_gpu(arguments, Schedule((replace(WHOLE, up_to=0),)), out_dtype="float32")()
+    for found in (y[0, 1:], y[1:, 0]):
+        np.testing.assert_array_equal(found, FORMATS[dtype].values)
+
+
+@pytest.mark.parametrize(("x1", "x2", "transposed"), [(FP8[0], FP8[0], False), (FP8[0], FP8[1], True)])
+def test_fp8_tensor_cores(x1, x2, transposed):
+    op = fm.AllGatherMatmul(2090, 140, x1, x2, "per_block", "float32", transposed=transposed)
+    kernel = fm.compile(op, "cuda", schedule=Schedule((HOPPER,)))
+    assert f"f32.{x2[7:11]}.{x1[7:11]}" in kernel.source("cuda")
+    rng = np.random.default_rng(0)
+    arguments = samples.random_rows(op, 19, rng, coarse=True) | samples.random_weights(op, rng, coarse=True)
+    y = verification.call_alone(kernel, verification.placed(arguments, "cuda"))
+    samples.expected_for(op, [arguments]).check(y.cpu().numpy())
+
+
+def test_fp8_sums_move_to_float32_in_time():
+    line, one = np.r_[256, np.full(4095, 1 / 8)].astype(FP8[0]), np.ones(1, np.float32)
+    arguments = {"x1": np.tile(line, (25, 1)), "x2": fm.pack(np.tile(line, (16, 1)).T, FP8[0])}
+    run = on_gpu(arguments | {"x1_scale": one, "x2_scale": one}, out_dtype="float32")
+    assert (run(x1=arguments["x1"][:4]) == 65599.984375).all()
+    assert ((run() >= 65598) & (run() < 65599.984375)).all()
+
+
+def test_integer_sums_are_exact_and_do_not_wrap():
+    x1, x2 = np.full((2, 140_000), -128, np.int8), fm.pack(np.full((140_000, 2), -128), "int8")
+    schedule = Schedule((GpuTiling(0, 8, 2, column_warps=1, depth=512, stages=2),))
+    run = on_gpu({"x1": x1, "x2": x2, "x2_scale": np.ones(2, np.float32)}, schedule, out_dtype="float32")
+    assert (run() == 140_000 * 2**14).all()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_nan_stays_in_its_row_and_padding_is_ignored(transposed):
+    x2 = fm.pack(np.ones((37, 21)), "bfloat16", transposed=transposed)
+    x2.data[x2.data == 0] = 0x7FC0
+    x1 = np.ones((30, 37), BF16)
+    x1[1, 5] = np.nan
+    run = on_gpu({"x1": x1, "x2": x2})
+    for m in (3, 20, 30):
+        y = run(x1=x1[:m]).astype(np.float32)
+        assert np.isnan(y[1]).all() and (np.delete(y, 1, 0) == 37).all()
+
+
+def test_extreme_values_give_the_results_that_fit():
+    w = constant_weight("int4", 256, 16, 32, 7, 2.0**-100, offset=-3, scale_type="bfloat16")
+    x = np.full((30, 256), 1024, BF16)
+    x[1], x[2, 0] = 2.0**127, np.inf
+    run = on_gpu({"x": x, "w": w})
+    for m in (3, 20, 30):
+        assert run(x=x[:m])[:3, -1].tolist() == [2.0**-80, 2.0**37, np.inf]
+
+
+def test_extreme_mx_scales():
+    x1_scale, x2_scale = np.zeros((3, 1, 2), np.uint8), np.full((1, 5, 2), 254, np.uint8)
+    x1_scale[1] = 255
+    arguments = {"x1": np.full((3, 64), 2.0**-9, FP8[0]), "x2": fm.pack(np.ones((64, 5)), FP8[0])}
+    arguments["x1"][2] = 0
+    y = on_gpu(arguments | {"x1_scale": x1_scale, "x2_scale": x2_scale}, out_dtype="float32")()
+    np.testing.assert_array_equal(y[:, 0], [1 / 8, np.nan, 0])
+
+
+def test_a_split_k_gives_the_same_bits_each_time():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((16, 3584)).astype(np.float16), random_weight(rng, "int4", 3584, 32, 128, "float16")
+    run = on_gpu({"x": x, "w": w}, None)
+    reference.weight_quant_matmul(x, w).check(first := run())
+    assert np.array_equal(bits(first), bits(run()))
+    assert "atomic" not in fm.compile(fm.WeightQuantMatmul.like(x, w), "cuda").source("cuda")
+
+
+@pytest.mark.parametrize(
+    ("tiling", "fault"),
+    [
+        (WHOLE, "__syncthreads();|"),
+        (SPLIT, "fmm_copy_wait<1>|fmm_copy_wait<2>"),
+        (WHOLE, "{%4, %5, %6, %7}|{%4, %6, %5, %7}"),
+        (HOPPER, "fmm_wgmma_wait();|"),
+        (HOPPER, "<< 16 |<< 17 "),
+        (HOPPER, '"r"(arrivals)|"r"(1)'),
+    ],
+)
+def test_the_emulation_catches_planted_faults(tiling, fault, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("EMULATED_FAULT", fault)
+    with pytest.raises((fm.DeviceError, RuntimeWarning)):
+        check(fm.WeightQuantMatmul(768, 128, "float16", "int8"), Schedule((replace(tiling, up_to=0),)), [5])

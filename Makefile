@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # mypy and import-linter do not follow setuptools' package-dir, so they read links laid out like the installed package.
 TREE := build/installed
 
-.PHONY: demo test lint bench tree
+.PHONY: demo test lint bench gpu-bundle tree
 
 demo: .venv/.has-hub
 	$(BIN)/fractalmm demo $${MODEL:+"$$MODEL"}
@@ -21,6 +21,10 @@ lint: .venv/.has-lint tree
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks all
+
+gpu-bundle: .venv/.has-cuda
+	rm -rf build/gpu-bundle
+	$(BIN)/python -m benchmarks gpu-bundle build/gpu-bundle
 
 tree:
 	rm -rf $(TREE)/fractalmm $(TREE)/benchmarks

@@ -103,6 +103,18 @@ def optimisers() -> None:
     _record("optimisers", suite.run())
 
 
+@main.command("gpu-bundle")
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--small", is_flag=True, help="A few tiny cases, for trying the folder itself.")
+def gpu_bundle(folder: Path, small: bool) -> None:
+    """Pack the CUDA kernels with their checks and timings into FOLDER, which `python FOLDER` runs beside a GPU."""
+    from .gpu.pack import pack
+
+    if folder.exists():
+        raise click.ClickException(f"{folder} exists. Remove it, or name another.")
+    click.echo(f"wrote {folder}: {pack(folder, small) / 2**20:.1f} MiB")
+
+
 @main.command("all")
 def everything() -> None:
     """Each of the benchmarks, in a process of its own."""

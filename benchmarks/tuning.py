@@ -33,7 +33,9 @@ _LONGER = 10
 _ROUNDS = 40
 
 
-def over_default(op: Operator, target: str, schedules: Mapping[str, Schedule]) -> Iterator[tuple[int, dict[str, float]]]:
+def over_default(
+    op: Operator, target: str, schedules: Mapping[str, Schedule]
+) -> Iterator[tuple[int, dict[str, float]]]:
     """At each m, the time of each schedule over the default's, from one race."""
     bench = Bench(key_here(op, target))
     for m in ROWS:

@@ -27,7 +27,9 @@ _WIDE_TILING = Tiling(up_to=1, rows=1, panels=1, lookahead=0)
 
 def _carve(definition: Definition, workspace: Expr, start: Expr, rows: Expr) -> tuple[dict[str, Expr], Expr]:
     """The flags of extreme rows have a place of their own, before `start`."""
-    return carve({name: size for name, size in row_bytes_of(definition).items() if name != "extreme"}, workspace, start, rows)
+    return carve(
+        {name: size for name, size in row_bytes_of(definition).items() if name != "extreme"}, workspace, start, rows
+    )
 
 
 class CpuDriver:

@@ -27,7 +27,18 @@ from .c_interface import Variant
 from .cuda.build import GpuBuild
 from .interface import docstring
 
-_RUNTIME = ("errors.py", "checks.py", "arrays.py", "device_arrays.py", "reference.py", "samples.py", "formats", "signatures", "communicators", "runtime")
+_RUNTIME = (
+    "errors.py",
+    "checks.py",
+    "arrays.py",
+    "device_arrays.py",
+    "reference.py",
+    "samples.py",
+    "formats",
+    "signatures",
+    "communicators",
+    "runtime",
+)
 """The part of fractalmm that is copied into each package."""
 
 _INIT = '''"""Kernels compiled by fractalmm {release}: {listed}."""
@@ -107,7 +118,9 @@ def package_files(
         "format": package.FORMAT,
         "version": package.VERSION,
         "release": metadata.version("fractalmm"),
-        "operators": {op_name: _record(op, variants[op_name], gpu_variants[op], schedules) for op_name, op in operators.items()},
+        "operators": {
+            op_name: _record(op, variants[op_name], gpu_variants[op], schedules) for op_name, op in operators.items()
+        },
         "libraries": libraries,
         "files": {path: package.digest_of(data) for path, data in files.items()},
     }
@@ -162,7 +175,9 @@ def _record(op: Operator, variants: list[Variant], gpu_variants: list[Any], sche
     if isinstance(op, AllGatherMatmul):
         for key, kind, default in (("gathering", Cpu, Gathering()), ("gpu_gathering", Gpu, GATHERING)):
             # It depends on the link between the ranks, so one that was tuned for any target serves all of its kind.
-            found = (s.gathering for (other, target), s in schedules.items() if other == op and isinstance(target, kind))
+            found = (
+                s.gathering for (other, target), s in schedules.items() if other == op and isinstance(target, kind)
+            )
             record[key] = dataclasses.asdict(next((tuned for tuned in found if tuned != default), default))
     return record
 

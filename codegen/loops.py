@@ -114,7 +114,9 @@ def _overlapped(body: Stmt, tile: Expr, overlap: Overlap) -> Stmt:
         return tirx.Evaluate(0)
 
     def peel(loop: Stmt) -> Stmt:
-        first = replace_loops(loop, overlap.consumer, lambda step: rebuilt(step, body=tirx.SeqStmt([*produced, step.body])))
+        first = replace_loops(
+            loop, overlap.consumer, lambda step: rebuilt(step, body=tirx.SeqStmt([*produced, step.body]))
+        )
         return tirx.SeqStmt([rebuilt(first, extent=index(1)), rebuilt(loop, min=index(1), extent=loop.extent - 1)])
 
     return replace_loops(replace_loops(body, overlap.producer, take), tile, peel)

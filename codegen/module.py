@@ -56,7 +56,9 @@ def kernel_module(matmul: Matmul, driver: Driver | None, name: str, on_gpu: bool
     return tvm.IRModule(routines.functions)
 
 
-def _add_collective(routines: Routines, matmul: Matmul, multiply: Routine | None, given: dict[str, Expr], name: str) -> Routine:
+def _add_collective(
+    routines: Routines, matmul: Matmul, multiply: Routine | None, given: dict[str, Expr], name: str
+) -> Routine:
     assert matmul.ranks
     func = gather_and_multiply(matmul)
     params, declarations = by_address(func)

@@ -49,7 +49,9 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def run_tool(command: list[str], folder: Path) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env={**os.environ, "TMPDIR": str(folder)})
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=folder, env={**os.environ, "TMPDIR": str(folder)}
+    )
     if done.returncode:
         raise CompileError(f"{shlex.join(command)} failed:\n{done.stderr}")
     return done.stdout
@@ -65,7 +67,9 @@ def link_files(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> b
         for name, data in inputs.items():
             (folder / name).write_bytes(data)
         # Libraries go last, or a linker that drops unused ones would see no use for them yet.
-        names = sorted((name for name in inputs if not name.endswith((".h", ".bin"))), key=lambda name: name.endswith(".so"))
+        names = sorted(
+            (name for name in inputs if not name.endswith((".h", ".bin"))), key=lambda name: name.endswith(".so")
+        )
         shared = "-O2", "-fPIC", "-shared", "-Wl,-rpath,$ORIGIN", "-Wl,-Bsymbolic"
         _run_compiler(architecture, *shared, *names, *flags, "-o", "output", folder=folder)
         return (folder / "output").read_bytes()

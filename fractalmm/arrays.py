@@ -79,7 +79,7 @@ def as_numpy(argument: str, value: Any, *, constant: bool = False) -> np.ndarray
 
 def as_array(argument: str, value: Any, *, constant: bool = False) -> Any:
     """`as_numpy`, or a `DeviceArray` if `value` is on a GPU."""
-    if isinstance(value, np.ndarray) or getattr(value, "is_cpu", False):
+    if type(value) is np.ndarray or getattr(value, "is_cpu", False):
         return as_numpy(argument, value, constant=constant)
     try:
         found = on_gpu(_without_gradient(argument, value, constant) if _is_torch(value) else value)
@@ -89,7 +89,7 @@ def as_array(argument: str, value: Any, *, constant: bool = False) -> Any:
 
 
 def common_device(arrays: Mapping[str, Any]) -> str:
-    """"cpu", or a name such as "cuda:0". Those that are None do not count."""
+    """ "cpu", or a name such as "cuda:0". Those that are None do not count."""
     (first, device), *others = ((name, array.device) for name, array in arrays.items() if array is not None)
     for name, other in others:
         if other != device:
@@ -107,7 +107,9 @@ def moved(array: Any, where: Any) -> Any:
         try:
             where = importlib.import_module("torch").empty(0, device=where)
         except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-            raise ArgumentError(f"where is {where!r}, which PyTorch cannot reach ({error}). Pass an array on a GPU.") from error
+            raise ArgumentError(
+                f"where is {where!r}, which PyTorch cannot reach ({error}). Pass an array on a GPU."
+            ) from error
     beside = as_array("where", where, constant=True) if hasattr(where, "shape") else None
     if not isinstance(beside, DeviceArray):
         return to_host(array)

@@ -58,7 +58,13 @@ def main() -> None:
 @_database_option
 @_json_option
 def compile_command(
-    operators: Path, output: Path, targets: list[str], wheel: bool, wheel_version: str, database: Path | None, as_json: bool
+    operators: Path,
+    output: Path,
+    targets: list[str],
+    wheel: bool,
+    wheel_version: str,
+    database: Path | None,
+    as_json: bool,
 ) -> None:
     """Compile the operators of a TOML file into an importable package."""
     listed = read_operators(operators)

@@ -40,7 +40,7 @@ def this_machine() -> Machine:
 
 
 def resolve_target(target: str) -> "Cpu | Gpu":
-    """"cpu" and "cuda" are the best that this machine runs."""
+    """ "cpu" and "cuda" are the best that this machine runs."""
     from .targets import GPUS, resolve
 
     if target != "cuda":

@@ -28,7 +28,9 @@ def random_operand(
     if format.bits == 16:
         units = format.encode(rng.standard_normal(1 << 16, np.float32))[units]
     elif not format.finite:
-        usable = np.isin(format.values, np.arange(-8, 9) / 2) if coarse and dtype in FP8 else np.abs(format.values) <= 128
+        usable = (
+            np.isin(format.values, np.arange(-8, 9) / 2) if coarse and dtype in FP8 else np.abs(format.values) <= 128
+        )
         units = np.resize(np.flatnonzero(usable).astype(np.uint8), 256)[units]
     return Packed(units, dtype, shape, layout, transposed)
 

@@ -173,7 +173,9 @@ class Definition:
             return _zero_unless(depth < matmul.k, number)
 
         def operand(i: Expr, depth: Expr) -> Expr:
-            return decode.from_operand(a(i, depth) if self.on_gpu else out["a"][i, depth], arithmetic.a, arithmetic.real)
+            return decode.from_operand(
+                a(i, depth) if self.on_gpu else out["a"][i, depth], arithmetic.a, arithmetic.real
+            )
 
         def a(i: Expr, depth: Expr) -> Expr:
             if arithmetic.a in FP8:
@@ -286,7 +288,9 @@ class Definition:
         in_place = layout.in_whole_steps and not self.on_gpu
         source = stored if in_place else _zero_padded(layout, stored, k, columns)
         if self.on_gpu:
-            return _compute("b", (k, columns), lambda q, j: weight_element(layout, self.arithmetic.b, source, (0, 0), q, j))
+            return _compute(
+                "b", (k, columns), lambda q, j: weight_element(layout, self.arithmetic.b, source, (0, 0), q, j)
+            )
 
         def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
             if not in_place:

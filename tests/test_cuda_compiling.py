@@ -14,7 +14,11 @@ K = N = 4096
 FAMILIES = {
     "int4": (fm.WeightQuantMatmul(K, N, "bfloat16", "int4", 128), "HMMA.16816.F32.BF16", "HGMMA.64x128x16.F32.BF16"),
     "offsets": (fm.WeightQuantMatmul(K, N, "float16", "int4", 32, offset=True, bias=True), "HMMA.16816.F32 ", "HGMMA"),
-    "int8": (fm.WeightQuantMatmul(K + 3, N + 1, "bfloat16", "int8", transposed=True, quant_scale=True), "HMMA", "HGMMA"),
+    "int8": (
+        fm.WeightQuantMatmul(K + 3, N + 1, "bfloat16", "int8", transposed=True, quant_scale=True),
+        "HMMA",
+        "HGMMA",
+    ),
     "mxfp4": (fm.WeightQuantMatmul(K, N, "bfloat16", "mxfp4"), "HMMA", "HGMMA"),
     "plain": (fm.AllGatherMatmul(K, N, "bfloat16", layout="nd", transposed=True), "HMMA", "HGMMA"),
     "per_token": (fm.AllGatherMatmul(K, N, "int8", mode="per_token"), "IMMA.16832.S8.S8", "IGMMA.64x128x32.S8.S8"),
@@ -44,6 +48,7 @@ def test_the_sass_has_the_intended_instructions_and_no_spills(nvcc, family, arch
         assert by_warp in code["multiply_any"] and "LDGSTS.E.BYPASS.128" in code["multiply_any"]
     else:
         assert by_warpgroup in code["multiply_any"] and "UBLKCP" in code["multiply_any"]
+        assert re.search(r"multiply_any:\s+REG:168 ", sass)  # with fewer, setmaxnreg would wait for ever
         # Had the assembler found a hazard, it would wait after every one.
         assert code["multiply_any"].count("GMMA.") >= 2 * code["multiply_any"].count("WARPGROUP.DEPBAR")
 

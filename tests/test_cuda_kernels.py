@@ -104,13 +104,21 @@ def test_any_tiling_that_the_tuner_may_try(data):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "mode"), [(FP8[0], "per_tensor"), (FP8[1], "per_tensor"), ("hifloat8", "per_tensor"), *((d, "mx") for d in FP8)]
+    ("dtype", "mode"),
+    [(FP8[0], "per_tensor"), (FP8[1], "per_tensor"), ("hifloat8", "per_tensor"), *((d, "mx") for d in FP8)],
 )
 def test_every_code_is_decoded_exactly_in_both_operands(dtype, mode):
     codes, one = np.arange(256, dtype=np.uint8), FORMATS[dtype].encode(np.ones(1, np.float32))[0]
     x1, x2 = np.r_[one, codes][:, None], np.r_[one, codes][None, :]
-    scales = [np.full(shape, 127, np.uint8) for shape in ((257, 1, 2), (1, 257, 2))] if mode == "mx" else [np.ones(1, "f")] * 2
-    arguments = {"x1": fm.Packed(x1, dtype, x1.shape, "nd"), "x2": fm.Packed(x2, dtype, x2.shape, "nd").with_layout("nz")}
+    scales = (
+        [np.full(shape, 127, np.uint8) for shape in ((257, 1, 2), (1, 257, 2))]
+        if mode == "mx"
+        else [np.ones(1, "f")] * 2
+    )
+    arguments = {
+        "x1": fm.Packed(x1, dtype, x1.shape, "nd"),
+        "x2": fm.Packed(x2, dtype, x2.shape, "nd").with_layout("nz"),
+    }
     arguments |= {"x1_scale": scales[0], "x2_scale": scales[1]}
     y = on_gpu(arguments, Schedule((replace(WHOLE, up_to=0),)), out_dtype="float32")()
     for found in (y[0, 1:], y[1:, 0]):

@@ -143,7 +143,9 @@ def test_a_wrong_hopper_kernel_gives_way_and_says_so(w, monkeypatch, tmp_path, e
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("EMULATED_FAULT", "fmm_wgmma_wait();|")
     op = fm.WeightQuantMatmul.like(x := ones(300, 256), w)
-    kernel = fm.load(fm.export({"up": op}, tmp_path / "kernels", "cuda:sm_90a")).up if exported else fm.compile(op, "cuda")
+    kernel = (
+        fm.load(fm.export({"up": op}, tmp_path / "kernels", "cuda:sm_90a")).up if exported else fm.compile(op, "cuda")
+    )
     with pytest.warns(RuntimeWarning, match=r"sm_90a kernel is wrong.*sm_[89]0 kernel takes its place"):
         assert (kernel(x, w) == 256).all()
 
@@ -174,7 +176,9 @@ def test_tuning(monkeypatch, tmp_path):
     from fractalmm.tuning import workers
 
     start = "import emulation; emulation.start(); from fractalmm import gpu_timing; gpu_timing._PROBE_SIDE = 64"
-    monkeypatch.setattr(workers, "COMMAND", python_command(f"{start}\nfrom fractalmm.tuning.worker import main; main()"))
+    monkeypatch.setattr(
+        workers, "COMMAND", python_command(f"{start}\nfrom fractalmm.tuning.worker import main; main()")
+    )
     monkeypatch.setattr(workers, "_MOST_WORKERS", 1)
     report = fm.tune(fm.WeightQuantMatmul(256, 64), "cuda", m=2, seconds=25, database=tmp_path)
     assert (report.target, report.hardware, report.errors) == ("cuda:sm_90a", "Emulated GPU", [])

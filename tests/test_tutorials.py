@@ -38,3 +38,8 @@ def test_tensor_parallel(launcher):
 def test_ahead_of_time(tmp_path):
     output = output_of("ahead_of_time.py", tmp_path)
     assert "Python: 4096, from the" in output and "C: 56832 of 56832" in output
+
+
+def test_tuning(tmp_path):
+    output = output_of("tuning.py", tmp_path, "15")
+    assert int(re.search(r"(\d+) of them from earlier runs, 0 failed", output)[1]) >= 4 and "exported" in output

@@ -58,7 +58,11 @@ def _plain_loops(func: PrimFunc) -> Stmt:
         always = isinstance(realize.predicate, tirx.IntImm)
         return realize.block.body if always else only_if(realize.predicate, realize.block.body)
 
-    passes = s_tir.transform.LowerInitBlock(), s_tir.transform.ConvertBlocksToOpaque(), s_tir.transform.LowerMatchBuffer()
+    passes = (
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LowerMatchBuffer(),
+    )
     return tvm_ffi.structural_map(run_passes(func, *passes).body, (s_tir.SBlockRealize, unwrap))
 
 
@@ -75,14 +79,18 @@ def _map_loops(body: Stmt, variables: Iterable[Var], change: Callable[[Stmt], St
 
 def _as_threads(body: Stmt, values: Mapping[Var, Expr]) -> Stmt:
     """`body` with just one iteration of each of these loops."""
-    return _map_loops(body, values, lambda loop: tirx.SeqStmt([tirx.Bind(loop.loop_var, values[loop.loop_var]), loop.body]))
+    return _map_loops(
+        body, values, lambda loop: tirx.SeqStmt([tirx.Bind(loop.loop_var, values[loop.loop_var]), loop.body])
+    )
 
 
 def _elementwise(plan: Plan, memory: Memory, loops: list[Stmt]) -> Kernel:
     threads = _Threads(plan, _ELEMENTWISE_THREADS)
     item = threads.block.astype("int64") * threads.count + threads.thread.astype("int64")
     body = [only_if(item < loop.extent, _as_threads(loop, {loop.loop_var: item})) for loop in loops]
-    return threads.kernel(memory, sequence(body), cdiv(reduce(tirx.max, [loop.extent for loop in loops]), threads.count))
+    return threads.kernel(
+        memory, sequence(body), cdiv(reduce(tirx.max, [loop.extent for loop in loops]), threads.count)
+    )
 
 
 def _prepare(plan: Plan) -> list[Kernel]:
@@ -94,7 +102,9 @@ def _prepare(plan: Plan) -> list[Kernel]:
     memory.in_registers("lane_sum_local", 16, "float32", lambda i, b, lane: lane)
     if rows.in_cores:
         (width,), _ = plan.definition.prepared["a"]
-        memory.lay_out("a", lambda i, q: i // rows.rows * rows.rows * width + rows.offset(i % rows.rows, q * size) // size)
+        memory.lay_out(
+            "a", lambda i, q: i // rows.rows * rows.rows * width + rows.offset(i % rows.rows, q * size) // size
+        )
     for name in ("x", "a"):
         body = _map_loops(body, scheduled.runs, lambda loop: memory.widened(loop, name, plan.definition.rows))  # noqa: B023
     return [_elementwise(plan, memory, [_loop(body, item) for item in scheduled.items])]
@@ -125,7 +135,9 @@ def _with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
     def rolled(loop: Stmt) -> Stmt:
         variable = tirx.Var(str(loop.loop_var.name), "int64")
         body = substitute(loop.body, loop.loop_var, variable)
-        return tirx.For(variable, loop.min, loop.extent, tirx.ForKind.SERIAL, body, annotations={"disable_unroll": True})
+        return tirx.For(
+            variable, loop.min, loop.extent, tirx.ForKind.SERIAL, body, annotations={"disable_unroll": True}
+        )
 
     second = tvm_ffi.structural_map(with_y(again), (tirx.For, rolled))
     return tirx.SeqStmt([tirx.BufferStore(doubt, 0, [0]), with_y(watched), only_if(doubt[0] != 0, second)])
@@ -161,26 +173,37 @@ def _multiply(plan: Plan, nest: Nest, task: Stmt) -> Kernel:
     expansion = Expansion(plan.weights, plan.rows, plan.steps, lane, dot, b, operands, plan.table)
     body = _expand_intrinsics(plan, memory, expansion, pipeline, chunk, task)
 
+    if plan.tiling.warpgroups:  # a block's first wgmma overwrites its sums
+        body = replace_loops(body, nest.zeroed_dot, lambda loop: tirx.Evaluate(0))
     lanes = dict.fromkeys(nest.row_lanes, lane % 4) | dict.fromkeys(nest.column_lanes, lane // 4)
     body = _as_threads(body, {variable: value.astype("int64") for variable, value in lanes.items()})
     if plan.definition.blocks % plan.blocks:
         inside = depth + nest.block * plan.definition.block < plan.matmul.k
         body = replace_loops(body, nest.block, lambda loop: rebuilt(loop, body=only_if(inside, loop.body)))
     body = _map_loops(body, nest.unrolled, lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))
-    body = replace_loops(body, nest.results, lambda loop: _with_second_look(plan, memory, loop)) if plan.parts == 1 else body
+    body = (
+        replace_loops(body, nest.results, lambda loop: _with_second_look(plan, memory, loop))
+        if plan.parts == 1
+        else body
+    )
     output = PARTIAL_SUMS if plan.parts > 1 else "y"
     body = _map_loops(body, nest.runs, lambda loop: memory.widened(loop, output, plan.definition.rows))
 
     before, chunks, *after = _loop(body, nest.warp).body.seq
     factors, multiply = sequence([_loop(chunks, variable) for variable in nest.factors]), _loop(chunks, nest.block)
-    parts = (substitute(memory.placed(part), nest.chunk, chunk.astype("int64")) for part in (before, factors, multiply, sequence(after)))
+    parts = (
+        substitute(memory.placed(part), nest.chunk, chunk.astype("int64"))
+        for part in (before, factors, multiply, sequence(after))
+    )
     program = pipeline.run(chunk, *parts)
     numbers = tirx.Bind(nest.task, task_order(plan, threads.block.astype("int64")))
     warp = tirx.Bind(nest.warp, (threads.thread // WARP).astype("int64"))
     return threads.kernel(memory, tirx.SeqStmt([numbers, warp, program]), task.extent, plan.shared_bytes)
 
 
-def _expand_intrinsics(plan: Plan, memory: Memory, expansion: Expansion, pipeline: Pipeline, chunk: Expr, body: Stmt) -> Stmt:
+def _expand_intrinsics(
+    plan: Plan, memory: Memory, expansion: Expansion, pipeline: Pipeline, chunk: Expr, body: Stmt
+) -> Stmt:
     # The last block's padding may hold anything, and zero times NaN is NaN.
     masked = not plan.matmul.b.format.finite and plan.matmul.k % plan.definition.block
 
@@ -212,5 +235,7 @@ def kernels_of(plan: Plan) -> dict[str, Kernel]:
         loop = _map_loops(_loop(body, item), nest.unrolled, lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))
         memory = Memory(loop)
         summing, store = loop.body.seq
-        kernels["finish"] = _elementwise(plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, _with_second_look(plan, memory, store)]))])
+        kernels["finish"] = _elementwise(
+            plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, _with_second_look(plan, memory, store)]))]
+        )
     return kernels

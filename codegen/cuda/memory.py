@@ -144,7 +144,9 @@ class Memory:
             same = buffer_of(access).same_as(array)
             return _at(access, staged, self.simplify(access.indices[-1] - first)) if same else access
 
-        ends = [(address(staged, at), tirx.address_of(array[(*outer, row, first + at)])) for at in range(0, count, piece)]
+        ends = [
+            (address(staged, at), tirx.address_of(array[(*outer, row, first + at)])) for at in range(0, count, piece)
+        ]
         moves = [do(f"fmm_move<{C_TYPES[piece * size]}>", *pair[:: -1 if writes else 1]) for pair in ends]
         move = tirx.IfThenElse(tirx.all(row < rows, first < array.shape[-1]), sequence(moves), None)
         return tirx.SeqStmt([move, rebuilt(loop, body=_map_accesses(loop.body, redirect))][:: -1 if writes else 1])

@@ -136,8 +136,15 @@ class Pipeline:
 
         def copy(item: Expr) -> Stmt:
             run, byte = item // pieces, item % pieces * size
-            into, source = self.weights_at(chunk) + run * weights.pitch + byte, self._stored(first_run + run, first_byte + byte)
-            copied = do("fmm_copy", into, source, size) if size == COPY_BYTES else do(f"fmm_copy_now<{C_TYPES[size]}>", into, source)
+            into, source = (
+                self.weights_at(chunk) + run * weights.pitch + byte,
+                self._stored(first_run + run, first_byte + byte),
+            )
+            copied = (
+                do("fmm_copy", into, source, size)
+                if size == COPY_BYTES
+                else do(f"fmm_copy_now<{C_TYPES[size]}>", into, source)
+            )
             inside = [first_run + run < self._runs] * bool(self._runs % weights.runs)
             inside += [first_byte + byte < self._spacing] * bool(self._spacing % weights.run_bytes)
             return only_if(tirx.all(*inside), copied) if inside else copied
@@ -161,13 +168,18 @@ class Pipeline:
 
             return workers.share(plan.blocks * sectors, one)
 
-        return sequence([prefetch(factor) for factor in (matmul.column_scale, matmul.offset) if factor and matmul.group])
+        return sequence(
+            [prefetch(factor) for factor in (matmul.column_scale, matmul.offset) if factor and matmul.group]
+        )
 
     def _with_a_producer(self, chunk: Expr, before: Stmt, factors: Stmt, multiply: Stmt, after: Stmt) -> list[Stmt]:
-        """The last warp only copies, in bulk. The others never wait for each other, so they take turns at wgmma."""
+        """A warp of one more warpgroup only copies, in bulk. The others are free to take turns at wgmma."""
         tiling, lane = self._plan.tiling, self._thread % WARP
         stage, number = tirx.Var("stage", "int32"), tirx.Var("chunk", "int32")
-        barriers = do("fmm_barrier_init", self._full(stage), 1), do("fmm_barrier_init", self._empty(stage), tiling.warps)
+        barriers = (
+            do("fmm_barrier_init", self._full(stage), 1),
+            do("fmm_barrier_init", self._empty(stage), tiling.warps),
+        )
         setting_up = tirx.For(stage, 0, tiling.stages, tirx.ForKind.UNROLLED, tirx.SeqStmt(barriers))
 
         # A new barrier counts as having just finished a phase of parity 1, so the first round does not wait.
@@ -178,6 +190,10 @@ class Pipeline:
         done = only_if(lane == 0, do("fmm_barrier_arrive", self._empty(chunk)))
         consuming = self._loop(chunk, factors, arrived, do("__syncwarp"), multiply, do("__syncwarp"), done)
         produces = tirx.call_extern("int32", "fmm_uniform", self._thread // (4 * WARP)) == tiling.warps // 4
+        producer = only_if(self._thread < (tiling.warps + 1) * WARP, producer)
+        if tiling.warps == 8:  # three warpgroups start with 168 registers a thread
+            producer = tirx.SeqStmt([do("fmm_keep_registers<40>"), producer])
+            before = tirx.SeqStmt([do("fmm_take_registers<232>"), before])
         return [
             only_if(self._thread == 0, setting_up, do("fmm_barrier_publish")),
             do("__syncthreads"),

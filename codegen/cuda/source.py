@@ -24,6 +24,8 @@ def _wrap_narrow_integers(node: Expr) -> Expr:
 def device_module(kernels: Mapping[str, PrimFunc], gpu: Gpu) -> Any:
     target = tvm.target.Target({"kind": "cuda", "arch": gpu.architecture})
     launch = {"calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH, "target": target, "tirx.noalias": True}
+    # Or the assembler would spill registers to fit more blocks in a multiprocessor.
+    launch["tirx.launch_bounds_min_blocks_per_sm"] = 1
     functions = {name: func.with_attr({**launch, "global_symbol": name}) for name, func in kernels.items()}
     return tirx.transform.ConvertSSA()(tvm.IRModule(functions))
 
@@ -35,6 +37,10 @@ def cuda_source(module: Any, gpu: Gpu, instructions: Iterable[Multiply]) -> str:
         for name, func in tirx.transform.LowerIntrin()(module).functions.items()
     }
     target = tvm.target.Target({"kind": "cuda", "arch": gpu.architecture})
-    kernels = tvm.get_global_func("target.build.cuda")(tvm.IRModule(wrapped), target).inspect_source("cuda") if wrapped else ""
+    kernels = (
+        tvm.get_global_func("target.build.cuda")(tvm.IRModule(wrapped), target).inspect_source("cuda")
+        if wrapped
+        else ""
+    )
     kernels = "".join(kernels.partition('extern "C"')[1:])  # what comes before is helpers that these do not use
     return "\n".join([PRELUDE, *dict.fromkeys(instruction.wrapper for instruction in instructions), kernels])

@@ -35,4 +35,6 @@ class StoreTransport(Transport):
                 into[:] = np.frombuffer(self._store.get(key), np.uint8)
                 self._store.delete_key(key)
             except RuntimeError as error:
-                raise (ConnectionError if isinstance(error, torch.distributed.DistNetworkError) else TimeoutError) from error
+                raise (
+                    ConnectionError if isinstance(error, torch.distributed.DistNetworkError) else TimeoutError
+                ) from error

@@ -8,6 +8,9 @@ import torch.distributed
 
 from ..device_arrays import DeviceArray, TorchArray
 
+# PyTorch 2.13 renamed it.
+_all_gather_flat = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
+
 
 @cache
 def _second_stream(ordinal: int) -> Any:
@@ -23,7 +26,9 @@ class StreamGather:
         if isinstance(y, TorchArray):
             self._stream = torch.cuda.current_stream(y.ordinal)
         else:
-            self._stream = torch.cuda.ExternalStream(y.stream, y.ordinal) if y.stream else torch.cuda.default_stream(y.ordinal)
+            self._stream = (
+                torch.cuda.ExternalStream(y.stream, y.ordinal) if y.stream else torch.cuda.default_stream(y.ordinal)
+            )
 
     def start(self, chunk: int, gathered: DeviceArray, first: int, stride: int, size: int) -> None:
         """Begins an AllGather in place: rank r's `size` bytes belong at `first + r * stride` in `gathered`."""
@@ -33,7 +38,7 @@ class StreamGather:
             flat = gathered.native if isinstance(gathered, TorchArray) else torch.from_dlpack(gathered.native)
             pieces = [flat[first + rank * stride :][:size] for rank in range(self._size)]
             if size == stride:
-                torch.distributed.all_gather_into_tensor(flat, pieces[self.rank], self._group)
+                _all_gather_flat(flat, pieces[self.rank], self._group)
             else:
                 torch.distributed.all_gather(pieces, pieces[self.rank], self._group)
         self._events[chunk] = self._second.record_event()

@@ -74,7 +74,9 @@ class Package:
             record = manifest["operators"][name]
             gpus = [v for v in record.get("gpu_variants", []) if v["architecture"] == Machine.architecture]
             if library is None and not gpus:
-                built_for = " and ".join({v["architecture"]: 0 for v in record["variants"] + record.get("gpu_variants", [])})
+                built_for = " and ".join(
+                    {v["architecture"]: 0 for v in record["variants"] + record.get("gpu_variants", [])}
+                )
                 raise CompileError(
                     f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. Export it for both."
                 )
@@ -99,7 +101,9 @@ class Package:
             return on_cpu
         if device == "cpu" or not gpus:
             kind = device.partition(":")[0]
-            raise ArgumentError(f"the arrays are on {device}, but {name} has no kernel for that. Export it for {kind!r}.")
+            raise ArgumentError(
+                f"the arrays are on {device}, but {name} has no kernel for that. Export it for {kind!r}."
+            )
         libraries = (ctypes.CDLL(str(self._verified(variant["library"]))) for variant in gpus)
         return first_sound((GpuLibrary(library, self.operators[name]) for library in libraries), device)
 

@@ -17,7 +17,10 @@ _MOST_PARTS = 32
 
 def fitted(matmul: Matmul, gpu: Gpu, tiling: GpuTiling, resident: int = 1) -> GpuTiling:
     """`tiling` with fewer stages, or shorter chunks, until `resident` blocks fit in a multiprocessor."""
-    while Plan(matmul, gpu, tiling).shared_bytes * resident > gpu.shared_bytes and (tiling.stages, tiling.depth) != (2, 32):
+    while Plan(matmul, gpu, tiling).shared_bytes * resident > gpu.shared_bytes and (tiling.stages, tiling.depth) != (
+        2,
+        32,
+    ):
         shorter = tiling.stages <= 3 and tiling.depth > 32
         tiling = replace(tiling, depth=tiling.depth // 2) if shorter else replace(tiling, stages=tiling.stages - 1)
     return tiling

@@ -34,6 +34,7 @@ class Nest(Elementwise):
     warp: Var = None
     chunk: Var = None
     block: Var = None
+    zeroed_dot: Var = None
     row_copy: Var = None
     weight_copy: Var = None
     factors: list[Var] = field(default_factory=list)
@@ -137,11 +138,14 @@ def schedule_multiply(plan: Plan) -> Nest:
             nest.factors.append(var(factor_block))
     reads = [str(region.source.name) for region in sch.get(blocks["dot"]).reads]
     blocks["a_shared"] = sch.cache_read(blocks["dot"], reads.index("a"), "shared")
-    nest.row_copy, nest.weight_copy = (var(stages.place(name, chunk, 2, "shared")[0]) for name in ("a_shared", "staged"))
+    nest.row_copy, nest.weight_copy = (
+        var(stages.place(name, chunk, 2, "shared")[0]) for name in ("a_shared", "staged")
+    )
 
     # 5. Split off the zeroing, share the plain loops among the lanes, and tensorize the rest.
     for zeroing in (sch.decompose_reduction(total, chunk), sch.decompose_reduction(blocks["dot"], steps)):
-        share(*sch.get_loops(zeroing)[-2:])
+        zeroed = share(*sch.get_loops(zeroing)[-2:])
+    nest.zeroed_dot = var(zeroed[0])
     share(i, j)
     results = share(*output_loops)
     nest.runs.append(var(results[-1]))

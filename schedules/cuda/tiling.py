@@ -95,7 +95,7 @@ class Plan:
         self.parts = cdiv(self.chunks, cdiv(self.chunks, tiling.parts))
         self.steps = definition.block // self.multiply.step if tiling.warpgroups else 1
         """Instructions along k that are decoded, and then multiplied, together."""
-        self.threads = WARP * (tiling.warps + tiling.warpgroups)
+        self.threads = WARP * (tiling.warps + 4 * tiling.warpgroups)
         aligned = matmul.k * self.multiply.operand_bytes % COPY_BYTES == 0
         self.reads_x = definition.a_is_x and aligned and not tiling.warpgroups
 
@@ -115,5 +115,7 @@ class Plan:
         if self.tiling.warpgroups and not copies_whole(self.matmul):
             return f"bulk copies need the weight's lines to be multiples of {COPY_BYTES} bytes"
         if self.shared_bytes > self.gpu.shared_bytes:
-            return f"it needs {self.shared_bytes} bytes of shared memory, and {self.gpu.name} has {self.gpu.shared_bytes}"
+            return (
+                f"it needs {self.shared_bytes} bytes of shared memory, and {self.gpu.name} has {self.gpu.shared_bytes}"
+            )
         return None

@@ -84,7 +84,9 @@ class SharedWeights:
         format = self.tile.layout.format
         if not self.tile.layout.nz:
             return line, position * format.bits // 8
-        return position // format.tile_width, (line * format.tile_width + position % format.tile_width) * format.bits // 8
+        return position // format.tile_width, (
+            line * format.tile_width + position % format.tile_width
+        ) * format.bits // 8
 
     def offset(self, depth: Expr, column: Expr) -> Expr:
         run, byte = self.locate(*self.tile.layout.orient(depth, column))
@@ -106,7 +108,9 @@ class SharedWeights:
             for lane in range(WARP)
         ]
         groups = (starts[first : first + WARP // words] for first in range(0, WARP, WARP // words))
-        banks = (Counter(at % _BANKS for at in {start + w for start in group for w in range(words)}) for group in groups)
+        banks = (
+            Counter(at % _BANKS for at in {start + w for start in group for w in range(words)}) for group in groups
+        )
         return sum(max(bank.values()) for bank in banks)
 
 
@@ -145,7 +149,9 @@ class Gather:
             for own, fields in enumerate(elements):
                 operands = rule(self._name(fields))
                 register = first + own // 2 * 4 + half * 2 + own % 2
-                self._statements.append(tirx.BufferStore(into, operands if keep is None else operands & keep, [register]))
+                self._statements.append(
+                    tirx.BufferStore(into, operands if keep is None else operands & keep, [register])
+                )
         return tirx.SeqStmt(self._statements)
 
     def _load(self, depth: Expr, column: Expr, byte: int = 0) -> Expr:
@@ -173,7 +179,9 @@ class Gather:
             return self._load(depth + (turn ^ line if self._shared.rotation else line), column(0), byte)
 
         def merged(a: Expr, b: Expr, selector: int, level: int) -> Expr:
-            swapped = (turn // 2**level % 2).astype("uint32") * unsigned(0x4444) if self._shared.rotation else unsigned(0)
+            swapped = (
+                (turn // 2**level % 2).astype("uint32") * unsigned(0x4444) if self._shared.rotation else unsigned(0)
+            )
             return self._name(word("fmm_permute", a, b, unsigned(selector) ^ swapped))
 
         @cache

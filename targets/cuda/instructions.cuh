@@ -58,6 +58,9 @@ template <int pending> FMM_INLINE void fmm_copy_wait() {
 // The same in every lane, and known to be: the assembler serialises wgmma in a branch that might diverge.
 FMM_INLINE int fmm_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
+template <int count> FMM_INLINE void fmm_keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(count)); }
+template <int count> FMM_INLINE void fmm_take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(count)); }
+
 FMM_INLINE void fmm_barrier_init(int barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(fmm_address(barrier)), "r"(arrivals) : "memory");
 }

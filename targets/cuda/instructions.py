@@ -66,7 +66,9 @@ class Multiply:
 
     @property
     def _types(self) -> str:
-        return ".".join(_PTX_TYPES[name] for name in (self.arithmetic.accumulator, self.arithmetic.b, self.arithmetic.a))
+        return ".".join(
+            _PTX_TYPES[name] for name in (self.arithmetic.accumulator, self.arithmetic.b, self.arithmetic.a)
+        )
 
     @property
     def name(self) -> str:
@@ -74,17 +76,17 @@ class Multiply:
 
     @property
     def wrapper(self) -> str:
-        """A function of the sums, the weights, and the rows' operands or their descriptor."""
+        """A function of the sums, the weights, and the rows' operands or their descriptor and whether to add."""
         count, integer = self.warpgroup_rows // 2 or 4, self.arithmetic.accumulator == "int32"
         sums, weights = _registers(0, count), _registers(count, 4)
         inputs = ", ".join(f'"r"(weights[{i}])' for i in range(4))
         outputs = ", ".join(f'"+{"r" if integer else "f"}"(sums[{i}])' for i in range(count))
         if self.warpgroup_rows:
-            # Add to the sums, negate neither matrix, and do not transpose. The shorter forms lack the later choices.
+            # Whether to add to the sums; negate neither matrix, and do not transpose. The shorter forms lack the later choices.
             choices = "p" if integer else "p, 1, 1" if self.operand_bytes == 1 else "p, 1, 1, 0"
             form = f"wgmma.mma_async.sync.aligned.m64n{self.warpgroup_rows}k{self.step}.{self._types}"
-            text = f"{{ .reg .pred p; setp.eq.u32 p, 0, 0; {form} {sums}, {weights}, %{count + 4}, {choices}; }}"
-            rows, inputs = "uint64_t rows", f'{inputs}, "l"(rows)'
+            text = f"{{ .reg .pred p; setp.eq.u32 p, %{count + 5}, 1; {form} {sums}, {weights}, %{count + 4}, {choices}; }}"
+            rows, inputs = "uint64_t rows, int adds", f'{inputs}, "l"(rows), "r"(adds)'
         else:
             form = f"mma.sync.aligned.m16n8k{self.step}.row.col.{self._types}.{self._types[:3]}"
             text = f"{form} {sums}, {weights}, {_registers(8, 2)}, {sums};"

@@ -123,8 +123,9 @@ class Expansion:
             start = base + self.rows.offset(row, byte + step * STEP_BYTES)
             rows = tirx.call_extern("uint64", "fmm_descriptor", start, *strides)
             for panel in range(tile.panels):
-                sums, weights = panel * tile.rows // 2, (step * tile.panels + panel) * 4
-                statements.append(do(tile.multiply.name, address(self.dot, sums), address(self.b, weights), rows))
+                sums = address(self.dot, panel * tile.rows // 2)
+                weights = address(self.b, (step * tile.panels + panel) * 4)
+                statements.append(do(tile.multiply.name, sums, weights, rows, int(step > 0)))
         return [*statements, do("fmm_wgmma_commit"), do("fmm_wgmma_wait"), _pinned(self.dot)]
 
 

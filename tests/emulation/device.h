@@ -172,6 +172,10 @@ inline void cp_async_bulk(uint32_t to, const void* from, int size, uint32_t addr
   mbarrier(address).copies.push_back([=] { return memcpy(place, from, size), size; });
 }
 
+inline void setmaxnreg(int count) {
+  require(count % 8 == 0 && count >= 24 && count <= 256, "setmaxnreg's count is out of range");
+  meet_warpgroup();
+}
 inline void wgmma_fence() { meet_warpgroup(), self->fenced = true; }
 inline void wgmma_commit() { self->products.commit(); }
 inline void wgmma_wait(int pending) { meet_warpgroup(), self->products.wait(pending), self->fenced = false; }

@@ -20,6 +20,7 @@ INSTRUCTIONS = {
     r"cp\.async\.cg\.shared\.global": "cp_async",
     r"cp\.async\.(commit|wait)_group": r"cp_async_\1",
     r"cp\.async\.bulk\.shared::cluster\.global\.mbarrier::complete_tx::bytes": "cp_async_bulk",
+    r"setmaxnreg\.(inc|dec)\.sync\.aligned\.u32": "setmaxnreg",
     r"fence\.proxy\.async\.shared::cta": "fence_proxy_async",
     r"mbarrier\.(init|arrive|try_wait)(\.expect_tx|\.parity)?\.shared::cta\.b64": r"mbarrier_\1",
     r"wgmma\.(fence|commit|wait)(_group)?\.sync\.aligned": r"wgmma_\1",
@@ -27,7 +28,7 @@ INSTRUCTIONS = {
 }
 ASM = re.compile(r'\basm(?: volatile)?\("([^"]*)"(.*?)\);(?=\s)', re.DOTALL)
 OPERAND = re.compile(r'"[=+]?[a-z]"\(((?:[^()]|\([^()]*\))*)\)')
-KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)\) (\w+)\((.*)\) \{')
+KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+), 1\) (\w+)\((.*)\) \{')
 
 
 def statement(text):

@@ -61,7 +61,8 @@ class Device:
         handle, name = _result(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), handle)
         major, minor, self.shared_bytes = (
-            _result(c_int, "cuDeviceGetAttribute", which, handle).value for which in (_MAJOR, _MINOR, _MOST_SHARED_BYTES)
+            _result(c_int, "cuDeviceGetAttribute", which, handle).value
+            for which in (_MAJOR, _MINOR, _MOST_SHARED_BYTES)
         )
         self.ordinal, self.name, self.capability = ordinal, name.value.decode(), 10 * major + minor
         self._context = _result(c_void_p, "cuDevicePrimaryCtxRetain", handle)

@@ -36,7 +36,9 @@ class _Launcher(ctypes.Structure):
 class GpuLibrary:
     def __init__(self, library: ctypes.CDLL, op: Operator) -> None:
         self._library, self._op, self._lock = library, op, threading.Lock()
-        self._description = json.loads(ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "kernel_description"))))
+        self._description = json.loads(
+            ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "kernel_description")))
+        )
         self.target: str = self._description["target"]
         self._scalars = 5 if isinstance(op, AllGatherMatmul) else 1
         library.kernel.argtypes = [c_void_p] * self._description["parameters"]
@@ -55,7 +57,9 @@ class GpuLibrary:
                     kernels = driver.load_kernels(image, self._description["kernels"])
                     table = driver.address_of("cuLaunchKernel"), driver.address_of("cuMemcpyDtoDAsync_v2"), kernels
                     try:
-                        known_answer.check(self._op, partial(self._from_host, table, stream), self._description["first_rows"])
+                        known_answer.check(
+                            self._op, partial(self._from_host, table, stream), self._description["first_rows"]
+                        )
                     except AssertionError as error:
                         raise DeviceError(f"the {self.target} kernel is wrong on {device.name}: {error}") from error
                 self._entries[device.ordinal] = partial(self._run, device, table)

@@ -86,6 +86,36 @@ def costs(rows: list[Row]) -> str:
     return _table(["", "measured", "goal"], lines)
 
 
+def tuning(rows: list[Row]) -> str:
+    cases: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        cases.setdefault((row["case"], f"{row['k']} x {row['n']}"), []).append(row)
+    behind = {case: statistics.geometric_mean(row["short"] / row["long"] for row in own) for case, own in cases.items()}
+    lines = [
+        [*case, *(f"{row['short']:.2f} / {row['long']:.2f}" for row in own), f"{behind[case] - 1:+.1%}"]
+        for case, own in cases.items()
+    ]
+    summary = (
+        f"The short search is within 3% of the long one on {sum(gap <= 1.03 for gap in behind.values())} of "
+        f"{len(cases)} shapes, and at {sum(row['short'] <= 1.03 * row['long'] for row in rows)} of the {len(rows)} "
+        f"values of m. Tuning gains over 10% at {sum(min(row['short'], row['long']) < 1 / 1.1 for row in rows)}."
+    )
+    heading = ["", "k x n", *(f"m = {m}" for m in dict.fromkeys(row["m"] for row in rows)), "short over long"]
+    return summary + "\n\n" + _table(heading, lines, labels=2)
+
+
+def optimisers(rows: list[Row]) -> str:
+    limits = [name for name in rows[0] if name.isdigit()]
+    lines = [
+        [f"{row['case']}, m = {row['m']}", row["optimiser"], str(row["trials"]), *(f"{row[t]:.2f}" for t in limits)]
+        for row in rows
+    ]
+    return _table(["", "optimiser", "trials", *(f"best after {limit} s" for limit in limits)], lines, labels=2)
+
+
+_TABLES = {table.__name__: table for table in (weight_quant, all_gather, slow_link, costs, tuning, optimisers)}
+
+
 def rewrite(page: Path, results: Path) -> None:
     """Each table stands between `<!-- name -->` and `<!-- end -->`."""
 
@@ -93,11 +123,7 @@ def rewrite(page: Path, results: Path) -> None:
         path = results / f"{match[1]}.jsonl"
         if not path.exists():
             return match[0]
-        table = {"weight_quant": weight_quant, "all_gather": all_gather, "slow_link": slow_link, "costs": costs}[
-            match[1]
-        ]
-        return (
-            f"<!-- {match[1]} -->\n{table([json.loads(line) for line in path.read_text().splitlines()])}\n<!-- end -->"
-        )
+        rows = [json.loads(line) for line in path.read_text().splitlines()]
+        return f"<!-- {match[1]} -->\n{_TABLES[match[1]](rows)}\n<!-- end -->"
 
     page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", replacement, page.read_text(), flags=re.DOTALL))

@@ -12,7 +12,7 @@ from . import checks, tuning, verification
 from .codegen import cache as library_cache
 from .communicators.launchers import launched
 from .compiler import STAGES, compile, this_machine
-from .errors import ArgumentError, CollectiveError, CompileError
+from .errors import ArgumentError, CollectiveError, CompileError, DeviceError
 from .exporting import export
 from .formats.packing import Packed
 from .formats.table import FLOATS
@@ -35,7 +35,7 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (ArgumentError, CollectiveError, CompileError, OSError) as error:
+        except (ArgumentError, CollectiveError, CompileError, DeviceError, OSError) as error:
             raise click.ClickException(" ".join(str(error).splitlines())) from error
 
 
@@ -137,7 +137,7 @@ def inspect(path: Path, as_json: bool) -> None:
         kind, version, held = "package", manifest["version"], "operators"
         items = {
             name: {"kind": record["kind"], **dataclasses.asdict(operator_from(record))}
-            | {"targets": [variant["target"] for variant in record["variants"]]}
+            | {"targets": [variant["target"] for variant in record["variants"] + record.get("gpu_variants", [])]}
             for name, record in manifest["operators"].items()
         }
     else:
@@ -172,7 +172,11 @@ def show(operators: Path, name: str | None, stage: str, target: str, database: P
 @main.command()
 @click.argument("source", type=_EXISTING, required=False)
 @click.option(
-    "-t", "--target", "targets", multiple=True, help="May be repeated; 'all' is each that runs here. [default: cpu]"
+    "-t",
+    "--target",
+    "targets",
+    multiple=True,
+    help="May be repeated; 'all' is each CPU target that runs here. [default: cpu]",
 )
 @_json_option
 def check(source: Path | None, targets: list[str], as_json: bool) -> None:
@@ -188,15 +192,21 @@ def check(source: Path | None, targets: list[str], as_json: bool) -> None:
         from .targets import runnable
 
         targets = [cpu.name for cpu in runnable(this_machine().features)]
+    if not source and any(target.startswith("cuda") for target in targets):
+        operators = verification.GPU_SAMPLE_OPERATORS
     jobs = [(name, target) for target in targets or ["cpu"] for name in operators]
     results: list[dict[str, Any]] = []
     with progress_bar("checking") as progress:
         for name, target in jobs:
             progress(len(results), len(jobs))
             function: Any = getattr(package, name) if package else compile(operators[name], target)
-            result = {"operator": name, "target": package.targets[name] if package else function.target, "error": None}
+            result: dict[str, Any] = {
+                "operator": name,
+                "target": package.targets[name] if package else function.target,
+                "error": None,
+            }
             try:
-                verification.verify(operators[name], function)
+                verification.verify(operators[name], function, "cuda" if result["target"].startswith("cuda") else None)
             except AssertionError as error:
                 result["error"] = str(error)
             results.append(result)

@@ -96,6 +96,10 @@ class DeviceArray(ABC):
         result[...] = self.reshape(1)
         return result
 
+    def take(self, indices: "DeviceArray", axis: int) -> Self:
+        """Along the last axis."""
+        return type(self)(self.native[..., indices.native])
+
     def may_share_memory(self, other: "DeviceArray") -> bool:
         apart = self.pointer >= other.pointer + other.nbytes or other.pointer >= self.pointer + self.nbytes
         return not (apart and self.flags.c_contiguous and other.flags.c_contiguous)
@@ -106,7 +110,7 @@ class DeviceArray(ABC):
     def holding(self, values: np.ndarray) -> Self:
         """A copy of `values` in this array's library, on its GPU."""
         result = self.empty((values.nbytes,), np.uint8)
-        self._upload(result.native, np.require(values, requirements="CW").reshape(-1).view(np.uint8))
+        self._upload(result.native, np.require(values, requirements=["C", "W"]).reshape(-1).view(np.uint8))
         return result.view(values.dtype).reshape(values.shape)
 
     @property
@@ -202,7 +206,7 @@ def on_gpu(value: Any) -> DeviceArray | None:
     """`value` as a `DeviceArray`, if it is on a GPU."""
     if isinstance(value, DeviceArray):
         return value
-    native = getattr(value, "native", value)  # an exported package has its own copy of these classes
+    native: Any = getattr(value, "native", value)  # an exported package has its own copy of these classes
     if isinstance(native, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return TorchArray(native) if native.is_cuda else None  # type: ignore[attr-defined]
+        return TorchArray(native) if getattr(native, "is_cuda", False) else None
     return CupyArray(native) if isinstance(native, getattr(sys.modules.get("cupy"), "ndarray", ())) else None

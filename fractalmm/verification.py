@@ -21,6 +21,7 @@ SAMPLE_OPERATORS: dict[str, Operator] = {
     "mxfp4": WeightQuantMatmul(250, 130, "float32", "mxfp4"),
     **{mode: AllGatherMatmul(300, 145, types[0], mode=mode, bias=True) for mode, types in MODES.items()},
 }
+GPU_SAMPLE_OPERATORS = SAMPLE_OPERATORS | {"mxfp4": WeightQuantMatmul(250, 130, "bfloat16", "mxfp4")}
 
 
 def placed(arguments: dict[str, Any], where: Any) -> dict[str, Any]:

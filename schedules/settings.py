@@ -97,7 +97,7 @@ class Schedule:
 
     def pieces(self, first: int = 1, last: int = 0) -> list[Override]:
         """What serves calls of `first` to `last` rows; 0 for any number."""
-        found = []
+        found: list[Override] = []
         for tiling in self.tilings:
             if last and not 0 < tiling.up_to < last:
                 return [*found, Override(first, replace(tiling, up_to=last))]

@@ -14,7 +14,8 @@ Point = Mapping[str, Any]
 
 
 class Space(Protocol):
-    axes: Mapping[str, Sequence[int]]
+    @property
+    def axes(self) -> Mapping[str, Sequence[int]]: ...
 
     def setting(self, point: Point) -> Any:
         """The valid setting that is nearest to `point`. Points that would give the same code give the same one."""

@@ -168,7 +168,7 @@ def test_an_export_needs_no_compiler_and_serves_both_kinds_of_device(gpu, tmp_pa
     """
     assert run_python(code, cwd=tmp_path) == "256 256"
     only_gpu = fm.load(fm.export(operators, tmp_path / "only", "cuda:sm_80"))
-    with pytest.raises(fm.ArgumentError, match="up has no kernel for that. Export it for 'cpu'"):
+    with pytest.raises(fm.ArgumentError, match=r"up has no kernel for that\. Export it for 'cpu'"):
         only_gpu.up(np.ones((1, 256), np.float16), constant_weight("int4", 256, 64, 128))
 
 

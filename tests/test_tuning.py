@@ -42,7 +42,7 @@ def compile(op, target, schedule=None):
 
 def race(self, race):
     rows = [cost(s.tiling_for(race.m), race.m) if s else 1 for s in race.schedules] + [0.5] * race.with_floor
-    return 1e-4 * np.outer(rows, np.ones(race.rounds)) * np.random.default_rng(0).normal(1, 0.002, (len(rows), race.rounds))
+    return 1e-4 * np.array(rows)[:, None] * np.random.default_rng(0).normal(1, 0.002, (len(rows), race.rounds))
 
 bench.compile, bench.Bench.race = compile, race
 worker.main()

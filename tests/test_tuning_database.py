@@ -122,7 +122,7 @@ def test_version_1_still_opens():
 
 
 def test_a_database_that_is_not_there(tmp_path):
-    with pytest.raises(fm.FormatError, match="has no choices.jsonl. Run tune"):
+    with pytest.raises(fm.FormatError, match=r"has no choices\.jsonl\. Run tune"):
         fm.compile(OP, database=tmp_path / "tunign")
 
 

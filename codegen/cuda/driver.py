@@ -1,4 +1,4 @@
-"""The host's part of a GPU kernel: it lays out the workspace, and launches the kernels that serve the number of rows."""
+"""The host's part of a GPU kernel: it lays out the workspace, and launches what serves the number of rows."""
 
 from functools import reduce
 

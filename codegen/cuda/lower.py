@@ -93,10 +93,10 @@ def _elementwise(plan: Plan, memory: Memory, loops: list[Stmt]) -> Kernel:
     )
 
 
-def _prepare(plan: Plan) -> list[Kernel]:
+def _prepare(plan: Plan) -> dict[str, Kernel]:
     scheduled = schedule_prepare(plan)
     if not scheduled.items:
-        return []
+        return {}
     body = _plain_loops(scheduled.func)
     memory, size, rows = Memory(body), plan.multiply.operand_bytes, plan.rows
     memory.in_registers("lane_sum_local", 16, "float32", lambda i, b, lane: lane)
@@ -107,7 +107,7 @@ def _prepare(plan: Plan) -> list[Kernel]:
         )
     for name in ("x", "a"):
         body = _map_loops(body, scheduled.runs, lambda loop: memory.widened(loop, name, plan.definition.rows))  # noqa: B023
-    return [_elementwise(plan, memory, [_loop(body, item) for item in scheduled.items])]
+    return {"prepare": _elementwise(plan, memory, [_loop(body, item) for item in scheduled.items])}
 
 
 def _with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
@@ -229,7 +229,7 @@ def kernels_of(plan: Plan) -> dict[str, Kernel]:
     """By their jobs, in the order that they run."""
     nest = schedule_multiply(plan)
     body = _plain_loops(nest.func)
-    kernels: dict[str, Any] = {"prepare": kernel for kernel in _prepare(plan)}
+    kernels = _prepare(plan)
     kernels["multiply"] = _multiply(plan, nest, _loop(body, nest.task))
     for item in nest.items:
         loop = _map_loops(_loop(body, item), nest.unrolled, lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))

@@ -81,7 +81,7 @@ class Pipeline:
         return tirx.handle_add_byte_offset(self._w, run * self._spacing + byte)
 
     def run(self, chunk: Expr, before: Stmt, factors: Stmt, multiply: Stmt, after: Stmt) -> Stmt:
-        """The whole kernel. `factors` and `multiply` are for the iteration `chunk`, and only the latter needs copies."""
+        """The whole kernel. `factors` and `multiply` are for the iteration `chunk`, and the latter needs its copies."""
         table, everyone = [], Workers(self._thread, self._plan.threads)
         if self._plan.table:
             table.append(everyone.share(1 << self._plan.matmul.b.format.bits, self._table_entry))

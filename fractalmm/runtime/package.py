@@ -78,7 +78,7 @@ class Package:
                     {v["architecture"]: 0 for v in record["variants"] + record.get("gpu_variants", [])}
                 )
                 raise CompileError(
-                    f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. Export it for both."
+                    f"{self._folder} is for {built_for}, and this is {Machine.architecture}. Export it for both."
                 )
             variant = self._best_variant(name, record["variants"]) if library else gpus[0]
             self.targets[name] = variant["target"]

@@ -80,11 +80,8 @@ class Bench:
                 (expected, default), y = self._expected(rows), self._result(schedule, rows)
                 expected.check(y[:, self._columns])
                 if self._on_gpu:  # the order of its sums differs, so the default is only another result within bounds
-                    same = np.allclose(
-                        *(a.astype(np.float32) for a in (y, default)),
-                        2**-6,
-                        2 * expected.slack.max() + (y.dtype == np.int8),
-                    )
+                    slack = 2 * expected.slack.max() + (y.dtype == np.int8)
+                    same = np.allclose(y.astype(np.float32), default.astype(np.float32), 2**-6, slack)
                 else:
                     same = y.tobytes() == default.tobytes()
                 if not same:

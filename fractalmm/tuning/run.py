@@ -76,7 +76,7 @@ class Run:
         return m * self._team.size if self._together and not overlapped else m
 
     def finish(self) -> Report:
-        schedule, timings = self._incumbent, []
+        schedule, timings = self._incumbent, list[Timing]()
         with suppress(OutOfTime):
             try:
                 self._compile_seconds = self._track.warm_up([(s.m, s.together) for s in self._studies])
@@ -166,7 +166,7 @@ class Run:
         """Keeps `choices` if the whole kernel that they make is right, and nowhere slower than the default."""
         schedule = self._incumbent.with_changes(choice.change for choice in choices)
         pair = None, None if schedule == self._baseline else schedule
-        races = []
+        races: list[np.ndarray] = []
         for m in self._sizes:
             # Spare time makes the figures steadier.
             spare = self._time_left() - self._final_seconds() - self._compile_seconds * (not races)

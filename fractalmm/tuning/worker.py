@@ -29,6 +29,7 @@ def _opened(key: Key, threads: int, gpu: int | None) -> Bench:
 
 def main() -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
+    reply: tuple[object, str | None]
     parent, bench = Connection(int(sys.argv[1])), None
     try:
         while True:

@@ -17,6 +17,7 @@ from ..runtime.cuda import driver
 from .database import Key
 
 COMMAND = [sys.executable, "-P", "-m", "fractalmm.tuning.worker"]
+_LONGEST_WAIT = 14 * 86400
 _MOST_WORKERS = 4
 """Each holds its own cold weights, and they are timed one at a time."""
 
@@ -67,7 +68,7 @@ class Worker:
         process, connection = self._running = self._running or self._start()
         try:
             connection.send(message)
-            if not connection.poll(min(left, limit)):
+            if not connection.poll(min(left, limit, _LONGEST_WAIT)):
                 self.stop()
                 raise Failure(f"it was still running after {limit:.0f} s") if limit < left else OutOfTime
             result, error = connection.recv()

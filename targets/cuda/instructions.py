@@ -82,17 +82,19 @@ class Multiply:
         inputs = ", ".join(f'"r"(weights[{i}])' for i in range(4))
         outputs = ", ".join(f'"+{"r" if integer else "f"}"(sums[{i}])' for i in range(count))
         if self.warpgroup_rows:
-            # Whether to add to the sums; negate neither matrix, and do not transpose. The shorter forms lack the later choices.
+            # Whether to add, two signs, and whether to transpose. Narrower types lack the later choices.
             choices = "p" if integer else "p, 1, 1" if self.operand_bytes == 1 else "p, 1, 1, 0"
             form = f"wgmma.mma_async.sync.aligned.m64n{self.warpgroup_rows}k{self.step}.{self._types}"
-            text = f"{{ .reg .pred p; setp.eq.u32 p, %{count + 5}, 1; {form} {sums}, {weights}, %{count + 4}, {choices}; }}"
+            operands = f"{sums}, {weights}, %{count + 4}, {choices}"
+            text = f"{{ .reg .pred p; setp.eq.u32 p, %{count + 5}, 1; {form} {operands}; }}"
             rows, inputs = "uint64_t rows, int adds", f'{inputs}, "l"(rows), "r"(adds)'
         else:
             form = f"mma.sync.aligned.m16n8k{self.step}.row.col.{self._types}.{self._types[:3]}"
             text = f"{form} {sums}, {weights}, {_registers(8, 2)}, {sums};"
             rows, inputs = "const uint32_t* rows", f'{inputs}, "r"(rows[0]), "r"(rows[1])'
+        sum_type = "int32_t" if integer else "float"
         return (
-            f"FMM_INLINE void {self.name}({'int32_t' if integer else 'float'}* sums, const uint32_t* weights, {rows}) {{\n"
+            f"FMM_INLINE void {self.name}({sum_type}* sums, const uint32_t* weights, {rows}) {{\n"
             f'  asm{" volatile" * bool(self.warpgroup_rows)}("{text}"\n      : {outputs}\n      : {inputs});\n}}\n'
         )
 

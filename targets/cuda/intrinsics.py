@@ -117,6 +117,7 @@ class Expansion:
         return statements
 
     def _by_warpgroup(self, base: Expr, row: Expr, byte: Expr) -> list[Stmt]:
+        """It covers a whole block, so the first instruction overwrites the sums, which then need no zeroing."""
         tile, strides = self.weights.tile, (self.rows.offset(0, CORE_BYTES), self.rows.offset(8, 0))
         statements = [_pinned(self.dot), _pinned(self.b), do("fmm_wgmma_fence")]
         for step in range(self.steps):

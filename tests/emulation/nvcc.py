@@ -1,4 +1,4 @@
-"""A stand-in for nvcc. It rewrites each PTX statement as a call into device.h, and has g++ compile the rest as it is."""
+"""A stand-in for nvcc. It rewrites each PTX statement as a call into device.h, and g++ compiles the rest as it is."""
 
 import os
 import re

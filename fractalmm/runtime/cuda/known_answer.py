@@ -30,9 +30,9 @@ def check(op: Operator, entry: Entry, first_rows: Sequence[int]) -> None:
         arguments = samples.random_rows(op, int(min(first + _SPARE_ROWS, following - 1)), rng, coarse=True) | weights
         expected = samples.expected_for(op, [arguments], 0, columns)
         if isinstance(op, WeightQuantMatmul):
-            x, w, *epilogue = (arguments[name] for name in ("x", "w", "bias", "quant_scale", "quant_offset"))
+            x, w, bias, scale, offset = (arguments[name] for name in ("x", "w", "bias", "quant_scale", "quant_offset"))
             caller = WeightQuantCaller(lambda *_: entry)
-            y = caller.run(x, w.shape, w.traits, w.arrays, map(flat_bits, w.arrays), *epilogue, None)
+            y = caller.run(x, w.shape, w.traits, w.arrays, map(flat_bits, w.arrays), bias, scale, offset, None)
         else:
             gathering = AllGatherCaller(lambda *_: (entry, Gathering()), op)
             y, _ = gathering(**arguments, comm=only_rank(), out_dtype=op.out, gather_out=False, timeout=None)

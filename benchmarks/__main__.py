@@ -103,6 +103,14 @@ def optimisers() -> None:
     _record("optimisers", suite.run())
 
 
+@main.command()
+def model() -> None:
+    """A small language model, beside PyTorch in bfloat16 and torchao."""
+    from . import model as suite
+
+    _record("model", suite.run())
+
+
 @main.command("gpu-bundle")
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--small", is_flag=True, help="A few tiny cases, for trying the folder itself.")
@@ -118,7 +126,7 @@ def gpu_bundle(folder: Path, small: bool) -> None:
 @main.command("all")
 def everything() -> None:
     """Each of the benchmarks, in a process of its own."""
-    for name in ("weight-quant", "all-gather", "slow-link", "costs", "tuning", "optimisers"):
+    for name in ("weight-quant", "all-gather", "slow-link", "costs", "model", "tuning", "optimisers"):
         subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
 
 

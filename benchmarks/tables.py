@@ -113,7 +113,13 @@ def optimisers(rows: list[Row]) -> str:
     return _table(["", "optimiser", "trials", *(f"best after {limit} s" for limit in limits)], lines, labels=2)
 
 
-_TABLES = {table.__name__: table for table in (weight_quant, all_gather, slow_link, costs, tuning, optimisers)}
+def model(rows: list[Row]) -> str:
+    names = [name for name in max(rows, key=len) if name != "model"]
+    lines = [[row["model"], *(_number(row[name]) if name in row else "" for name in names)] for row in rows]
+    return _table(["", *names], lines)
+
+
+_TABLES = {table.__name__: table for table in (weight_quant, all_gather, slow_link, costs, model, tuning, optimisers)}
 
 
 def rewrite(page: Path, results: Path) -> None:

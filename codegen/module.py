@@ -25,10 +25,10 @@ class Driver(Protocol):
 
 
 def kernel_module(matmul: Matmul, driver: Driver | None, name: str, on_gpu: bool = False) -> Any:
-    """It exports `name` in tvm-ffi's convention, and `name_workspace` and `name_run` in C's.
+    """It exports `name_workspace`, `name_run` and `name_at` in C's convention, and for a CPU `name` in tvm-ffi's.
 
-    `on_gpu`, `name` takes addresses in C's convention, with the workspace and a launcher last. There is no driver if
-    there are no columns: an AllGather then has only its gathering to do.
+    `name_at` takes what Python passes as addresses, and then the workspace and, `on_gpu`, a launcher.
+    There is no driver if there are no columns: an AllGather then has only its gathering to do.
     """
     routines = Routines()
     multiply = driver.add_routines(routines) if driver else None
@@ -48,12 +48,11 @@ def kernel_module(matmul: Matmul, driver: Driver | None, name: str, on_gpu: bool
         m = tirx.Var("m", "int64")
         body = multiply({**given, "first": index(0), "rows": m})
         run = routines.add(f"{name}_run", [m, *given.values()], body, public=True)
-    if not on_gpu:
-        return tvm.IRModule({**routines.functions, ir.GlobalVar(name): _entry(matmul, run, workspace_size, name)})
     _, scalars, sizes = _interface(matmul)
-    arguments = scalars | {name: pointer(name) for name in (*sizes, "workspace", "launcher")}
-    routines.add(name, list(arguments.values()), run(arguments), public=True)
-    return tvm.IRModule(routines.functions)
+    arguments = scalars | {name: pointer(name) for name in (*sizes, "workspace", *["launcher"] * on_gpu)}
+    routines.add(f"{name}_at", list(arguments.values()), run(arguments), public=True)
+    entry = {} if on_gpu else {ir.GlobalVar(name): _entry(matmul, run, workspace_size, name)}
+    return tvm.IRModule(routines.functions | entry)
 
 
 def _add_collective(

@@ -1,5 +1,6 @@
 """A compiler for quantised and collective matmuls, on Apache TVM."""
 
+from .checkpoints.convert import convert
 from .communicators.local import run_local
 from .compiler import Kernel, compile, get_num_threads, set_num_threads
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, FormatError, MismatchError, TuningWarning
@@ -9,7 +10,7 @@ from .formats.quantize import quantize
 from .formats.scale_words import trans_quant_param
 from .formats.weights import QuantizedWeight
 from .functions import all_gather_matmul, weight_quant_matmul
-from .quantize_operands import quantize_x1, quantize_x2
+from .quantize_operands import quantize_x1, quantize_x2, shard_x2
 from .runtime.package import load
 from .signatures import AllGatherMatmul, WeightQuantMatmul
 from .tuning import tune
@@ -30,6 +31,7 @@ __all__ = [
     "WeightQuantMatmul",
     "all_gather_matmul",
     "compile",
+    "convert",
     "export",
     "get_num_threads",
     "load",
@@ -41,6 +43,7 @@ __all__ = [
     "run_local",
     "save_weights",
     "set_num_threads",
+    "shard_x2",
     "trans_quant_param",
     "tune",
     "unpack",

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from .device_arrays import DeviceArray, on_gpu
-from .errors import ArgumentError
+from .errors import ArgumentError, UnsupportedDevice
 
 _DLPACK_CPU = 1
 _DLPACK_UINT = 1
@@ -72,7 +72,7 @@ def as_numpy(argument: str, value: Any, *, constant: bool = False) -> np.ndarray
             return _from_dlpack(value)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ArgumentError(f"{argument} cannot be read as a dense array ({error}). Convert it to one.") from error
-    raise ArgumentError(
+    raise UnsupportedDevice(
         f"{argument} is on {getattr(value, 'device', 'a device')}, but must be on the CPU. Move it there."
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from . import checks, tuning, verification
+from .checkpoints.convert import convert
 from .codegen import cache as library_cache
 from .communicators.launchers import launched
 from .compiler import STAGES, compile, this_machine
@@ -20,7 +21,7 @@ from .formats.weights import WEIGHT_TYPES, QuantizedWeight
 from .operator_files import read_operators
 from .progress import progress_bar
 from .runtime.package import load, operator_from, read_manifest
-from .weight_files import VERSION, load_weights
+from .weight_files import load_weights, version_of
 
 _EXISTING = click.Path(exists=True, path_type=Path)
 _database_option = click.option("-d", "--database", type=_EXISTING, help="A folder that `tune` has written.")
@@ -66,7 +67,7 @@ def compile_command(
     database: Path | None,
     as_json: bool,
 ) -> None:
-    """Compile the operators of a TOML file into an importable package."""
+    """Compile the operators of a TOML file, or the layers of a converted checkpoint, into an importable package."""
     listed = read_operators(operators)
     with progress_bar("compiling") as progress:
         written = export(listed, output, targets, database, wheel=wheel, version=wheel_version, progress=progress)
@@ -104,7 +105,10 @@ def tune(
     comm: str | None,
     as_json: bool,
 ) -> None:
-    """Search for faster schedules for the operators of a TOML file. It goes on from what the database holds."""
+    """Search for faster schedules for the operators of a TOML file or a converted checkpoint.
+
+    It goes on from what the database holds.
+    """
     from .tuning.picture import check_path, draw
 
     listed, plot = read_operators(operators), check_path(plot or database / "report.png")
@@ -116,6 +120,22 @@ def tune(
         lines = [f"{name}: {report}\n" for name, report in reports.items()]
         result = {name: dataclasses.asdict(report) for name, report in reports.items()}
         _report(as_json, result, [*lines, f"wrote {database} and {plot}"])
+
+
+@main.command("convert")
+@click.argument("source")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The weight file.")
+@click.option("--weight", type=click.Choice([*WEIGHT_TYPES, "mxfp4"]), help="For a dense checkpoint. [default: int4]")
+@click.option("--group-size", type=int)
+@click.option("--offset", is_flag=True, help="Give each group an offset.")
+@click.option("--skip", multiple=True, help="A layer to leave dense, by its name or a pattern. May be repeated.")
+@_json_option
+def convert_command(
+    source: str, output: Path, weight: str | None, group_size: int | None, offset: bool, skip: list[str], as_json: bool
+) -> None:
+    """Quantise or import a safetensors checkpoint: a file, a folder, or a model's name on Hugging Face."""
+    report = convert(source, output, weight, group_size, offset=offset, skip=skip)
+    _report(as_json, dataclasses.asdict(report), [f"wrote {output}: {report}"])
 
 
 def _weight_summary(weight: Any) -> dict[str, Any]:
@@ -141,8 +161,8 @@ def inspect(path: Path, as_json: bool) -> None:
             for name, record in manifest["operators"].items()
         }
     else:
-        kind, version, held = "weight file", VERSION, "weights"
         items = {name: _weight_summary(weight) for name, weight in load_weights(path).items()}
+        kind, version, held = "weight file", version_of(path), "weights"
     lines = [
         f"  {name}: "
         + ", ".join(f"{key}={value}" for key, value in fields.items() if value is not None and value is not False)

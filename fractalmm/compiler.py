@@ -16,7 +16,7 @@ from .formats.weights import QuantizedWeight
 from .runtime.all_gather import AllGatherCaller
 from .runtime.cuda import driver
 from .runtime.cuda.kernel import GpuLibrary, first_sound
-from .runtime.library import Entry, entry_point, open_kernels
+from .runtime.library import ByAddress, Entry, entry_point, open_kernels
 from .runtime.machine import Machine, unfit
 from .runtime.weight_quant import WeightQuantCaller
 from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul, if_same
@@ -75,7 +75,9 @@ class _CpuCode:
         key = op, target, tilings, machine.architecture, sorted(machine.features), platform.libc_ver()
         self._entry: Entry | None = None
         try:
-            self._entry = entry_point(library_cache.load(key, self._library, open_kernels), "kernel")
+            library = library_cache.load(key, self._library, open_kernels)
+            self._entry = entry_point(library, "kernel")
+            self.by_address = ByAddress(library, isinstance(op, AllGatherMatmul))
         except _ForeignTarget:
             self.build.llvm()  # it cannot run here, but it is compiled all the same
 
@@ -99,6 +101,12 @@ class _CpuCode:
             raise unfit("this kernel", self._target, self._lacking(), "Compile it with target='cpu' to run it here.")
         return self._entry
 
+    def workspace_size(self, rows: int, device: str) -> int:
+        return self.by_address.workspace_size(rows)
+
+    def entry_within(self, workspace: int, device: str) -> Entry:
+        return lambda *arguments: self.by_address.run(arguments, workspace)
+
 
 class _GpuCode:
     stages = (*STAGES[:2], *STAGES[4:])
@@ -107,17 +115,28 @@ class _GpuCode:
         from .codegen.cuda.build import GpuBuild
 
         self._op, self.build = op, GpuBuild(op, cast("Gpu", resolve_target(target)), schedule)
-        self.gathering = self.build.schedule.gathering
+        self.gathering, self._chosen = self.build.schedule.gathering, dict[str, tuple[GpuLibrary, Entry]]()
         key = op, self.build.target, self.build.schedule.tilings, platform.machine(), platform.libc_ver()
         self.library = GpuLibrary(library_cache.load(key, self.build.library, lambda path: CDLL(str(path))), op)
 
-    def entry(self, device: str) -> Entry:
+    def _sound(self, device: str) -> tuple[GpuLibrary, Entry]:
         def libraries() -> Iterator[GpuLibrary]:
             yield self.library
             if self.build.target.warpgroups and self.library.fits(driver.device_named(device)):
                 yield _GpuCode(self._op, self.library.target.removesuffix("a"), None).library
 
-        return first_sound(libraries(), device)
+        if device not in self._chosen:
+            self._chosen[device] = first_sound(libraries(), device)
+        return self._chosen[device]
+
+    def entry(self, device: str) -> Entry:
+        return self._sound(device)[1]
+
+    def workspace_size(self, rows: int, device: str) -> int:
+        return self._sound(device)[0].by_address.workspace_size(rows)
+
+    def entry_within(self, workspace: int, device: str) -> Entry:
+        return partial(self.entry(device), workspace=workspace)
 
 
 class Kernel:
@@ -127,7 +146,7 @@ class Kernel:
 
     def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
         self.op, self._target = op, target
-        self._code = _GpuCode(op, target, schedule) if _is_gpu(target) else _CpuCode(op, target, schedule)
+        self.code = _GpuCode(op, target, schedule) if _is_gpu(target) else _CpuCode(op, target, schedule)
 
     def entry(self, op: Operator, device: str) -> Entry:
         """The compiled function, for arguments on `device` that belong to `op`."""
@@ -136,20 +155,20 @@ class Kernel:
                 f"the arrays are on {device}, but the kernel is for {self._target}. "
                 f"Move them, or compile it with target={device.partition(':')[0]!r}."
             )
-        return if_same(self.op, op, self._code).entry(device)
+        return if_same(self.op, op, self.code).entry(device)
 
     @property
     def target(self) -> str:
         """The instruction set, by name even if "cpu" or "cuda" was asked for."""
-        return self._code.build.target.name
+        return self.code.build.target.name
 
     @property
     def schedule(self) -> "Schedule":
-        return self._code.build.schedule
+        return self.code.build.schedule
 
     def source(self, stage: str = "tir") -> str:
         """The kernel as "te" (before scheduling) or "tir"; "llvm" or "asm" for a CPU, "cuda" or "sass" for a GPU."""
-        return self._code.build.source(checks.choice("stage", stage, self._code.stages))
+        return self.code.build.source(checks.choice("stage", stage, self.code.stages))
 
     def __repr__(self) -> str:
         return f"Kernel({self.op}, target={self._target!r})"
@@ -175,7 +194,7 @@ class WeightQuantKernel(Kernel):
 
 class AllGatherKernel(Kernel):
     def prepared(self, op: AllGatherMatmul, device: str) -> tuple[Entry, Gathering]:
-        return self.entry(op, device), self._code.gathering
+        return self.entry(op, device), self.code.gathering
 
     @cached_property
     def _caller(self) -> AllGatherCaller:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from . import reference
-from .checkpoints import one_matrix_of_each_shape
+from .checkpoints.source import Checkpoint
 from .compiler import compile
+from .errors import ArgumentError
 from .formats.quantize import quantize
 from .measure import median_seconds, rotation
 from .signatures import WeightQuantMatmul
@@ -20,8 +21,13 @@ _SECONDS = 0.2
 
 def _layers(source: str | None) -> Iterator[tuple[str, np.ndarray]]:
     if source is None:
-        return iter([("built-in", np.random.default_rng(0).standard_normal((4096, 4096), np.float32) / 64)])
-    return one_matrix_of_each_shape(source)
+        yield "built-in", np.random.default_rng(0).standard_normal((4096, 4096), np.float32) / 64
+        return
+    checkpoint = Checkpoint(source)
+    first_of_shape = {checkpoint.shape(name): name for name in reversed(checkpoint.dense_matrices())}
+    if not first_of_shape:
+        raise ArgumentError(f"{source} holds no float32, float16 or bfloat16 matrix. Pass an unquantised checkpoint.")
+    yield from ((name, checkpoint[name]) for name in sorted(first_of_shape.values()))
 
 
 def run(source: str | None, weight: str, x_type: str) -> Iterator[dict[str, Any]]:

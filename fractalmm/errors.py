@@ -9,6 +9,10 @@ class FormatError(ArgumentError):
     """A weight file or an exported package is damaged, of another kind, or from a later release."""
 
 
+class UnsupportedDevice(ArgumentError):
+    """An array is neither on the CPU, nor PyTorch's or CuPy's on an NVIDIA GPU."""
+
+
 class CompileError(RuntimeError):
     """The arguments are valid, but this machine could not build or load a kernel for them."""
 

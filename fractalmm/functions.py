@@ -14,14 +14,23 @@ from .signatures import Operator
 
 
 @cache
-def callers(database: str | None) -> tuple[WeightQuantCaller, AllGatherCaller]:
-    def kernel(op: Operator, device: str) -> Any:
-        return compile(op, device if device == "cpu" else best_gpu(device_named(device)).name, database)
+def kernel_for(op: Operator, device: str, database: str | None) -> Any:
+    """The best kernel for arrays on `device`."""
+    return compile(op, device if device == "cpu" else best_gpu(device_named(device)).name, database)
 
+
+@cache
+def callers(database: str | None) -> tuple[WeightQuantCaller, AllGatherCaller]:
     return (
-        WeightQuantCaller(lambda op, device: kernel(op, device).entry(op, device)),
-        AllGatherCaller(lambda op, device: kernel(op, device).prepared(op, device)),
+        WeightQuantCaller(lambda op, device: kernel_for(op, device, database).entry(op, device)),
+        AllGatherCaller(lambda op, device: kernel_for(op, device, database).prepared(op, device)),
     )
+
+
+def forget_kernels() -> None:
+    """Has the next call read its database again."""
+    kernel_for.cache_clear()
+    callers.cache_clear()
 
 
 _weight_quant, _all_gather = callers(None)

@@ -1,4 +1,4 @@
-"""Reads a list of operators from TOML: a table for each, with the fields of its signature."""
+"""Reads a list of operators from TOML, a table for each with the fields of its signature; or from a weight file."""
 
 import dataclasses
 import difflib
@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .checkpoints.converted import operators_in
 from .errors import ArgumentError
 from .exporting import check_name
 from .signatures import KINDS, Operator
@@ -33,6 +34,8 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
 def read_operators(path: Path) -> dict[str, Operator]:
     with path.open("rb") as file:
         data = file.read(_MOST_BYTES + 1)
+    if data[7:9] == b"\0{":  # safetensors: a header's length, and the header
+        return operators_in(path)
     if len(data) > _MOST_BYTES:
         raise ArgumentError(f"{path} is over 1 MiB, which is too much for a list of operators. Is it the right file?")
     # Only a comment can hold anything but ASCII, so what does not decode loses nothing.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from . import checks
-from .arrays import like
+from .arrays import as_array, like, moved, to_host
 from .communicators.exchange import Exchange
 from .errors import ArgumentError
 from .formats.packing import Packed, as_matrix, pack_codes
@@ -40,8 +40,8 @@ def quantize_x1(
                 exchange.agree((("call", "quantize_x1"), ("x1", format.name), ("mode", mode)), max(-low, high))
             )
     codes, scale = _quantize_lines(matrix, format, "plain" if mode == "per_channel" else mode, extent)
-    as_array = format.bits > 4 and format.dtype.name == format.name
-    x1 = like(codes.view(format.dtype), dense) if as_array else pack_codes(codes, format, "nd", False)
+    plain = format.bits > 4 and format.dtype.name == format.name
+    x1 = like(codes.view(format.dtype), dense) if plain else pack_codes(codes, format, "nd", False)
     return x1, None if scale is None else like(scale, dense)
 
 
@@ -55,6 +55,18 @@ def quantize_x2(
         scale = np.ascontiguousarray(scale.swapaxes(0, 1))
     packed = pack_codes(codes.T, format, layout, checks.flag("transposed", transposed))
     return packed, None if scale is None else like(scale, dense)
+
+
+def shard_x2(x2: Packed, x2_scale: Any, rank: int, ranks: int) -> tuple[Packed, Any, slice]:
+    """One rank's columns of a per_block weight, their scales, and which columns they are. Blocks stay whole."""
+    ranks = checks.integer("ranks", ranks, 1)
+    rank, (k, n), scale = checks.integer("rank", rank, 0, ranks - 1), x2.shape, as_array("x2_scale", x2_scale)
+    blocks = cdiv(n, SCALE_BLOCK)
+    checks.shape("x2_scale", scale, ((cdiv(k, SCALE_BLOCK), blocks),), f"x2 of shape {k, n}", "Pass per_block scales.")
+    first, last = (blocks * number // ranks for number in (rank, rank + 1))
+    columns = slice(first * SCALE_BLOCK, min(last * SCALE_BLOCK, n))
+    own = pack_codes(x2.codes()[:, columns], x2.format, x2.layout, x2.transposed).to(x2.data)
+    return own, like(moved(to_host(scale)[:, first:last].copy(), scale), x2_scale), columns
 
 
 def _checked(dense: Any, dtype: Any, mode: str | None) -> tuple[np.ndarray, Format, str]:

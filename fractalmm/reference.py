@@ -124,7 +124,7 @@ def weight_quant_matmul(
     quant_offset: np.ndarray | None = None,
     columns: Columns = _ALL,
 ) -> Expected:
-    k, n = w.shape
+    (k, n), x = w.shape, x if w.order is None else x[..., w.order]
     group, codes = np.arange(k) // (w.group_size or k), elements(w.packed, columns)
     scale = _real(_per_column(np.atleast_2d(w.scale), n, columns))[group]
     offset = 0.0 if w.offset is None else _real(_per_column(np.atleast_2d(w.offset), n, columns))[group]

@@ -2,11 +2,11 @@
 
 import json
 import mmap
-import os
+import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors
@@ -15,14 +15,23 @@ import safetensors.numpy
 from . import checks
 from .arrays import as_array, dense, to_host
 from .errors import ArgumentError, FormatError
-from .files import replacing
+from .files import PathLike, replacing
 from .formats.packing import Packed
 from .formats.table import FORMATS
 from .formats.weights import QuantizedWeight
 
-VERSION = 1
+VERSION = 2
+"""A file says 1 unless a weight has an `order`, which a reader of version 1 would ignore."""
 _KEY = "fractalmm"
-_ARRAY_TYPES = (*(name for name in FORMATS if name != "hifloat8"), "float64", "int32", "int64", "uint8")
+_ARRAY_TYPES = (
+    *(name for name in FORMATS if name != "hifloat8"),
+    "float64",
+    "int32",
+    "int64",
+    "uint8",
+    "int16",
+    "bool",
+)
 
 Weight = QuantizedWeight | Packed | np.ndarray
 
@@ -31,8 +40,9 @@ def _parts(name: str, weight: Any) -> tuple[dict[str, Any], dict[str, np.ndarray
     """A weight's description, and its arrays by their tensors' names."""
     if isinstance(weight, QuantizedWeight):
         fields, _ = _parts(name, weight.packed)
-        names = (f"{name}.{part}" for part in ("data", "scale", "offset"))
-        return fields | {"group_size": weight.group_size}, dict(zip(names, map(to_host, weight.arrays), strict=False))
+        parts = {"data": weight.packed.data, "scale": weight.scale, "offset": weight.offset, "order": weight.order}
+        arrays = {f"{name}.{part}": to_host(array) for part, array in parts.items() if array is not None}
+        return fields | {"group_size": weight.group_size} | ({} if weight.order is None else {"order": True}), arrays
     if isinstance(weight, Packed):
         fields = {field: getattr(weight, field) for field in ("dtype", "shape", "layout", "transposed")}
         return fields, {f"{name}.data": to_host(weight.data)}
@@ -47,27 +57,48 @@ def _crc(data: Any) -> int:
     )
 
 
-def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Any]) -> None:
-    """Stores each `QuantizedWeight`, `Packed` or plain array under its name, replacing the file only on success."""
-    if not isinstance(weights, Mapping) or not all(
-        isinstance(name, str) and name != "__metadata__" for name in weights
-    ):
-        raise ArgumentError("weights must map names, which are strings other than '__metadata__', to weights.")
+def save_weights(path: PathLike, weights: Mapping[str, Any] | Iterator[tuple[str, Any]]) -> None:
+    """Stores each `QuantizedWeight`, `Packed` or plain array under its name, replacing the file only on success.
+
+    From an iterator of names and weights, only one is in memory at a time.
+    """
+    if not isinstance(weights, Mapping | Iterator):
+        raise ArgumentError(f"weights is a {type(weights).__name__}, but must map names to weights.")
     described: dict[str, Any] = {}
-    tensors: dict[str, np.ndarray] = {}
-    for name, weight in weights.items():
-        fields, arrays = _parts(name, weight)
-        if clash := arrays.keys() & tensors.keys():
-            raise ArgumentError(f"two weights would both be stored as {clash.pop()!r}. Rename one.")
-        described[name] = fields | {"tensors": {key: [array.dtype.name, _crc(array)] for key, array in arrays.items()}}
-        # Not every reader of safetensors knows the one-byte floats.
-        tensors |= {key: a.view(np.uint8) if a.itemsize == 1 and a.dtype != np.int8 else a for key, a in arrays.items()}
-    metadata = {_KEY: json.dumps({"version": VERSION, "weights": described, "crc32": _crc(described)})}
-    with replacing(Path(path).expanduser()) as staged:
+    tensors: dict[str, Any] = {}
+    with replacing(Path(path).expanduser()) as staged, tempfile.TemporaryFile(dir=staged.parent) as spill:
+        for name, weight in weights.items() if isinstance(weights, Mapping) else weights:
+            if not isinstance(name, str) or name == "__metadata__":
+                raise ArgumentError("weights must map names, which are strings other than '__metadata__', to weights.")
+            fields, arrays = _parts(name, weight)
+            if clash := (arrays.keys() & tensors.keys()) or ({name} & described.keys()):
+                raise ArgumentError(f"two weights would both be stored as {clash.pop()!r}. Rename one.")
+            described[name] = fields | {"tensors": {key: [a.dtype.name, _crc(a)] for key, a in arrays.items()}}
+            for key, array in arrays.items():
+                # Not every reader of safetensors knows the one-byte floats.
+                array = array.view(np.uint8) if array.itemsize == 1 and array.dtype != np.int8 else array
+                tensors[key] = array if isinstance(weights, Mapping) else _spilled(spill, array)
+        if not isinstance(weights, Mapping):
+            spill.write(b"\0")  # an empty file cannot be mapped
+            spill.flush()
+            memory = mmap.mmap(spill.fileno(), 0, access=mmap.ACCESS_READ)
+            tensors = {key: np.ndarray(shape, dtype, memory, start) for key, (shape, dtype, start) in tensors.items()}
+        version = VERSION if any("order" in fields for fields in described.values()) else 1
+        metadata = {_KEY: json.dumps({"version": version, "weights": described, "crc32": _crc(described)})}
         try:
             safetensors.numpy.save_file(tensors, staged, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"{path} could not be written: {error}") from error
+
+
+def _spilled(file: IO[bytes], array: np.ndarray) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    start = file.tell()
+    file.write(array.reshape(-1).view(np.uint8).data)
+    return array.shape, array.dtype, start
+
+
+def version_of(path: PathLike) -> int:
+    return int(_description(Path(path))["version"])
 
 
 def _description(path: Path) -> dict[str, Any]:
@@ -84,10 +115,10 @@ def _description(path: Path) -> dict[str, Any]:
         )
     if found["crc32"] != _crc(found["weights"]):
         raise ValueError("its metadata has changed")
-    return dict(found["weights"])
+    return dict(found)
 
 
-def load_weights(path: str | os.PathLike[str], verify: bool = True) -> dict[str, Any]:
+def load_weights(path: PathLike, verify: bool = True) -> dict[str, Any]:
     """The weights of a file from `save_weights`, read-only and memory-mapped.
 
     `verify` checks every tensor's checksum, which reads the whole file once.
@@ -95,7 +126,7 @@ def load_weights(path: str | os.PathLike[str], verify: bool = True) -> dict[str,
     path = Path(path).expanduser()
     with path.open("rb") as file:
         try:
-            described = _description(path)
+            described = _description(path)["weights"]
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             # safetensors' own NumPy reader copies, and does not say where a tensor lies.
             start = 8 + int.from_bytes(memory[:8], "little")
@@ -132,4 +163,5 @@ def _assembled(fields: dict[str, Any], arrays: list[np.ndarray]) -> Weight:
     packed = Packed(arrays[0], fields["dtype"], fields["shape"], fields["layout"], fields["transposed"])
     if "group_size" not in fields:
         return packed
-    return QuantizedWeight(packed, arrays[1], arrays[2] if len(arrays) > 2 else None, fields["group_size"])
+    order = arrays.pop() if fields.get("order") else None
+    return QuantizedWeight(packed, arrays[1], arrays[2] if len(arrays) > 2 else None, fields["group_size"], order)

@@ -57,8 +57,10 @@ def gpu(emulation_environment, monkeypatch):
 
     def become(capability):
         monkeypatch.setenv("EMULATED_CAPABILITY", str(capability))
-        for cached in (driver.library, driver.device, functions.callers):
+        for cached in (driver.library, driver.device, functions.kernel_for):
             cached.cache_clear()
+        for caller in (functions._weight_quant, functions._all_gather):
+            caller._known.clear()
 
     become(90)
     yield become

@@ -43,3 +43,18 @@ def test_ahead_of_time(tmp_path):
 def test_tuning(tmp_path):
     output = output_of("tuning.py", tmp_path, "15")
     assert int(re.search(r"(\d+) of them from earlier runs, 0 failed", output)[1]) >= 4 and "exported" in output
+
+
+def test_porting():
+    assert "aclnn: 161002, scale has shape (8, 64)" in output_of("porting.py")
+
+
+def test_language_model(tmp_path):
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    except OSError as error:
+        pytest.skip(f"the model cannot be fetched here: {error}")
+    answers = dict(re.findall(r"^(\w+): '(.*)'$", output_of("language_model.py", tmp_path), re.MULTILINE))
+    assert list(answers) == ["int8", "int4", "mxfp4", "loaded"] and all("Paris" in text for text in answers.values())

@@ -60,7 +60,6 @@ class GpuBuild:
         limits = [tiling.up_to for tiling in self.schedule.tilings]
         return {
             "target": self.target.name,
-            "parameters": len(self._modules[0]["kernel"].params),
             "kernels": {name: k.shared_bytes for name, k in self._driver.kernels.items()} if self._driver else {},
             "first_rows": [limit + 1 for limit in (0, *limits[:-1])],
         }

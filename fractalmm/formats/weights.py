@@ -39,14 +39,18 @@ class QuantizedWeight:
 
     `scale` has one element, one for each column, or a row for each group of `group_size` along k. Left out,
     `group_size` is 32 for E8M0 scales (uint8 is read as E8M0), 128 for other scales of several rows, and else 0.
+    With `order`, stored row p is the weight's row `order[p]`, so that a group may be any rows.
     """
 
     packed: Packed
     scale: np.ndarray
     offset: np.ndarray | None
     group_size: int
+    order: np.ndarray | None
 
-    def __init__(self, packed: Packed, scale: Any, offset: Any = None, group_size: int | None = None) -> None:
+    def __init__(
+        self, packed: Packed, scale: Any, offset: Any = None, group_size: int | None = None, order: Any = None
+    ) -> None:
         if not isinstance(packed, Packed):
             raise ArgumentError(f"weight is a {type(packed).__name__}, but must be a Packed. Make one with pack().")
         checks.dtype_name("weight", packed.dtype, WEIGHT_TYPES)
@@ -72,8 +76,14 @@ class QuantizedWeight:
         if offset is not None:
             checks.shape("offset", offset, (scale.shape,), "scale", "Pass one offset for each scale.")
             offset = dense(offset)
-        common_device({"weight": packed.data, "scale": scale, "offset": offset})
-        vars(self).update(packed=packed, scale=dense(scale), offset=offset, group_size=group)
+        if order is not None:
+            order = as_array("order", order)
+            checks.dtype_name("order", order.dtype, ("int32", "int64"))
+            if order.shape != (k,) or not np.array_equal(np.sort(to_host(order)), np.arange(k)):
+                raise ArgumentError(f"order must hold each number from 0 to {k - 1} once. Pass a permutation, or none.")
+            order = order.copy()
+        common_device({"weight": packed.data, "scale": scale, "offset": offset, "order": order})
+        vars(self).update(packed=packed, scale=dense(scale), offset=offset, group_size=group, order=order)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -102,8 +112,8 @@ class QuantizedWeight:
 
     def to(self, where: Any) -> "QuantizedWeight":
         """The same weight beside `where`: an array of PyTorch or CuPy, "cpu", or a PyTorch device such as "cuda"."""
-        offset = None if self.offset is None else moved(self.offset, where)
-        return QuantizedWeight(self.packed.to(where), moved(self.scale, where), offset, self.group_size)
+        offset, order = (None if array is None else moved(array, where) for array in (self.offset, self.order))
+        return QuantizedWeight(self.packed.to(where), moved(self.scale, where), offset, self.group_size, order)
 
     def dequantize(self, dtype: Any = np.float32) -> np.ndarray:
         """The dense (k, n) weight, in NumPy."""
@@ -115,11 +125,12 @@ class QuantizedWeight:
             if offset:
                 values[first : first + group] += offset[0][row].astype(real)
             values[first : first + group] *= scale[row].astype(real)
+        values = values if self.order is None else values[np.argsort(to_host(self.order))]
         return values.astype(name, copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Rebuilds from the fields, leaving behind what kernels have cached here.
-        return type(self), (self.packed, self.scale, self.offset, self.group_size)
+        return type(self), (self.packed, self.scale, self.offset, self.group_size, self.order)
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({', '.join(f'{name}={value!r}' for name, value in self.traits)})"

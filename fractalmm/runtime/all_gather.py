@@ -1,5 +1,6 @@
 """One rank's call of a compiled AllGather + matmul."""
 
+import copy
 import ctypes
 import threading
 from collections.abc import Callable
@@ -101,6 +102,12 @@ class AllGatherCaller:
         self._find, self._compiled, self._wrap, self._finding = find, compiled, wrap, threading.Lock()
         self._known: dict[tuple[AllGatherMatmul, str], tuple[Entry, Gathering]] = {}
 
+    def wrapping(self, wrap: Callable[[Any, Any], tuple[Any, Any]]) -> "AllGatherCaller":
+        """The same caller with another `wrap`, whose errors reach every rank."""
+        other = copy.copy(self)
+        other._wrap = wrap
+        return other
+
     def _kernel(self, op: AllGatherMatmul, device: str) -> tuple[Entry, Gathering]:
         if (known := self._known.get((op, device))) is None:
             with self._finding:  # local ranks all ask at once
@@ -118,7 +125,9 @@ class AllGatherCaller:
         out_dtype: Any,
         gather_out: Any,
         timeout: Any,
+        into: tuple[Any, Any] = (None, None),
     ) -> tuple[Any, Any]:
+        """The kernel writes y and the gathered storage `into` those that are given, which must be fit for that."""
         with Exchange(comm, timeout) as exchange:
             ranks = exchange.size
             # All that can fail on one rank alone comes before the ranks agree, so that all hear of it.
@@ -128,9 +137,9 @@ class AllGatherCaller:
                 bound = bind(x1, x2, bias, x1_scale, x2_scale, out_dtype, self._compiled)
                 wanted, op, m = checks.flag("gather_out", gather_out), bound.op, len(bound.x1)
                 entry, gathering = self._kernel(op, bound.x1.device)
-                y = empty_beside(bound.x1, (ranks * m, op.n), FORMATS[op.out].dtype)
+                y = empty_beside(bound.x1, (ranks * m, op.n), FORMATS[op.out].dtype) if into[0] is None else into[0]
                 mover = _mover(exchange, comm, y)
-                gathered, arrays = _kernel_arrays(bound, ranks, y)
+                gathered, arrays = _kernel_arrays(bound, ranks, y, into[1])
             except Exception as error:
                 exchange.refuse(error)
             facts: Facts
@@ -170,13 +179,13 @@ class _Alone:
         return chunk + 1
 
 
-def _kernel_arrays(bound: Bound, ranks: int, y: np.ndarray) -> tuple[list[np.ndarray], list[Any]]:
+def _kernel_arrays(bound: Bound, ranks: int, y: np.ndarray, given: Any) -> tuple[list[np.ndarray], list[Any]]:
     """The arrays to gather into, and all the kernel's arrays in its order."""
 
     def gathered_like(shard: np.ndarray) -> np.ndarray:
         return empty_beside(y, (ranks * len(shard), *shard.shape[1:]), UNSIGNED[shard.itemsize])
 
-    gathered = [gathered_like(bound.x1)]
+    gathered = [gathered_like(bound.x1) if given is None else given]
     arrays = [flat_bits(gathered[0]), as_input(bound.x1), as_input(bound.x2)]
     if bound.x1_scale is not None and bound.op.gathers_scale:
         gathered.append(gathered_like(bound.x1_scale.reshape(-1)))

@@ -18,7 +18,7 @@ from ..signatures import AllGatherMatmul, WeightQuantMatmul, if_same
 from ..signatures.all_gather import Gathering
 from .all_gather import AllGatherCaller
 from .library import Entry, as_input
-from .weight_quant import WeightQuantCaller
+from .weight_quant import WeightQuantCaller, in_stored_order
 
 _MOST_FORMS = 64
 
@@ -50,6 +50,7 @@ def weight_quant_function(op: WeightQuantMatmul, entry: Callable[[str], Entry]) 
                     "scale is missing. Pass the weight's bytes and its scale, or a QuantizedWeight alone."
                 )
             traits, arrays = weight.traits, weight.arrays
+            x = x if weight.order is None else in_stored_order(x, weight)
         else:
             # Checking a weight takes longer than a small kernel runs, and depends on nothing but these.
             arrays = (weight, scale) if offset is None else (weight, scale, offset)

@@ -78,7 +78,8 @@ class Package:
                     {v["architecture"]: 0 for v in record["variants"] + record.get("gpu_variants", [])}
                 )
                 raise CompileError(
-                    f"{self._folder} is for {built_for}, and this is {Machine.architecture}. Export it for both."
+                    f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. "
+                    "Export it for both."
                 )
             variant = self._best_variant(name, record["variants"]) if library else gpus[0]
             self.targets[name] = variant["target"]
@@ -105,7 +106,7 @@ class Package:
                 f"the arrays are on {device}, but {name} has no kernel for that. Export it for {kind!r}."
             )
         libraries = (ctypes.CDLL(str(self._verified(variant["library"]))) for variant in gpus)
-        return first_sound((GpuLibrary(library, self.operators[name]) for library in libraries), device)
+        return first_sound((GpuLibrary(library, self.operators[name]) for library in libraries), device)[1]
 
     def _verified(self, name: str) -> Path:
         path = self._folder / name

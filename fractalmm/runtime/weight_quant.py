@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..arrays import as_array, common_device, empty_beside, like
-from ..errors import ArgumentError
+from ..arrays import common_device, empty_beside, like
 from ..formats.table import FORMATS
 from ..formats.weights import QuantizedWeight
 from ..signatures.weight_quant import WeightQuantMatmul, check_weight, check_x, epilogue_arrays, epilogue_types
 from .library import Entry, as_input, as_tensor, flat_bits
+from .outputs import can_write_directly, check_out
 
 _NAMES = ("x", "w", "bias", "quant_scale", "quant_offset")
 
@@ -25,6 +24,8 @@ class WeightQuantCaller:
 
     def __call__(self, x: Any, w: QuantizedWeight, bias: Any, quant_scale: Any, quant_offset: Any, out: Any) -> Any:
         tensors = check_weight(w).__dict__.get("tensors") or _keep_tensors(w)
+        if w.order is not None:
+            x = in_stored_order(x, w)
         return self.run(x, w.packed.shape, w.traits, w.arrays, tensors, bias, quant_scale, quant_offset, out)
 
     def run(
@@ -54,8 +55,8 @@ class WeightQuantCaller:
         entry, op, dtype = known
 
         shape = (*rows.shape[:-1], op.n)
-        destination = None if out is None else _check_out(out, shape, dtype, rows)
-        in_place = destination is not None and _can_write_directly(destination, (rows, *arrays, *epilogue))
+        destination = None if out is None else check_out("out", out, shape, dtype, rows)
+        in_place = destination is not None and can_write_directly(destination, (rows, *arrays, *epilogue))
         y = destination if destination is not None and in_place else empty_beside(rows, shape, dtype)
         if y.size:
             extras = () if plain else _epilogue_inputs(epilogue, op)
@@ -67,6 +68,13 @@ class WeightQuantCaller:
         return out
 
 
+def in_stored_order(x: Any, w: QuantizedWeight) -> Any:
+    """x, for a weight that has an `order`."""
+    rows = check_x(x, w.shape)
+    common_device({"x": rows, "w": w.order})
+    return like(rows.take(w.order, -1), x)
+
+
 def _keep_tensors(w: QuantizedWeight) -> tuple[Any, ...]:
     tensors = tuple(as_tensor(flat_bits(array)) if array.device == "cpu" else array for array in w.arrays)
     w.__dict__["tensors"] = tensors
@@ -76,24 +84,3 @@ def _keep_tensors(w: QuantizedWeight) -> tuple[Any, ...]:
 def _epilogue_inputs(epilogue: Any, op: WeightQuantMatmul) -> list[Any]:
     arrays = (array for array in epilogue[: 2 + op.quant_offset] if array is not None)
     return [as_input(array if array.size == op.n else array.repeat(op.n)) for array in arrays]
-
-
-def _check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], x: Any) -> np.ndarray:
-    array = as_array("out", out)
-    common_device({"x": x, "out": array})
-    if array.dtype != dtype:
-        checks.dtype_name("out", array.dtype, (dtype.name,))
-    checks.shape("out", array, (shape,), "the result", "Pass an array of that shape, or none.")
-    if not array.flags.writeable:
-        raise ArgumentError("out is read-only, but must be writable. Pass another array, or none.")
-    if array.size and any(stride == 0 and extent > 1 for stride, extent in zip(array.strides, shape, strict=True)):
-        raise ArgumentError(f"out has strides {array.strides}, so its elements share memory. Pass a dense array.")
-    return array
-
-
-def _can_write_directly(out: Any, inputs: tuple[np.ndarray | None, ...]) -> bool:
-    flags = out.flags
-    if not (flags.c_contiguous and flags.aligned):
-        return False
-    overlaps = np.may_share_memory if isinstance(out, np.ndarray) else type(out).may_share_memory
-    return not any(array is not None and overlaps(out, array) for array in inputs)

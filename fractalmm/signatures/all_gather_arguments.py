@@ -67,12 +67,12 @@ def _weight(x2: Any, compiled: AllGatherMatmul | None) -> tuple[str, tuple[int, 
     return x2.dtype, x2.shape, x2.layout, x2.transposed, x2.data
 
 
-def _mode(dtype: str, x1_scale: np.ndarray | None, x2_scale: np.ndarray | None) -> str:
+def mode_of(dtype: str, x1_scale: Any, x2_scale: Any) -> str:
     if dtype in MODES["per_token"] and x1_scale is not None:
         return "per_token"
     scale = x2_scale if x1_scale is None else x1_scale
     if dtype in MODES["per_block"] and scale is not None:
-        if scale.dtype in _MX_SCALE_DTYPES and dtype in MODES["mx"]:
+        if scale.itemsize == 1 and dtype in MODES["mx"]:
             return "mx"
         return "per_block" if scale.ndim == 2 else "per_tensor"
     return "mx" if dtype == FP4 else check_mode(dtype, None)
@@ -109,7 +109,7 @@ def bind(
         )
     first = None if x1_scale is None else as_array("x1_scale", x1_scale)
     second = None if x2_scale is None else as_array("x2_scale", x2_scale)
-    mode, m = _mode(format.name, first, second), len(rows)
+    mode, m = mode_of(format.name, first, second), len(rows)
     first_shape, second_shape = scale_shapes(mode, m, k, n)
     first = _scale("x1_scale", first, first_shape, mode, False, f"m={m}, k={k}")
     second = _scale("x2_scale", second, second_shape, mode, format.integer, f"k={k}, n={n}")

@@ -70,5 +70,5 @@ def tune_all(
             now = time.monotonic()
             deadline = now + (start + budget - now) / (len(keys) - number)
             reports[key.op] = Run(key, sizes, records, workers, team, deadline, progress).finish()
-    functions.callers.cache_clear()
+    functions.forget_kernels()
     return reports

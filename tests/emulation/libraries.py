@@ -27,9 +27,6 @@ def _fenced_bytes(size):
 class GpuTensor(torch.Tensor):
     is_cuda, is_cpu = True, False
 
-    def get_device(self):
-        return 0
-
     def cpu(self):
         return self.as_subclass(torch.Tensor).clone()
 
@@ -122,7 +119,8 @@ def patch_torch(patch):
         return somewhere.new_empty(plain.shape, plain.dtype) if "cuda" in str(device) else plain
 
     patch(torch, "empty", empty)
-    patch(torch.Tensor, "cuda", lambda self: somewhere.new_empty(self.shape, self.dtype).copy_(self))
+    patch(torch.Tensor, "cuda", lambda self, device=None: somewhere.new_empty(self.shape, self.dtype).copy_(self))
+    patch(torch.Tensor, "get_device", lambda self: 0)  # within a custom op, views lose their class
     stand_ins = {"Stream": Stream, "Event": Event, "CUDAGraph": Graph, "graph": _capture, "stream": _on_stream}
     stand_ins |= {"current_stream": lambda device=None: _streams[-1], "synchronize": lambda: None}
     for name, value in stand_ins.items():

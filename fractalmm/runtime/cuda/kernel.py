@@ -15,7 +15,7 @@ import numpy as np
 from ...device_arrays import DeviceArray
 from ...errors import CompileError, DeviceError
 from ...signatures import AllGatherMatmul, Operator
-from ..library import Entry
+from ..library import ByAddress, Entry
 from . import driver, known_answer
 
 
@@ -40,9 +40,7 @@ class GpuLibrary:
             ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "kernel_description")))
         )
         self.target: str = self._description["target"]
-        self._scalars = 5 if isinstance(op, AllGatherMatmul) else 1
-        library.kernel.argtypes = [c_void_p] * self._description["parameters"]
-        library.kernel_workspace.argtypes = c_int64, c_void_p
+        self.by_address = ByAddress(library, isinstance(op, AllGatherMatmul))
         self._entries: dict[int, Entry] = {}
 
     def fits(self, device: driver.Device) -> bool:
@@ -65,27 +63,25 @@ class GpuLibrary:
                 self._entries[device.ordinal] = partial(self._run, device, table)
             return self._entries[device.ordinal]
 
-    def _workspace_size(self, scalars: Sequence[Any]) -> int:
-        size = c_int64()
-        self._library.kernel_workspace(scalars[0] * scalars[1] if self._scalars > 1 else scalars[0], byref(size))
-        return size.value
+    def _workspace_size(self, arguments: Sequence[Any]) -> int:
+        return self.by_address.workspace_size(arguments[0] * (arguments[1] if self.by_address.scalars > 1 else 1))
 
-    def _launch(self, table: tuple[Any, ...], stream: Any, *arguments: Any) -> None:
+    def _launch(self, table: tuple[Any, ...], stream: Any, arguments: Sequence[Any], workspace: Any) -> None:
         launcher = _Launcher(*table[:2], ctypes.addressof(table[2]), stream)
-        self._library.kernel(*arguments, byref(launcher))
+        self.by_address.run(arguments, workspace, byref(launcher))
         driver.check("a kernel's launch", launcher.status)
 
-    def _run(self, device: driver.Device, table: tuple[Any, ...], *arguments: Any) -> None:
-        scalars, arrays = arguments[: self._scalars], arguments[self._scalars :]
-        y: DeviceArray = arrays[-1]
-        # The pool hands this out again only to later work on the same stream.
-        workspace = y.empty((size,), np.uint8) if (size := self._workspace_size(scalars)) else y
+    def _run(self, device: driver.Device, table: tuple[Any, ...], *arguments: Any, workspace: int = 0) -> None:
+        y: DeviceArray = arguments[-1]
+        if not workspace and (size := self._workspace_size(arguments)):
+            pooled = y.empty((size,), np.uint8)  # the pool hands it out again only to later work on the same stream
+            workspace = pooled.pointer
         with device:
-            self._launch(table, y.stream, *scalars, *[array.pointer for array in arrays], workspace.pointer)
+            self._launch(table, y.stream, arguments, workspace)
 
     def _from_host(self, table: tuple[Any, ...], stream: c_void_p, *arguments: Any) -> None:
         """`_run` for flat NumPy arrays, through memory of its own."""
-        scalars, arrays = arguments[: self._scalars], arguments[self._scalars :]
+        scalars, arrays = arguments[: self.by_address.scalars], arguments[self.by_address.scalars :]
         with ExitStack() as stack:
             sizes = [*(array.nbytes for array in arrays), self._workspace_size(scalars)]
             memory = [stack.enter_context(driver.allocated(size)) for size in sizes]
@@ -93,13 +89,13 @@ class GpuLibrary:
                 driver.call("cuMemcpyHtoDAsync_v2", place, c_void_p(array.ctypes.data), c_size_t(array.nbytes), stream)
             y, result = arrays[-1], memory[-2]
             driver.call("cuMemsetD8Async", result, 0xFF, c_size_t(y.nbytes), stream)
-            self._launch(table, stream, *scalars, *memory)
+            self._launch(table, stream, (*scalars, *memory[:-1]), memory[-1])
             driver.call("cuMemcpyDtoHAsync_v2", c_void_p(y.ctypes.data), result, c_size_t(y.nbytes), stream)
             driver.call("cuStreamSynchronize", stream)
 
 
-def first_sound(libraries: Iterable[GpuLibrary], device_name: str) -> Entry:
-    """The entry of the first of `libraries` that fits the GPU `device_name`, and gives the known answers there."""
+def first_sound(libraries: Iterable[GpuLibrary], device_name: str) -> tuple[GpuLibrary, Entry]:
+    """The first of `libraries` that fits the GPU `device_name`, and gives the known answers there; and its entry."""
     device, failure, unfit = driver.device_named(device_name), None, []
     for library in libraries:
         if not library.fits(device):
@@ -112,7 +108,7 @@ def first_sound(libraries: Iterable[GpuLibrary], device_name: str) -> Entry:
             continue
         if failure:
             warnings.warn(f"{failure} The {library.target} kernel takes its place.", RuntimeWarning, stacklevel=2)
-        return entry
+        return library, entry
     raise failure or CompileError(
         f"the kernel is for {' or '.join(unfit)}, which {device.name} (sm_{device.capability}) cannot run. "
         "Compile it with target='cuda' on this machine."

@@ -1,0 +1,117 @@
+"""SmolLM2-135M-Instruct with each kind of linear layer. Every contender quantises the head too."""
+
+import copy
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+from fractalmm.torch import QuantLinear, quantize_model
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP = 64
+"""torchao's groups must divide k, which is 576."""
+OURS = {"int8": None, "int4": GROUP, "mxfp4": None}
+CONTENDERS: dict[str, Callable[[Any], object]] = {
+    "PyTorch, bfloat16": lambda model: None,
+    "torchao, int8": lambda model: quantize_(model, Int8WeightOnlyConfig(set_inductor_config=False)),
+    "torchao, int4": lambda model: quantize_(model, PrototypeInt4WeightOnlyConfig(GROUP, set_inductor_config=False)),
+    **{f"fractalmm, {w}": partial(quantize_model, dtype=w, group_size=g, untie=True) for w, g in OURS.items()},
+}
+_TEXT_TOKENS, _PROMPT_TOKENS, _NEW_TOKENS, _ROUNDS = 1024, 256, 12, 5
+_COLD_START = """
+import torch, transformers, fractalmm.torch
+model = transformers.AutoModelForCausalLM.from_pretrained({name!r}, dtype=torch.bfloat16, local_files_only=True)
+fractalmm.torch.quantize_model(model, {weight!r}, {group!r}, untie=True)
+model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=1)
+"""
+
+
+def _bytes(model: Any) -> int:
+    def stored(tensor: Any) -> list[Any]:
+        inner = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else None
+        return [tensor] if inner is None else [getattr(tensor, name) for name in inner]
+
+    return sum({part.data_ptr(): part.nbytes for tensor in model.state_dict().values() for part in stored(tensor)}.values())
+
+
+class _LinearClock:
+    """The time that a model's linear layers have taken, in the midst of its other work."""
+
+    def __init__(self, model: Any) -> None:
+        self.seconds = 0.0
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear | QuantLinear):
+                layer.forward = partial(self._timed, layer.forward)
+
+    def _timed(self, forward: Callable[[Any], Any], x: Any) -> Any:
+        start = time.perf_counter()
+        y = forward(x)
+        self.seconds += time.perf_counter() - start
+        return y
+
+
+def _turn(model: Any, clock: _LinearClock, tokens: Any) -> dict[str, float]:
+    start = time.perf_counter()
+    cache = model(tokens[:, :_PROMPT_TOKENS], logits_to_keep=1).past_key_values
+    prefilled, clock.seconds = time.perf_counter(), 0.0
+    for position in range(_PROMPT_TOKENS, _PROMPT_TOKENS + _NEW_TOKENS):
+        model(tokens[:, position : position + 1], past_key_values=cache)
+    decoding = time.perf_counter() - prefilled
+    return {
+        "prefill, tokens/s": _PROMPT_TOKENS / (prefilled - start),
+        "decode, tokens/s": _NEW_TOKENS / decoding,
+        "linear, ms": 1e3 * clock.seconds / _NEW_TOKENS,
+        "the rest, ms": 1e3 * (decoding - clock.seconds) / _NEW_TOKENS,
+    }
+
+
+def _rounding(model: Any, plain: Any, tokens: Any) -> float:
+    """Its logits' error over that of PyTorch's bfloat16 layers, both against float32 layers with the same weights."""
+    exact = copy.deepcopy(plain).float()
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantLinear):
+            exact.get_submodule(name).weight = torch.nn.Parameter(torch.from_numpy(layer.quantized_weight().dequantize().T))
+    expected, rounded = exact(tokens).logits, copy.deepcopy(plain)
+    rounded.load_state_dict({name: tensor.bfloat16() for name, tensor in exact.state_dict().items()}, assign=True)
+    return float((model(tokens).logits - expected).norm() / (rounded(tokens).logits - expected).norm())
+
+
+def _cold_start(weight: str) -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        models = {"HF_HOME": transformers.utils.hub.constants.HF_HOME}
+        code, start = _COLD_START.format(name=NAME, weight=weight, group=OURS[weight]), time.perf_counter()
+        environment = {**os.environ, **models, "XDG_CACHE_HOME": cache}
+        subprocess.run([sys.executable, "-c", code], env=environment, check=True, capture_output=True)
+        return time.perf_counter() - start
+
+
+@torch.no_grad()
+def run() -> Iterator[dict[str, Any]]:
+    plain = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
+    text = topics["execmodel"][: 8 * _TEXT_TOKENS]
+    tokens = transformers.AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids[:, :_TEXT_TOKENS]
+    models, rows = {name: copy.deepcopy(plain) for name in CONTENDERS}, {}
+    for name, model in models.items():
+        model.lm_head.weight = model.lm_head.weight if "PyTorch" in name else copy.deepcopy(model.lm_head.weight)
+        CONTENDERS[name](model)
+        rows[name] = {"perplexity": math.exp(model(tokens, labels=tokens).loss), "MB": _bytes(model) / 1e6}
+    clocks = {name: _LinearClock(model) for name, model in models.items()}
+    turns = [{name: _turn(model, clocks[name], tokens) for name, model in models.items()} for _ in range(_ROUNDS)]
+    for name, model in models.items():
+        rows[name] |= {figure: statistics.median(turn[name][figure] for turn in turns) for figure in turns[0][name]}
+        if (weight := name.removeprefix("fractalmm, ")) in OURS:
+            rows[name] |= {"logit error": _rounding(model, plain, tokens[:, :64]), "ready, s": _cold_start(weight)}
+        yield {"model": name, **rows[name]}

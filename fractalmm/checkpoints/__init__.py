@@ -1,0 +1,1 @@
+"""Other libraries' safetensors checkpoints, turned into weight files."""

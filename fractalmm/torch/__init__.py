@@ -1,0 +1,28 @@
+"""fractalmm in PyTorch: torch_npu's functions, custom ops, and layers."""
+
+from .layers import AllGatherLinear, QuantLinear
+from .models import load_model, quantize_model
+from .npu import (
+    npu_all_gather_base_mm,
+    npu_all_gather_quant_mm,
+    npu_convert_weight_to_int4pack,
+    npu_format_cast,
+    npu_trans_quant_param,
+    npu_weight_quant_batchmatmul,
+)
+
+# For the arguments that relabel a tensor's bytes, under torch_npu's names.
+hifloat8, int4, float4_e2m1fn_x2, float8_e8m0fnu = "hifloat8", "int4", "float4_e2m1fn_x2", "float8_e8m0fnu"
+
+__all__ = [
+    "AllGatherLinear",
+    "QuantLinear",
+    "load_model",
+    "npu_all_gather_base_mm",
+    "npu_all_gather_quant_mm",
+    "npu_convert_weight_to_int4pack",
+    "npu_format_cast",
+    "npu_trans_quant_param",
+    "npu_weight_quant_batchmatmul",
+    "quantize_model",
+]

@@ -1,0 +1,49 @@
+"""Communicators by name, since a custom op takes no objects."""
+
+import weakref
+from typing import Any
+
+import torch.distributed
+
+from ..communicators.local import only_rank
+from ..errors import ArgumentError
+from ..signatures.vendor import size_of_group
+
+_others: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def name_of(comm: Any) -> str:
+    """Of a communicator or a process group's name. "" is one rank alone."""
+    if comm is None or isinstance(comm, str):
+        return comm or ""
+    if isinstance(comm, torch.distributed.ProcessGroup):
+        return str(comm.group_name)
+    size_of_group(comm)
+    _others[name := f"fractalmm {id(comm)}"] = comm
+    return name
+
+
+def named(name: str) -> Any:
+    if not name:
+        return only_rank()
+    try:
+        return _others[name] if name in _others else torch.distributed.distributed_c10d._resolve_process_group(name)
+    except (RuntimeError, ValueError) as error:
+        raise ArgumentError(f"no process group is named {name!r}. Pass the group itself, or its group_name.") from error
+
+
+class Group:
+    """Keeps a communicator alive, and is shared by the copies of a layer."""
+
+    def __init__(self, comm: Any) -> None:
+        self.name = name_of(comm)
+        self.comm = named(self.name)
+        self.size = size_of_group(self.comm)
+
+    def __deepcopy__(self, memo: Any) -> "Group":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.size > 1:
+            raise ArgumentError("a layer on several ranks cannot be pickled. Save its state_dict().")
+        return Group, (None,)

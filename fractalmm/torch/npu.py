@@ -1,0 +1,208 @@
+"""torch_npu's functions for the two operators, with its signatures."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import checks
+from ..arrays import as_array, moved, to_host
+from ..errors import ArgumentError
+from ..formats.packing import Packed, pack
+from ..formats.scale_words import trans_quant_param
+from ..formats.table import E8M0, FORMATS, FP4
+from ..signatures.all_gather import OPERAND_TYPES
+from ..signatures.all_gather_arguments import mode_of
+from ..signatures.vendor import check_comm_mode, check_group_sizes, check_reserved
+from . import ops
+from .groups import name_of
+from .tensors import NzTensor, tensor_of
+
+_ND, _FRACTAL_NZ = 2, 29
+_CARRIED = {"int32": "int4", "float32": FP4, "float4_e2m1fn_x2": FP4}
+_BITS = {name: format.bits for name, format in FORMATS.items()}
+
+
+class _Operand(NamedTuple):
+    """As the ops take it."""
+
+    data: Any
+    dtype: str
+    k: int
+    n: int
+    layout: str
+    transposed: bool
+
+
+def _element_type(argument: str, tensor: Any, label: Any = None) -> str:
+    if not isinstance(tensor, torch.Tensor) or tensor.dim() != 2:
+        raise ArgumentError(
+            f"{argument} is {getattr(tensor, 'shape', type(tensor))}, but must be a tensor with two axes."
+        )
+    name = str(tensor.dtype if label is None else label).removeprefix("torch.")
+    return checks.choice(f"the dtype of {argument}", _CARRIED.get(name, name), OPERAND_TYPES)
+
+
+def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None) -> _Operand:
+    dtype = _element_type(argument, tensor, label)
+    if isinstance(tensor, NzTensor):
+        packed = tensor.packed
+        if packed.format.bits == _BITS[dtype]:
+            return _Operand(tensor_of(packed.data), dtype, *packed.shape, "nz", packed.transposed)
+        tensor = tensor.dense()
+    per_element, (rows, columns) = 8 * tensor.itemsize // _BITS[dtype], tensor.shape
+    if not per_element:
+        raise ArgumentError(f"{argument} is {tensor.dtype}, which is too narrow to hold {dtype}.")
+    # A single row or column lies in both orders, and then only k tells how a carrier's elements were packed.
+    transposed = (
+        rows != k and k is not None and per_element > 1 if 1 in (rows, columns) else tensor.stride(0) < tensor.stride(1)
+    )
+    shape = (rows * per_element, columns) if transposed else (rows, columns * per_element)
+    return _Operand(
+        (tensor.T if transposed else tensor).contiguous().view(torch.uint8), dtype, *shape, "nd", transposed
+    )
+
+
+def npu_weight_quant_batchmatmul(
+    x: Any,
+    weight: Any,
+    antiquant_scale: Any,
+    antiquant_offset: Any = None,
+    quant_scale: Any = None,
+    quant_offset: Any = None,
+    bias: Any = None,
+    antiquant_group_size: int = 0,
+    inner_precise: int = 0,
+    weight_dtype: Any = None,
+) -> Any:
+    """An ND weight is tiled at each call. `npu_format_cast` does that once."""
+    checks.integer("inner_precise", inner_precise, 0, 1)
+    data, *form = _weight("weight", weight, weight_dtype, x.shape[-1])
+    optional = antiquant_offset, bias, quant_scale, quant_offset
+    return ops.weight_quant_matmul(x, data, antiquant_scale, *optional, *form, antiquant_group_size)
+
+
+def _all_gather(
+    x1: Any,
+    x2: Any,
+    hcom: Any,
+    world_size: int,
+    factors: tuple[Any, ...],
+    out_dtype: Any,
+    gather_output: bool,
+    comm_mode: Any,
+    labels: tuple[Any, Any] = (None, None),
+) -> tuple[Any, Any]:
+    check_comm_mode("ai_cpu" if comm_mode is None else comm_mode)
+    x1_dtype = _element_type("x1", x1, labels[0])
+    weight = _weight("x2", x2, labels[1], x1.shape[1] * 8 * x1.itemsize // _BITS[x1_dtype])
+    y, gathered = ops.all_gather_matmul(
+        x1, weight.data, *factors, x1_dtype, *weight[1:], out_dtype, name_of(hcom), world_size
+    )
+    return y, gathered if gather_output else gathered.new_empty(0)
+
+
+def npu_all_gather_base_mm(
+    x1: Any,
+    x2: Any,
+    hcom: Any,
+    world_size: int,
+    *,
+    bias: Any = None,
+    x1_scale: Any = None,
+    x2_scale: Any = None,
+    gather_index: int = 0,
+    gather_output: bool = True,
+    comm_turn: int = 0,
+    output_dtype: Any = None,
+    comm_mode: str | None = None,
+) -> tuple[Any, Any]:
+    """`hcom` is a communicator, or a process group's `group_name`."""
+    check_reserved(gather_index=gather_index, comm_turn=comm_turn)
+    if x2_scale is None:
+        output_dtype = x1.dtype
+    elif x2_scale.dtype == torch.int64:
+        output_dtype = torch.float16
+    factors = bias, x1_scale, x2_scale
+    return _all_gather(x1, x2, hcom, world_size, factors, output_dtype or torch.bfloat16, gather_output, comm_mode)
+
+
+def _relabelled(argument: str, scale: Any, label: Any) -> Any:
+    if scale is None or label is None or label == scale.dtype:
+        return scale
+    checks.dtype_name(f"{argument}_dtype", label, (E8M0,))
+    checks.dtype_name(argument, scale.dtype, ("uint8", "int8", E8M0))
+    return scale.view(torch.uint8)
+
+
+def npu_all_gather_quant_mm(
+    x1: Any,
+    x2: Any,
+    hcom: Any,
+    world_size: int,
+    *,
+    bias: Any = None,
+    x1_scale: Any = None,
+    x2_scale: Any = None,
+    quant_scale: Any = None,
+    block_size: int = 0,
+    gather_index: int = 0,
+    gather_output: bool = True,
+    comm_turn: int = 0,
+    group_sizes: Any = None,
+    amax_output: bool = False,
+    y_dtype: Any = None,
+    x1_dtype: Any = None,
+    x2_dtype: Any = None,
+    x1_scale_dtype: Any = None,
+    x2_scale_dtype: Any = None,
+    comm_mode: str | None = None,
+) -> tuple[Any, Any, None]:
+    """`hcom` is a communicator, or a process group's `group_name`."""
+    check_reserved(quant_scale, block_size=block_size, gather_index=gather_index, comm_turn=comm_turn)
+    if amax_output:
+        raise ArgumentError("amax_output is reserved, and must be False.")
+    if y_dtype is None and x1.dtype not in (torch.float16, torch.bfloat16):
+        raise ArgumentError(f"y_dtype is missing, but x1 is {x1.dtype}. Pass float16, bfloat16 or float32.")
+    scales = _relabelled("x1_scale", x1_scale, x1_scale_dtype), _relabelled("x2_scale", x2_scale, x2_scale_dtype)
+    if group_sizes is not None:
+        check_group_sizes("group_sizes", group_sizes, mode_of(_element_type("x1", x1, x1_dtype), *scales))
+    arguments = (bias, *scales), y_dtype or x1.dtype, gather_output, comm_mode, (x1_dtype, x2_dtype)
+    return *_all_gather(x1, x2, hcom, world_size, *arguments), None
+
+
+def npu_convert_weight_to_int4pack(weight: Any, inner_k_tiles: int = 0) -> Any:
+    """Packs int32 values as int4, or float32 values as fp4, eight to an element of the same dtype."""
+    dtype = _CARRIED[checks.dtype_name("weight", weight.dtype, ("int32", "float32"))]
+    if weight.dim() < 1 or weight.shape[-1] % 8 or not weight.is_contiguous():
+        raise ArgumentError(
+            f"weight has shape {tuple(weight.shape)}, but must be contiguous, and end in a multiple of 8."
+        )
+    values = as_array("weight", weight.dense() if isinstance(weight, NzTensor) else weight, constant=True)
+    packed = pack(
+        to_host(values).reshape(-1, weight.shape[-1]), dtype, "nz" if isinstance(weight, NzTensor) else "nd"
+    ).to(values)
+    if isinstance(weight, NzTensor):
+        return NzTensor.of(packed, weight.dtype)
+    return tensor_of(packed.data).view(weight.dtype).view(*weight.shape[:-1], weight.shape[-1] // 8)
+
+
+def npu_format_cast(input: Any, acl_format: int, customize_dtype: Any = None) -> Any:
+    """Format 29 tiles a matrix as FRACTAL_NZ, and 2 gives it back. `customize_dtype` says what its bytes hold."""
+    if acl_format not in (_ND, _FRACTAL_NZ):
+        raise ArgumentError(f"acl_format is {acl_format!r}, but must be {_ND} (ND) or {_FRACTAL_NZ} (FRACTAL_NZ).")
+    if acl_format == _ND:
+        return input.dense() if isinstance(input, NzTensor) else input
+    label = customize_dtype
+    if input.itemsize == 4 and str(label).removeprefix("torch.") not in _CARRIED.values():
+        label = None  # torch_npu code names the activations' type here, which chooses C0 on the vendor's chips
+    data, dtype, k, n, layout, transposed = _weight(
+        "input", input, label or ("int8" if input.dtype == torch.uint8 else None)
+    )
+    packed = Packed(data, dtype, (k, n), layout, transposed)
+    return NzTensor.of(packed if layout == "nz" else packed.with_layout("nz"), input.dtype)
+
+
+def npu_trans_quant_param(scale: Any, offset: Any = None, round_mode: int = 0) -> Any:
+    given = as_array("scale", scale, constant=True)
+    offsets = None if offset is None else to_host(as_array("offset", offset, constant=True))
+    return tensor_of(moved(trans_quant_param(to_host(given), offsets, round_mode), given))

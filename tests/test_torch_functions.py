@@ -1,0 +1,165 @@
+"""The npu_* functions, and the custom ops under them."""
+
+import inspect
+
+import pytest
+import torch
+
+import fractalmm as fm
+import fractalmm.torch as npu
+from fractalmm.torch import ops
+
+K, N = 64, 16
+
+
+def values(*shape, seed=0):
+    """Small whole numbers, which every type holds, and whose sums are exact."""
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_the_signatures_are_torch_npus():
+    def written(function):
+        parameters = inspect.signature(function).parameters.values()
+        return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+    gathering = "x1, x2, hcom, world_size, *, bias=None, x1_scale=None, x2_scale=None"
+    assert [written(getattr(npu, name)) for name in npu.__all__ if name.startswith("npu_")] == [
+        f"({gathering}, gather_index=0, gather_output=True, comm_turn=0, output_dtype=None, comm_mode=None)",
+        f"({gathering}, quant_scale=None, block_size=0, gather_index=0, gather_output=True, comm_turn=0, "
+        "group_sizes=None, amax_output=False, y_dtype=None, x1_dtype=None, x2_dtype=None, x1_scale_dtype=None, "
+        "x2_scale_dtype=None, comm_mode=None)",
+        "(weight, inner_k_tiles=0)",
+        "(input, acl_format, customize_dtype=None)",
+        "(scale, offset=None, round_mode=0)",
+        "(x, weight, antiquant_scale, antiquant_offset=None, quant_scale=None, quant_offset=None, bias=None, "
+        "antiquant_group_size=0, inner_precise=0, weight_dtype=None)",
+    ]
+
+
+def nz(tensor, **options):
+    return npu.npu_format_cast(tensor, 29, **options)
+
+
+pack = npu.npu_convert_weight_to_int4pack
+WEIGHTS = {
+    "int8": lambda w: w.to(torch.int8),
+    "int8, NZ": lambda w: nz(w.to(torch.int8)),
+    "int8, transposed": lambda w: w.to(torch.int8).T.contiguous().T,
+    "int8, NZ and then transposed": lambda w: nz(w.to(torch.int8).T.contiguous()).transpose(-1, -2),
+    "int4": lambda w: pack(w.int()),
+    "int4, packed and then NZ": lambda w: nz(pack(w.int())).detach(),
+    "int4, NZ and then packed": lambda w: pack(nz(w.int(), customize_dtype=torch.float16)),
+    "int4, transposed": lambda w: pack(w.int().T.contiguous()).T,
+    "int4, NZ, transposed": lambda w: nz(pack(w.int().T.contiguous())).t().to("cpu", copy=True),
+    "fp4": lambda w: nz(pack(w.float())),
+}
+
+
+@pytest.mark.parametrize("form", WEIGHTS)
+def test_weight_quant_takes_each_form_of_weight(form):
+    x, w, scale = values(3, K).half(), values(K, N, seed=1), values(2, N, seed=2).half()
+    y = npu.npu_weight_quant_batchmatmul(x, WEIGHTS[form](w), scale, antiquant_group_size=32)
+    assert torch.equal(y, (x.float() @ (w * scale.repeat_interleave(32, 0)).float()).half())
+
+
+def test_relabelled_bytes_and_a_packed_quant_scale():
+    x, w = values(3, K).half(), values(K, N, seed=1)
+    words = npu.npu_trans_quant_param(torch.tensor([0.5]), torch.tensor([3.0]))
+    scale = torch.full((2, N), 127, dtype=torch.uint8)
+    for weight in (pairs := pack(w.float()).view(torch.uint8), nz(pairs)):
+        y = npu.npu_weight_quant_batchmatmul(x, weight, scale, None, words, None, None, 32, 1, npu.float4_e2m1fn_x2)
+        assert torch.equal(y, (x.float() @ w.float() / 2 + 3).round().to(torch.int8))
+    assert npu.npu_trans_quant_param(torch.tensor([0.3]), torch.tensor([-3.0])).item() == 0x00007FA03E998000
+
+
+def test_an_nz_tensor_keeps_its_shape_and_values():
+    w = values(20, 40).to(torch.int8)
+    tiled = nz(w)
+    assert (tiled.shape, tiled.dtype, tiled.T.shape) == (w.shape, w.dtype, (40, 20))
+    assert (
+        torch.equal(npu.npu_format_cast(tiled, 2), w) and tiled.T.tolist() == w.T.tolist() and torch.equal(tiled + 0, w)
+    )
+    assert pack(torch.tensor([[1, 2, 3, 4, 5, 6, 7, -8]], dtype=torch.int32)).item() == 0x87654321 - 2**32
+    with pytest.raises(fm.ArgumentError, match="in place"):
+        tiled.zero_()
+
+
+def on_two_ranks(function, x1, x2, **options):
+    return fm.run_local(2, lambda comm: function(x1[comm.rank], x2, comm, 2, **options))[1]
+
+
+def test_all_gather_base():
+    x1, x2, scale = values(2, 3, K), values(K, N, seed=1), torch.ones(1, N)
+    expected = x1.flatten(0, 1) @ x2
+    y, gathered = on_two_ranks(npu.npu_all_gather_base_mm, x1.half(), x2.half().T.contiguous().T)
+    assert torch.equal(y, expected.half()) and torch.equal(gathered, x1.flatten(0, 1).half())
+    y, gathered = on_two_ranks(npu.npu_all_gather_base_mm, pack(x1.int()), pack(x2.int()), x2_scale=scale)
+    assert torch.equal(y, expected.bfloat16()) and torch.equal(gathered, pack(x1.int()).flatten(0, 1))
+    options = {"x2_scale": npu.npu_trans_quant_param(scale), "gather_output": False, "output_dtype": torch.float32}
+    y, gathered = on_two_ranks(npu.npu_all_gather_base_mm, x1.to(torch.int8), nz(x2.to(torch.int8)), **options)
+    assert torch.equal(y, expected.half()) and gathered.shape == (0,)
+
+
+def test_all_gather_quant():
+    x1, x2 = values(2, 3, K), values(K, N, seed=1)
+    expected, one = (x1.flatten(0, 1) @ x2).float(), torch.ones(1)
+    codes = [torch.from_numpy(fm.pack(m.flatten(0, -2).numpy(), "hifloat8", "nd").data).view(m.shape) for m in (x1, x2)]
+    labels = {"x1_dtype": npu.hifloat8, "x2_dtype": npu.hifloat8, "y_dtype": torch.float32}
+    y, _, amax = on_two_ranks(npu.npu_all_gather_quant_mm, *codes, x1_scale=one, x2_scale=2 * one, **labels)
+    assert torch.equal(y, 2 * expected) and amax is None
+    scales = {"x1_scale": torch.full((3, 1, 2), 128, dtype=torch.uint8), "x1_scale_dtype": npu.float8_e8m0fnu}
+    scales |= {"x2_scale": torch.ones(N, 1, 2).to(torch.float8_e8m0fnu).transpose(0, 1), "group_sizes": [1, 1, 32]}
+    operands = x1.to(torch.float8_e4m3fn), x2.to(torch.float8_e5m2).T.contiguous().T
+    y, gathered, _ = on_two_ranks(npu.npu_all_gather_quant_mm, *operands, y_dtype=torch.float32, **scales)
+    assert torch.equal(y, 2 * expected) and gathered.dtype == torch.float8_e4m3fn
+
+
+def test_refusals():
+    x1, x2, fp8 = values(3, K).half(), values(K, N).half(), torch.float8_e4m3fn
+    quant = npu.npu_all_gather_quant_mm
+    for call, message in [
+        (lambda: quant(x1, x2, None, 2), "world_size is 2, but the group has 1"),
+        (lambda: quant(x1, x2, "hccl_world_group", 1), "no process group is named"),
+        (lambda: quant(x1, x2, None, 1, y_dtype=torch.float32), "out_dtype is float32"),
+        (lambda: quant(x1.to(fp8), x2.to(fp8), None, 1), "y_dtype is missing"),
+        (lambda: quant(x1, x2, None, 1, amax_output=True), "amax_output is reserved"),
+        (lambda: quant(x1, x2, None, 1, group_sizes=[1, 1, 32]), "plain mode needs"),
+        (lambda: quant(x1, x2, None, 1, comm_mode="tcp"), "comm_mode is 'tcp'"),
+        (lambda: quant(x1, x2[1:], None, 1), "must hold rows of k=63"),
+        (lambda: pack(torch.full((1, 8), 8, dtype=torch.int32)), "int4 cannot represent"),
+        (lambda: pack(torch.ones(1, 4)), "a multiple of 8"),
+        (lambda: npu.npu_format_cast(x2, 3), "acl_format is 3"),
+    ]:
+        with pytest.raises(fm.ArgumentError, match=message):
+            call()
+
+
+def test_opcheck():
+    x, weight, scale = values(3, K).half(), values(K, N).to(torch.int8), values(2, N).half()
+    torch.library.opcheck(ops.weight_quant_matmul, (x, weight, scale, *[None] * 4, "int8", K, N, "nd", False, 32))
+    plain = "float16", "float16", K, N, "nd", True, torch.float16, "", 1
+    torch.library.opcheck(ops.all_gather_matmul, (x, weight.T.half().contiguous(), None, None, None, *plain))
+    torch.library.opcheck(ops.quantize_x1, (x, "int4", "per_token", ""))
+
+
+def test_one_graph_serves_every_m_and_has_no_gradient():
+    weight, scale, x2 = values(K, N).to(torch.int8), values(2, N).half(), values(K, N).half().T.contiguous().T
+
+    def both(x):
+        first = npu.npu_weight_quant_batchmatmul(x, weight, scale, antiquant_group_size=32)
+        return first + npu.npu_all_gather_base_mm(x, x2, "", 1)[0]
+
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert torch.equal(compiled(x := values(3, K).half()), both(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(x := values(70, K).half()), both(x))
+    for function in (both, compiled):
+        y = function(x.requires_grad_())
+        with pytest.raises(NotImplementedError, match="no gradients"):
+            y.sum().backward()
+
+
+def test_on_a_gpu(gpu):
+    x, w = values(3, K).half(), values(K, N).to(torch.int8)
+    y = npu.npu_weight_quant_batchmatmul(x.cuda(), w.cuda(), torch.ones(N).half().cuda())
+    assert y.is_cuda and torch.equal(y.cpu(), (x.float() @ w.float()).half())

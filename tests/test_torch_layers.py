@@ -1,0 +1,172 @@
+import copy
+import io
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import fractalmm as fm
+from fractalmm.torch import AllGatherLinear, QuantLinear, quantize_model
+
+K = 64
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def layer(**options):
+    return QuantLinear.from_linear(nn.Linear(K, K), "int4", 32, **options)
+
+
+def dense(layer, x):
+    return nn.functional.linear(x, layer.weight, layer.bias)
+
+
+def test_it_matches_its_dequantised_weight_on_any_input():
+    own = layer()
+    for x in (torch.randn(2, 3, K), torch.randn(K), torch.randn(0, K), torch.randn(K, 5).T):
+        torch.testing.assert_close(own(x), dense(own, x))
+    with pytest.raises(fm.ArgumentError, match=r"x has shape \(2, 63\)"):
+        own(torch.randn(2, 63))
+    with pytest.raises(fm.ArgumentError, match="x is float64"):
+        own(torch.randn(2, K).double())
+
+
+def test_it_sees_tensors_that_are_changed_or_replaced():
+    own, other, x = layer(), layer(), torch.randn(3, K)
+    own(x)
+    own.scale.mul_(2)
+    own.bias.data = torch.randn(2 * K)[::2]
+    torch.testing.assert_close(own(x), dense(own, x))
+    own.load_state_dict(other.state_dict(), assign=True)
+    assert torch.equal(own(x), other(x))
+
+
+def test_converting_its_dtype_leaves_its_bytes_and_scales():
+    own = layer(scale_dtype="float32", offset=True)
+    before = {name: buffer.clone() for name, buffer in own.named_buffers()}
+    own.half().to(torch.bfloat16).double().type(torch.bfloat16).share_memory()
+    assert all(torch.equal(b, before[name]) and b.dtype == before[name].dtype for name, b in own.named_buffers())
+    assert own.bias.dtype == own.weight.dtype == torch.bfloat16 and own.packed.is_shared()
+    assert {(b.device.type, b.dtype) for b in own.to("meta").buffers()} == {("meta", b.dtype) for b in before.values()}
+    assert own(torch.empty(3, K, device="meta", dtype=torch.bfloat16)).shape == (3, K)
+
+
+def test_copies_and_saved_state():
+    own, x = layer(), torch.randn(3, K)
+    expected, whole, fresh = own(x), io.BytesIO(), layer()
+    torch.save(own, whole)
+    fresh.load_state_dict(safetensors.torch.load(safetensors.torch.save(own.state_dict())))
+    copies = fresh, copy.deepcopy(own), torch.load(io.BytesIO(whole.getvalue()), weights_only=False)
+    own.packed.zero_()
+    assert all(torch.equal(each(x), expected) for each in copies)
+
+
+def test_the_state_of_another_kind_of_layer_is_refused():
+    for other, message in [
+        (QuantLinear.from_linear(nn.Linear(K, K), "float4_e2m1fn", 32), "form is"),
+        (layer(transposed=True), "form is"),
+        (layer(scale_dtype="float16"), "scale is torch.float16"),
+        (layer(offset=True), "offset is"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            layer().load_state_dict(other.state_dict(), strict=False)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(K, K)
+        self.first, self.second, self.head, self.kept = (nn.Linear(K, K) for _ in range(4))
+        self.second.weight, self.head.weight, self.again = self.first.weight, self.embedding.weight, self.first
+        self.encoder = nn.TransformerEncoderLayer(K, 2, K, batch_first=True)
+
+    def forward(self, tokens):
+        return self.head(self.encoder(self.kept(self.again(self.second(self.first(self.embedding(tokens)))))))
+
+
+def test_quantize_model():
+    model, tokens = Model().eval(), torch.arange(6).view(2, 3)
+    plain = copy.deepcopy(model)
+    report = quantize_model(model, "int4", 32, skip="kept")
+    assert report.quantized == ["first", "second", "again", "encoder.linear1", "encoder.linear2"]
+    assert list(report.left_alone) == ["head", "kept", "encoder.self_attn.out_proj"] and "shares its weight" in str(
+        report
+    )
+    for name in report.quantized:
+        plain.get_submodule(name).weight.copy_(model.get_submodule(name).weight)
+    torch.testing.assert_close(model(tokens), plain(tokens))
+    for each in (model, copy.deepcopy(model), copy.deepcopy(model).half().to("meta")):
+        assert each.again is each.first and each.second.packed is each.first.packed
+        assert each.second.bias is not each.first.bias
+    assert "head" in quantize_model(Model(), untie=True).quantized
+
+
+def test_a_model_that_cannot_be_quantised_is_left_whole():
+    model = Model()
+    model.kept.weight[0, 0] = torch.nan
+    with pytest.raises(fm.ArgumentError, match="kept: dense holds nan"):
+        quantize_model(model)
+    with pytest.raises(fm.ArgumentError, match="'lm_head', which matches no layer"):
+        quantize_model(model, skip=["lm_head"])
+    assert not any(isinstance(module, QuantLinear) for module in model.modules())
+
+
+def test_layers_compile_whole_with_dynamic_rows():
+    model = nn.Sequential(layer(), AllGatherLinear.from_linear(nn.Linear(K, 16), None, "int8", "per_token"))
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    torch.testing.assert_close(compiled(x := torch.randn(3, K)), model(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(x := torch.randn(40, K)), model(x))
+
+
+def test_a_gradient_is_refused_only_when_it_is_asked_for():
+    with torch.enable_grad():
+        y = layer()(torch.randn(3, K))
+        with pytest.raises(NotImplementedError, match="no gradients"):
+            y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mode", "error"),
+    [
+        (None, None, 0.01),
+        ("int8", "per_token", 0.02),
+        ("float8_e4m3fn", "per_tensor", 0.06),
+        ("float8_e4m3fn", "mx", 0.06),
+    ],
+)
+def test_all_gather_linear(dtype, mode, error):
+    linear, x = nn.Linear(K, 16).bfloat16(), torch.randn(4, 3, K).bfloat16()
+    linear.bias += 1
+
+    def on_rank(comm):
+        own = copy.deepcopy(AllGatherLinear.from_linear(linear, comm, dtype, mode)).bfloat16()
+        return own(x.chunk(2)[comm.rank] * (1 + comm.rank)).detach()
+
+    expected = linear(torch.cat([x[:2], 2 * x[2:]])).float()
+    for y in fm.run_local(2, on_rank):
+        assert y.shape == (4, 3, 16) and (y.float() - expected).norm() < error * expected.norm()
+
+
+def test_a_block_scaled_weight_is_shared_out_in_whole_blocks():
+    x2, scale = fm.quantize_x2(np.random.default_rng(0).standard_normal((K, 300)), "float8_e4m3fn", "per_block")
+    shards = [fm.shard_x2(x2, scale, rank, 2) for rank in range(2)]
+    assert [columns for *_, columns in shards] == [slice(0, 128), slice(128, 300)]
+    x = torch.randn(2, 128, K)
+    parts = fm.run_local(2, lambda comm: AllGatherLinear(*shards[comm.rank][:2], comm=comm)(x[comm.rank]))
+    assert torch.equal(torch.cat(parts, 1), AllGatherLinear(x2, scale)(x.flatten(0, 1)))
+
+
+def test_on_a_gpu(gpu):
+    own, x = QuantLinear.from_linear(nn.Linear(K, K, bias=False), "int8").half(), torch.randn(3, K).half()
+    expected = own(x)
+    y = own.cuda()(x.cuda())
+    assert y.is_cuda and own.scale.dtype == torch.bfloat16
+    torch.testing.assert_close(y.cpu(), expected)

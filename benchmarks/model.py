@@ -44,7 +44,9 @@ def _bytes(model: Any) -> int:
         inner = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else None
         return [tensor] if inner is None else [getattr(tensor, name) for name in inner]
 
-    return sum({part.data_ptr(): part.nbytes for tensor in model.state_dict().values() for part in stored(tensor)}.values())
+    return sum(
+        {part.data_ptr(): part.nbytes for tensor in model.state_dict().values() for part in stored(tensor)}.values()
+    )
 
 
 class _LinearClock:
@@ -54,7 +56,7 @@ class _LinearClock:
         self.seconds = 0.0
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear | QuantLinear):
-                layer.forward = partial(self._timed, layer.forward)
+                layer.__dict__.update(forward=partial(self._timed, layer.forward))
 
     def _timed(self, forward: Callable[[Any], Any], x: Any) -> Any:
         start = time.perf_counter()
@@ -65,10 +67,10 @@ class _LinearClock:
 
 def _turn(model: Any, clock: _LinearClock, tokens: Any) -> dict[str, float]:
     start = time.perf_counter()
-    cache = model(tokens[:, :_PROMPT_TOKENS], logits_to_keep=1).past_key_values
+    cache = model(tokens[:, :_PROMPT_TOKENS], logits_to_keep=1).cache
     prefilled, clock.seconds = time.perf_counter(), 0.0
     for position in range(_PROMPT_TOKENS, _PROMPT_TOKENS + _NEW_TOKENS):
-        model(tokens[:, position : position + 1], past_key_values=cache)
+        model(tokens[:, position : position + 1], cache=cache)
     decoding = time.perf_counter() - prefilled
     return {
         "prefill, tokens/s": _PROMPT_TOKENS / (prefilled - start),
@@ -83,7 +85,9 @@ def _rounding(model: Any, plain: Any, tokens: Any) -> float:
     exact = copy.deepcopy(plain).float()
     for name, layer in model.named_modules():
         if isinstance(layer, QuantLinear):
-            exact.get_submodule(name).weight = torch.nn.Parameter(torch.from_numpy(layer.quantized_weight().dequantize().T))
+            exact.get_submodule(name).weight = torch.nn.Parameter(
+                torch.from_numpy(layer.quantized_weight().dequantize().T)
+            )
     expected, rounded = exact(tokens).logits, copy.deepcopy(plain)
     rounded.load_state_dict({name: tensor.bfloat16() for name, tensor in exact.state_dict().items()}, assign=True)
     return float((model(tokens).logits - expected).norm() / (rounded(tokens).logits - expected).norm())

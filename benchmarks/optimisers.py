@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fractalmm.compiler import this_machine
 from fractalmm.ir.operators import describe
+from fractalmm.kernel_code import this_machine
 from fractalmm.schedules.search import Search
 from fractalmm.schedules.space import CpuSpace, Space
 from fractalmm.targets import resolve

@@ -13,12 +13,12 @@ import numpy as np
 
 from . import checks
 from .arrays import as_array, common_device
-from .compiler import best_gpu
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, UnsupportedDevice
 from .formats.packing import Packed
 from .formats.table import E8M0, FORMATS
 from .formats.weights import QuantizedWeight
 from .functions import kernel_for
+from .kernel_code import best_gpu
 from .runtime.all_gather import AllGatherCaller
 from .runtime.cuda.driver import device_named
 from .runtime.library import CACHE_LINE, address_of
@@ -142,7 +142,7 @@ def weight_quant_batch_matmul_nz_get_workspace_size(
     antiquant_group_size: int,
     y: Any,
 ) -> tuple[int, int, Executor | None]:
-    """Gives `(status, workspace_size, executor)`. `weight` is a FRACTAL_NZ `Packed`, and optional arrays may be None."""
+    """Gives `(status, workspace_size, executor)`. `weight` is a FRACTAL_NZ `Packed`, and optional ones may be None."""
 
     def quantized() -> QuantizedWeight:
         group_size = checks.integer("antiquant_group_size", antiquant_group_size, 0)

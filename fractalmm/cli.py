@@ -12,12 +12,13 @@ from . import checks, tuning, verification
 from .checkpoints.convert import convert
 from .codegen import cache as library_cache
 from .communicators.launchers import launched
-from .compiler import STAGES, compile, this_machine
+from .compiler import compile
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError
 from .exporting import export
 from .formats.packing import Packed
 from .formats.table import FLOATS
 from .formats.weights import WEIGHT_TYPES, QuantizedWeight
+from .kernel_code import STAGES, this_machine
 from .operator_files import read_operators
 from .progress import progress_bar
 from .runtime.package import load, operator_from, read_manifest

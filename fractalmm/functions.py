@@ -4,9 +4,10 @@ import os
 from functools import cache
 from typing import Any
 
-from .compiler import best_gpu, compile
+from .compiler import compile
 from .files import PathLike
 from .formats.weights import QuantizedWeight
+from .kernel_code import best_gpu
 from .runtime.all_gather import AllGatherCaller
 from .runtime.cuda.driver import device_named
 from .runtime.weight_quant import WeightQuantCaller

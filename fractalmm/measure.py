@@ -13,11 +13,12 @@ import numpy as np
 
 from .codegen import cache as library_cache
 from .codegen import probes
-from .compiler import get_num_threads, this_machine
+from .compiler import get_num_threads
 from .formats.table import cdiv
 from .ir.decode import operand_storage
 from .ir.layout import PANEL
 from .ir.operators import describe
+from .kernel_code import this_machine
 from .runtime.library import entry_point, open_kernels
 from .signatures import Operator
 from .targets import resolve

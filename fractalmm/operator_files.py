@@ -34,7 +34,7 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
 def read_operators(path: Path) -> dict[str, Operator]:
     with path.open("rb") as file:
         data = file.read(_MOST_BYTES + 1)
-    if data[7:9] == b"\0{":  # safetensors: a header's length, and the header
+    if data[4:9] == b"\0\0\0\0{":  # safetensors: a header's length, and the header
         return operators_in(path)
     if len(data) > _MOST_BYTES:
         raise ArgumentError(f"{path} is over 1 MiB, which is too much for a list of operators. Is it the right file?")

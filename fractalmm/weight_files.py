@@ -106,7 +106,7 @@ def _description(path: Path) -> dict[str, Any]:
         text = (file.metadata() or {}).get(_KEY)
     if text is None:
         raise FormatError(
-            f"{path} is a safetensors file, but not one from save_weights(). Quantise and save its tensors."
+            f"{path} is a safetensors file, but not one from save_weights(). Run `fractalmm convert` on it."
         )
     found = json.loads(text)
     if found["version"] > VERSION:

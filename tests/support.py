@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fractalmm as fm
-from fractalmm.compiler import this_machine
+from fractalmm.kernel_code import this_machine
 from fractalmm.targets import CPUS
 
 FP4, E8M0 = "float4_e2m1fn", "float8_e8m0fnu"

@@ -65,6 +65,9 @@ def test_act_order_reaches_every_interface(tmp_path):
     x = np.tile([1, 0], (4, 128)).astype(np.float16)
     exported = fm.load(fm.export({"up": fm.WeightQuantMatmul.like(x, w)}, tmp_path / "kernels", "portable")).up
     results = fm.weight_quant_matmul(x, w), exported(x, w), x @ w.dequantize(), QuantLinear(w)(torch.from_numpy(x))
+    strided = QuantLinear(w, torch.zeros(8).half())
+    strided.bias.data = torch.zeros(16).half()[::2]
+    results += (strided(torch.from_numpy(x)),)
     assert all((y == 128).all() for y in (*results, reference.weight_quant_matmul(x, w).value))
     assert version_of(tmp_path / "ours.safetensors") == 2
 

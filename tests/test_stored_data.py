@@ -139,3 +139,8 @@ def test_the_version_1_package(tmp_path):
     for name, op in package.operators.items():
         verification.verify(op, getattr(package, name))
     assert run_python("import sample; print(*sample.operators)", cwd=tmp_path) == "linear gather"
+
+
+def test_a_version_2_weight_file_still_opens():
+    w = fm.load_weights(Path(__file__).parent / "samples" / "weights_v2.safetensors")["w"]
+    assert w.dequantize().tolist() == [[6, 8], [10, 12], [2, 4]]

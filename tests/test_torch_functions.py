@@ -1,5 +1,6 @@
 """The npu_* functions, and the custom ops under them."""
 
+import copy
 import inspect
 
 import pytest
@@ -79,6 +80,7 @@ def test_an_nz_tensor_keeps_its_shape_and_values():
     assert (
         torch.equal(npu.npu_format_cast(tiled, 2), w) and tiled.T.tolist() == w.T.tolist() and torch.equal(tiled + 0, w)
     )
+    assert all(type(same) is type(tiled) and torch.equal(same, w) for same in (copy.deepcopy(tiled), tiled.clone()))
     assert pack(torch.tensor([[1, 2, 3, 4, 5, 6, 7, -8]], dtype=torch.int32)).item() == 0x87654321 - 2**32
     with pytest.raises(fm.ArgumentError, match="in place"):
         tiled.zero_()
@@ -144,15 +146,18 @@ def test_opcheck():
 
 def test_one_graph_serves_every_m_and_has_no_gradient():
     weight, scale, x2 = values(K, N).to(torch.int8), values(2, N).half(), values(K, N).half().T.contiguous().T
+    tiled = nz(pack(values(K, N).int()))
 
     def both(x):
         first = npu.npu_weight_quant_batchmatmul(x, weight, scale, antiquant_group_size=32)
+        first = first + npu.npu_weight_quant_batchmatmul(x, tiled, scale, antiquant_group_size=32)
         return first + npu.npu_all_gather_base_mm(x, x2, "", 1)[0]
 
     compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert torch.equal(compiled(x := values(3, K).half()), both(x))
+    few, x = values(3, K).half(), values(70, K).half()
+    assert torch.equal(compiled(few), both(few))
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert torch.equal(compiled(x := values(70, K).half()), both(x))
+        assert torch.equal(compiled(x), both(x))
     for function in (both, compiled):
         y = function(x.requires_grad_())
         with pytest.raises(NotImplementedError, match="no gradients"):

@@ -14,8 +14,8 @@ from support import bits, launch, python_command
 
 import fractalmm as fm
 from fractalmm import samples
-from fractalmm.compiler import resolve_target
 from fractalmm.ir.operators import describe
+from fractalmm.kernel_code import resolve_target
 from fractalmm.schedules.search import Search
 from fractalmm.schedules.settings import Override, Schedule, Tiling
 from fractalmm.schedules.space import CpuSpace, GatheringSpace

@@ -14,7 +14,9 @@ scale = torch.rand(k // group, n).half()
 # 1. torch_npu. Drop the .npu() calls, or make them .cuda(); the rest stays as it is.
 weight = torch_npu.npu_format_cast(torch_npu.npu_convert_weight_to_int4pack(codes), 29)
 y = torch_npu.npu_weight_quant_batchmatmul(x, weight, scale, antiquant_group_size=group)
-torch.testing.assert_close(y, (x.double() @ (codes * scale.double().repeat_interleave(group, 0))).half(), atol=1e-3, rtol=1e-3)
+torch.testing.assert_close(
+    y, (x.double() @ (codes * scale.double().repeat_interleave(group, 0))).half(), atol=1e-3, rtol=1e-3
+)
 
 # In place of the name from get_hccl_comm_name(), pass the process group, or any other communicator.
 x2 = torch.randn(k, n).half()

@@ -1,26 +1,24 @@
 """From scheduled functions to kernels: the program of one thread."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from ...formats.table import cdiv
 from ...ir.decode import Expr
 from ...ir.definition import PrimFunc, index
-from ...schedules.cuda.nests import Nest, schedule_multiply, schedule_prepare, schedule_wide, task_order
+from ...schedules.cuda.nests import Nest, schedule_multiply, schedule_prepare, task_order
 from ...schedules.cuda.tiling import Plan
-from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import WARP
 from ...targets.cuda.intrinsics import DECODE, MULTIPLY, Expansion
 from ...targets.declaration import Stmt
 from ..loops import rebuilt, replace_loops, substitute
-from ..lower import run_passes
-from .memory import Memory, accesses, sequence
-from .pipeline import Pipeline, only_if
+from .memory import Memory, accesses
+from .pipeline import Pipeline
+from .second_look import with_second_look
+from .statements import as_threads, find_loop, map_loops, only_if, plain_loops, sequence
 
 PARTIAL_SUMS = "total_rf"
 """What TVM calls the array between the two kernels of a split k."""
@@ -50,43 +48,10 @@ class _Threads:
         return Kernel(tirx.PrimFunc([*self._sizes, *memory.pointers.values()], body), blocks, self.count, shared_bytes)
 
 
-def _plain_loops(func: PrimFunc) -> Stmt:
-    """Its body without blocks or allocations. Unlike TVM's own pass, this keeps loops of one iteration."""
-
-    def unwrap(realize: Stmt) -> Stmt:
-        always = isinstance(realize.predicate, tirx.IntImm)
-        return realize.block.body if always else only_if(realize.predicate, realize.block.body)
-
-    passes = (
-        s_tir.transform.LowerInitBlock(),
-        s_tir.transform.ConvertBlocksToOpaque(),
-        s_tir.transform.LowerMatchBuffer(),
-    )
-    return tvm_ffi.structural_map(run_passes(func, *passes).body, (s_tir.SBlockRealize, unwrap))
-
-
-def _loop(body: Stmt, variable: Var) -> Stmt:
-    found: list[Stmt] = []
-    tvm_ffi.structural_walk(body, (tirx.For, found.append))
-    return next(loop for loop in found if loop.loop_var.same_as(variable))
-
-
-def _map_loops(body: Stmt, variables: Iterable[Var], change: Callable[[Stmt], Stmt]) -> Stmt:
-    chosen = set(variables)
-    return tvm_ffi.structural_map(body, (tirx.For, lambda loop: change(loop) if loop.loop_var in chosen else loop))
-
-
-def _as_threads(body: Stmt, values: Mapping[Var, Expr]) -> Stmt:
-    """`body` with just one iteration of each of these loops."""
-    return _map_loops(
-        body, values, lambda loop: tirx.SeqStmt([tirx.Bind(loop.loop_var, values[loop.loop_var]), loop.body])
-    )
-
-
 def _elementwise(plan: Plan, memory: Memory, loops: list[Stmt]) -> Kernel:
     threads = _Threads(plan, _ELEMENTWISE_THREADS)
     item = threads.block.astype("int64") * threads.count + threads.thread.astype("int64")
-    body = [only_if(item < loop.extent, _as_threads(loop, {loop.loop_var: item})) for loop in loops]
+    body = [only_if(item < loop.extent, as_threads(loop, {loop.loop_var: item})) for loop in loops]
     return threads.kernel(
         memory, sequence(body), cdiv(reduce(tirx.max, [loop.extent for loop in loops]), threads.count)
     )
@@ -96,7 +61,7 @@ def _prepare(plan: Plan) -> dict[str, Kernel]:
     scheduled = schedule_prepare(plan)
     if not scheduled.items:
         return {}
-    body = _plain_loops(scheduled.func)
+    body = plain_loops(scheduled.func)
     memory, size, rows = Memory(body), plan.multiply.operand_bytes, plan.rows
     memory.in_registers("lane_sum_local", 16, "float32", lambda i, b, lane: lane)
     if rows.in_cores:
@@ -105,41 +70,8 @@ def _prepare(plan: Plan) -> dict[str, Kernel]:
             "a", lambda i, q: i // rows.rows * rows.rows * width + rows.offset(i % rows.rows, q * size) // size
         )
     for name in ("x", "a"):
-        body = _map_loops(body, scheduled.runs, lambda loop: memory.widened(loop, name, plan.definition.rows))  # noqa: B023
-    return {"prepare": _elementwise(plan, memory, [_loop(body, item) for item in scheduled.items])}
-
-
-def _with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
-    """A thread with a sum that is not finite computes its `results` again in float64, where less overflows."""
-    if not plan.definition.can_be_extreme:
-        return results
-    wide = schedule_wide(plan.matmul)
-    own = {str(variable.name): variable for variable in plan.definition.sizes}
-    element = _loop(_plain_loops(wide.func), wide.items[1]).body
-    element = tvm_ffi.structural_map(element, (tirx.Var, lambda variable: own.get(str(variable.name), variable)))
-    memory.learn_ranges(element)
-    element = memory.apart(element)
-    doubt = memory.allocate("doubt", 1, "int32")
-
-    def with_y(change: Callable[[Stmt], Stmt]) -> Stmt:
-        return tvm_ffi.structural_map(results, (tirx.BufferStore, lambda s: change(s) if s.buffer.name == "y" else s))
-
-    def watched(store: Stmt) -> Stmt:
-        finite = tirx.abs(accesses(store, "total_local")[0]) < math.inf
-        return tirx.SeqStmt([store, tirx.BufferStore(doubt, tirx.Select(finite, doubt[0], 1), [0])])
-
-    def again(store: Stmt) -> Stmt:
-        return reduce(lambda body, pair: substitute(body, *pair), zip(wide.items, store.indices, strict=True), element)
-
-    def rolled(loop: Stmt) -> Stmt:
-        variable = tirx.Var(str(loop.loop_var.name), "int64")
-        body = substitute(loop.body, loop.loop_var, variable)
-        return tirx.For(
-            variable, loop.min, loop.extent, tirx.ForKind.SERIAL, body, annotations={"disable_unroll": True}
-        )
-
-    second = tvm_ffi.structural_map(with_y(again), (tirx.For, rolled))
-    return tirx.SeqStmt([tirx.BufferStore(doubt, 0, [0]), with_y(watched), only_if(doubt[0] != 0, second)])
+        body = map_loops(body, scheduled.runs, lambda loop: memory.widened(loop, name, plan.definition.rows))  # noqa: B023
+    return {"prepare": _elementwise(plan, memory, [find_loop(body, item) for item in scheduled.items])}
 
 
 def _origin(memory: Memory, copy: Stmt) -> list[Expr]:
@@ -153,8 +85,8 @@ def _origin(memory: Memory, copy: Stmt) -> list[Expr]:
 def _multiply(plan: Plan, nest: Nest, task: Stmt) -> Kernel:
     tile, layout, threads, memory = plan.tile, plan.matmul.b, _Threads(plan, plan.threads), Memory(task)
     lane, chunk = threads.thread % WARP, tirx.Var("chunk", "int32")
-    row, depth = _origin(memory, _loop(task, nest.row_copy))
-    line, unit = _origin(memory, _loop(task, nest.weight_copy))
+    row, depth = _origin(memory, find_loop(task, nest.row_copy))
+    line, unit = _origin(memory, find_loop(task, nest.weight_copy))
     column = layout.orient(line, unit * layout.format.per_unit)[1]
     pipeline = Pipeline(plan, memory, threads.thread, row, column, substitute(depth, nest.chunk, index(0)))
 
@@ -175,21 +107,24 @@ def _multiply(plan: Plan, nest: Nest, task: Stmt) -> Kernel:
     if plan.tiling.warpgroups:  # a block's first wgmma overwrites its sums
         body = replace_loops(body, nest.zeroed_dot, lambda loop: tirx.Evaluate(0))
     lanes = dict.fromkeys(nest.row_lanes, lane % 4) | dict.fromkeys(nest.column_lanes, lane // 4)
-    body = _as_threads(body, {variable: value.astype("int64") for variable, value in lanes.items()})
+    body = as_threads(body, {variable: value.astype("int64") for variable, value in lanes.items()})
     if plan.definition.blocks % plan.blocks:
         inside = depth + nest.block * plan.definition.block < plan.matmul.k
         body = replace_loops(body, nest.block, lambda loop: rebuilt(loop, body=only_if(inside, loop.body)))
-    body = _map_loops(body, nest.unrolled, lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))
+    body = map_loops(body, nest.unrolled, lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))
     body = (
-        replace_loops(body, nest.results, lambda loop: _with_second_look(plan, memory, loop))
+        replace_loops(body, nest.results, lambda loop: with_second_look(plan, memory, loop))
         if plan.parts == 1
         else body
     )
     output = PARTIAL_SUMS if plan.parts > 1 else "y"
-    body = _map_loops(body, nest.runs, lambda loop: memory.widened(loop, output, plan.definition.rows))
+    body = map_loops(body, nest.runs, lambda loop: memory.widened(loop, output, plan.definition.rows))
 
-    before, chunks, *after = _loop(body, nest.warp).body.seq
-    factors, multiply = sequence([_loop(chunks, variable) for variable in nest.factors]), _loop(chunks, nest.block)
+    before, chunks, *after = find_loop(body, nest.warp).body.seq
+    factors, multiply = (
+        sequence([find_loop(chunks, variable) for variable in nest.factors]),
+        find_loop(chunks, nest.block),
+    )
     parts = (
         substitute(memory.placed(part), nest.chunk, chunk.astype("int64"))
         for part in (before, factors, multiply, sequence(after))
@@ -227,14 +162,14 @@ def _expand_intrinsics(
 def kernels_of(plan: Plan) -> dict[str, Kernel]:
     """By their jobs, in the order that they run."""
     nest = schedule_multiply(plan)
-    body = _plain_loops(nest.func)
+    body = plain_loops(nest.func)
     kernels = _prepare(plan)
-    kernels["multiply"] = _multiply(plan, nest, _loop(body, nest.task))
+    kernels["multiply"] = _multiply(plan, nest, find_loop(body, nest.task))
     for item in nest.items:
-        loop = _map_loops(_loop(body, item), nest.unrolled, lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))
+        loop = map_loops(find_loop(body, item), nest.unrolled, lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))
         memory = Memory(loop)
         summing, store = loop.body.seq
         kernels["finish"] = _elementwise(
-            plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, _with_second_look(plan, memory, store)]))]
+            plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, with_second_look(plan, memory, store)]))]
         )
     return kernels

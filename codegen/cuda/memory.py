@@ -12,6 +12,7 @@ from ...ir.definition import index
 from ...targets.cuda.instructions import C_TYPES, address, do
 from ...targets.declaration import Buffer, Stmt
 from ..loops import rebuilt, substitute
+from .statements import sequence
 
 Position = Callable[..., Expr]
 """From an element's indices to its place in a flat array."""
@@ -150,10 +151,6 @@ class Memory:
         moves = [do(f"fmm_move<{C_TYPES[piece * size]}>", *pair[:: -1 if writes else 1]) for pair in ends]
         move = tirx.IfThenElse(tirx.all(row < rows, first < array.shape[-1]), sequence(moves), None)
         return tirx.SeqStmt([move, rebuilt(loop, body=_map_accesses(loop.body, redirect))][:: -1 if writes else 1])
-
-
-def sequence(statements: Sequence[Stmt]) -> Stmt:
-    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)
 
 
 def _row_major(shape: Sequence[Expr]) -> Position:

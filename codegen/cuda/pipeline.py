@@ -13,14 +13,11 @@ from ...ir.definition import index
 from ...schedules.cuda.tiling import COPY_BYTES, Plan, copies_whole
 from ...targets.cuda.instructions import C_TYPES, WARP, do
 from ...targets.declaration import Stmt
-from .memory import Memory, sequence
+from .memory import Memory
+from .statements import only_if, sequence
 
 _SECTOR = 32
 _BARRIER = 8
-
-
-def only_if(condition: Expr, *statements: Stmt) -> Stmt:
-    return tirx.IfThenElse(condition, sequence(statements), None)
 
 
 def _narrow(value: Expr) -> Expr:

@@ -14,14 +14,28 @@ from ..files import PathLike
 from ..formats.quantize import quantize
 from ..progress import progress_bar
 from ..weight_files import save_weights
+from .block_scaled import fp8, mxfp4
+from .compressed_tensors import compressed_tensors
 from .converted import stores_k_first
-from .importers import Layer, Weights, importer_for
+from .gptq import awq, gptq
+from .importing import Importer, Layer, Weights, one_of
 from .layers import LayerReport, skipped
 from .source import CONFIGS, Checkpoint
 
 _LOOKUPS = re.compile(r"(.*\.)?(\w*emb\w*|wte|wpe|shared|relative_attention_bias|gate|router)")
 """A checkpoint does not say which of its matrices are linear layers. These are tables, or choose among experts."""
 _QUANTIZED = re.compile(r".*(\.qweight|\.weight_packed|\.weight_scale(_inv)?|_blocks|\.absmax|\.SCB)")
+
+_METHODS = {"gptq": gptq, "awq": awq, "compressed-tensors": compressed_tensors, "mxfp4": mxfp4, "fp8": fp8}
+
+
+def _importer_for(settings: dict[str, Any]) -> Importer:
+    try:
+        return _METHODS[one_of(settings, "quant_method", tuple(_METHODS))](settings)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise FormatError(
+            f"the checkpoint's quantisation settings are not as {settings['quant_method']} writes them ({error!r})."
+        ) from error
 
 
 def convert(
@@ -43,7 +57,7 @@ def convert(
     if settings := checkpoint.quantization():
         if weight or group_size is not None or offset or skip:
             raise ArgumentError(f"{source} is quantised already, so weight, group_size, offset and skip do not apply.")
-        importer = importer_for(settings)
+        importer = _importer_for(settings)
         layers = {name: layer for name in checkpoint.names if (layer := importer(checkpoint, name))}
         reason = "it is dense in the checkpoint"
     else:

@@ -68,7 +68,7 @@ class WeightQuantCaller:
         return out
 
 
-def in_stored_order(x: Any, w: QuantizedWeight) -> Any:
+def in_stored_order(x: Any, w: Any) -> Any:
     """x, for a weight that has an `order`."""
     rows = check_x(x, w.shape)
     common_device({"x": rows, "w": w.order})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import checks, functions
+from .. import checks
 from ..arrays import as_array, to_host
 from ..errors import ArgumentError
 from ..formats.packing import Packed
@@ -15,13 +15,13 @@ from ..formats.quantize import quantize
 from ..formats.table import E8M0
 from ..formats.weights import QuantizedWeight
 from ..quantize_operands import quantize_x2
-from ..signatures import WeightQuantMatmul
 from ..signatures.all_gather import MODES, check_mode
 from ..signatures.all_gather_arguments import mode_of
 from ..signatures.weight_quant import check_weight
 from . import ops
 from .groups import Group
-from .tensors import StandIn, tensor_of
+from .shortcut import Shortcut, addresses_of, needs_the_op
+from .tensors import Dequantized, tensor_of
 
 _CODES = ("int8", "int4", "float4_e2m1fn", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "hifloat8")
 """A saved `form` names its type by a position here, so this only ever grows."""
@@ -131,57 +131,29 @@ class QuantLinear(_PackedLinear):
     @property
     def weight(self) -> Tensor:
         """For code that looks at a layer's weight. Its shape, dtype and device are free, and its values are slow."""
-        dtype, shape = self._dtype, (self.out_features, self.in_features)
-
-        def dense() -> Tensor:
-            return torch.from_numpy(self.quantized_weight().dequantize().T).to(self.packed.device, dtype)
-
-        return StandIn.make(StandIn, shape, (1, shape[0]), dtype, self.packed.device, dense)
+        return Dequantized(
+            self.quantized_weight, (self.out_features, self.in_features), self._dtype, self.packed.device
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_shortcuts": {}}
 
     def forward(self, x: Tensor) -> Tensor:
-        buffers, bias = self._buffers, self._parameters.get("bias")
+        buffers, bias, dtype = self._buffers, self._parameters.get("bias"), x.dtype
+        packed, scale, offset = buffers["packed"], buffers["scale"], buffers["offset"]
         if buffers["order"] is not None:
             x = x.index_select(-1, buffers["order"])
-        if bias is not None and bias.dtype != x.dtype:
+        if bias is not None and bias.dtype != dtype:
             bias = bias.float()
-        tensors = buffers["packed"], buffers["scale"], buffers["offset"], bias
-        traced = (
-            torch.compiler.is_compiling()
-            or type(x) is not Tensor
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._get_tracing_state()
-        )
-        if traced or x.is_meta or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))):
-            return ops.weight_quant_matmul(x, *tensors, None, None, *self._bytes_as_ops_take_them(), self.group_size)
-        # A layer of a small model takes less time than a custom op's dispatch, or than checking its weight again.
-        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
-        known = self._shortcuts.get(x.dtype)
-        if known is None or known[0] != addresses:
-            # The bias is kept too, so that no other tensor comes to have its address.
-            known = self._shortcuts[x.dtype] = (
-                addresses,
-                *self._shortcut(x, bias),
-                bias if bias is None else bias.detach(),
-            )
-        if known[2] is None or not x.is_cpu or x.shape[-1:] != (self.in_features,):
-            return functions.weight_quant_matmul(x, known[1], bias)
-        x, y = x.contiguous(), x.new_empty((*x.shape[:-1], self.out_features))
-        known[2](x.numel() // self.in_features, x.data_ptr(), *addresses, y.data_ptr())
-        return y
-
-    def _shortcut(self, x: Tensor, bias: Any) -> tuple[QuantizedWeight, Any]:
-        """The checked weight and, if the CPU's kernel can read the layer's tensors as they lie, that kernel."""
-        w = self.quantized_weight()
-        op, own = (
-            WeightQuantMatmul.like(x, w, bias),
-            [t for t in (self.packed, self.scale, self.offset, bias) if t is not None],
-        )
-        if not all(tensor.is_cpu and tensor.is_contiguous() and tensor.numel() for tensor in own):
-            return w, None
-        return w, functions.kernel_for(op, "cpu", None).code.by_address.unchecked(len(own) + 2)
+        if needs_the_op(x, bias):
+            form = self._bytes_as_ops_take_them()
+            return ops.weight_quant_matmul(x, packed, scale, offset, bias, None, None, *form, self.group_size)
+        addresses = addresses_of(packed, scale, offset, bias)
+        shortcut = self._shortcuts.get(dtype)
+        if shortcut is None or shortcut.addresses != addresses:
+            weight = QuantizedWeight(self.quantized_weight().packed, scale, offset, self.group_size)
+            shortcut = self._shortcuts[dtype] = Shortcut(x, weight, bias, addresses)
+        return shortcut.run(x, bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, group_size={self.group_size}"

@@ -79,10 +79,10 @@ def _without_weights(config: dict[str, Any], dtype: Any) -> Any:
         import transformers
     except ImportError as error:
         raise ArgumentError("building a model needs transformers. Install it, or pass a model of your own.") from error
-    kind = getattr(transformers, str((config.get("architectures") or ["?"])[0]), None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    kind: Any = getattr(transformers, str((config.get("architectures") or ["?"])[0]), None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise FormatError(
-            f"the architectures in config.json are {config.get('architectures')}, not one of transformers'. Pass a model."
+            f"transformers lacks config.json's architectures, {config.get('architectures')}. Pass a model."
         )
 
     def on_meta(module: Any, name: str, parameter: Any) -> Any:
@@ -136,10 +136,10 @@ def load_model(path: PathLike, model: Any = None, dtype: Any = None) -> Any:
     places = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         places[tensor].append(name)
-    state = {}
+    state: dict[str, Any] = {}
     for tensor, tied in places.items():
-        if (name := next((name for name in tied if name in stored), None)) is not None:
-            value = tensor_of(stored[name]).to(tensor.dtype)
+        if found := [stored[name] for name in tied if name in stored]:
+            value = tensor_of(found[0]).to(tensor.dtype)
             value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
             state |= dict.fromkeys(tied, value)
         elif isinstance(tensor, nn.Parameter):

@@ -45,9 +45,9 @@ def _element_type(argument: str, tensor: Any, label: Any = None) -> str:
 def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None) -> _Operand:
     dtype = _element_type(argument, tensor, label)
     if isinstance(tensor, NzTensor):
-        packed = tensor.packed
-        if packed.format.bits == _BITS[dtype]:
-            return _Operand(tensor_of(packed.data), dtype, *packed.shape, "nz", packed.transposed)
+        stored_as, *shape, transposed = tensor.form
+        if _BITS[stored_as] == _BITS[dtype]:
+            return _Operand(tensor.stored, dtype, shape[0], shape[1], "nz", transposed)
         tensor = tensor.dense()
     per_element, (rows, columns) = 8 * tensor.itemsize // _BITS[dtype], tensor.shape
     if not per_element:

@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_map_only
 from ..arrays import like
 from ..errors import ArgumentError
 from ..formats.packing import Packed
+from ..formats.table import FORMATS
+from ..formats.weights import QuantizedWeight
 
 aten = torch.ops.aten
 _ON_CPU = torch.empty(0, device="cpu")
@@ -24,21 +26,20 @@ def tensor_of(array: Any) -> Any:
 class StandIn(torch.Tensor):
     """It has a matrix's shape, dtype and device. Its values are made anew for each operation that reads them."""
 
-    dense: Callable[[], Any]
+    def dense(self) -> Any:
+        raise NotImplementedError
 
-    @staticmethod
-    def make(kind: type, shape: Any, strides: Any, dtype: Any, device: Any, dense: Callable[[], Any]) -> Any:
-        tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
-        tensor.dense = dense
-        return tensor
+    def again(self) -> "StandIn":
+        raise NotImplementedError
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # With this, fused paths such as nn.TransformerEncoderLayer's leave a layer to its own forward.
-        with torch._C.DisableTorchFunctionSubclass():
-            if func.__name__ in ("numpy", "tolist", "__repr__", "__reduce_ex__", "__deepcopy__"):
-                return func(args[0].dense(), *args[1:], **kwargs or {})
-            return func(*args, **kwargs or {})
+    def numpy(self, **options: Any) -> Any:
+        return self.dense().numpy(**options)
+
+    def tolist(self) -> Any:
+        return self.dense().tolist()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,30 +50,64 @@ class StandIn(torch.Tensor):
         args, kwargs = tree_map_only(StandIn, lambda tensor: tensor.dense(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def again(self) -> "StandIn":
-        same = StandIn.make(type(self), self.shape, self.stride(), self.dtype, self.device, self.dense)
-        vars(same).update(vars(self))
-        return same
+
+class Dequantized(StandIn):
+    """A `QuantizedWeight` as nn.Linear's (n, k) weight."""
+
+    @staticmethod
+    def __new__(cls, weight: Callable[[], QuantizedWeight], shape: Any, dtype: Any, device: Any) -> "Dequantized":
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, (1, shape[0]), dtype=dtype, device=device)
+        tensor.weight = weight
+        return tensor
+
+    def dense(self) -> Any:
+        return torch.from_numpy(self.weight().dequantize().T).to(self.device, self.dtype)
+
+    def again(self) -> "Dequantized":
+        return Dequantized(self.weight, self.shape, self.dtype, self.device)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # With this, fused paths such as nn.TransformerEncoderLayer's leave a layer to its own forward.
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
 
 
 class NzTensor(StandIn):
-    """A matrix in FRACTAL_NZ, which stays so when it is transposed or moved. An element may carry several of `packed`'s."""
+    """A matrix in FRACTAL_NZ, which stays so when it is transposed or moved.
 
-    packed: Packed
+    `stored` is its bytes, and `form` their dtype, k, n and whether they are transposed. Its `dtype` may be a carrier.
+    """
+
+    @staticmethod
+    def __new__(cls, stored: Any, form: tuple[str, int, int, bool], dtype: Any) -> "NzTensor":
+        name, k, n, transposed = form
+        order = -1 if transposed else 1
+        lines, length = (k, n)[::order]
+        width = length * FORMATS[name].bits // (8 * dtype.itemsize)
+        shape, strides = (lines, width)[::order], (width, 1)[::order]
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=stored.device)
+        tensor.stored, tensor.form = stored, form
+        return tensor
 
     @staticmethod
     def of(packed: Packed, dtype: Any) -> "NzTensor":
-        lines, length = packed.shape[::-1] if packed.transposed else packed.shape
-        width, order = length * packed.format.bits // (8 * dtype.itemsize), -1 if packed.transposed else 1
+        return NzTensor(tensor_of(packed.data.view("uint8")), (packed.dtype, *packed.shape, packed.transposed), dtype)
 
-        def dense() -> Any:
-            stored = tensor_of(packed.with_layout("nd").data).view(dtype)
-            return stored.T if packed.transposed else stored
+    def dense(self) -> Any:
+        name, k, n, transposed = self.form
+        lines = tensor_of(Packed(self.stored, name, (k, n), "nz", transposed).with_layout("nd").data).view(self.dtype)
+        return lines.T if transposed else lines
 
-        device = tensor_of(packed.data).device
-        tensor = StandIn.make(NzTensor, (lines, width)[::order], (width, 1)[::order], dtype, device, dense)
-        tensor.packed = packed
-        return tensor
+    def again(self) -> "NzTensor":
+        return NzTensor(self.stored, self.form, self.dtype)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["stored"], (self.form, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "NzTensor":
+        return NzTensor(inner["stored"], *context)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,11 +115,9 @@ class NzTensor(StandIn):
         swaps = (func is aten.transpose.int and (args[1] - args[2]) % 2) or (
             func is aten.permute.default and args[1][0] % 2
         )
-        if func is aten.t.default or swaps:
-            packed = own.packed
-            return NzTensor.of(
-                Packed(packed.data, packed.dtype, packed.shape[::-1], "nz", not packed.transposed), own.dtype
-            )
-        if func is aten._to_copy.default and options.get("dtype") in (None, own.dtype):
-            return NzTensor.of(own.packed.to(options.get("device") or own.device), own.dtype)
+        if func in (aten.t.default, aten.numpy_T.default) or swaps:
+            name, k, n, transposed = own.form
+            return NzTensor(own.stored, (name, n, k, not transposed), own.dtype)
+        if func in (aten._to_copy.default, aten.clone.default) and options.get("dtype") in (None, own.dtype):
+            return NzTensor(own.stored.to(options.get("device"), copy=True), own.form, own.dtype)
         return super().__torch_dispatch__(func, types, args, kwargs)

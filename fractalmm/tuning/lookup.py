@@ -5,9 +5,10 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from ..compiler import get_num_threads, resolve_target, this_machine
+from ..compiler import get_num_threads
 from ..errors import CompileError, TuningWarning
 from ..ir.operators import describe
+from ..kernel_code import resolve_target, this_machine
 from ..runtime.cuda import driver
 from ..runtime.machine import unfit
 from ..schedules.defaults import default_schedule

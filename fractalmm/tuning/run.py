@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler import resolve_target
 from ..errors import CompileError, TuningWarning
 from ..ir.operators import describe
+from ..kernel_code import resolve_target
 from ..schedules.cuda.space import GpuSpace
 from ..schedules.settings import Schedule
 from ..schedules.space import CpuSpace
@@ -184,7 +184,7 @@ class Run:
         place = self._key, self._database.identity()
         if self._team.share(place).index(place) == self._team.rank:
             self._database.add_choices(choices)
-        return schedule, [_timing(*found) for found in zip(self._sizes, races, changed, strict=True)]
+        return schedule, [_timing(*found, schedule != self._baseline) for found in zip(self._sizes, races, strict=True)]
 
     def _differs(self, schedule: Schedule, m: int) -> bool:
         def at_m(whole: Schedule) -> tuple[Any, int]:

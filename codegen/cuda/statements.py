@@ -1,0 +1,53 @@
+"""Finding, changing and building the statements of a kernel."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from ...ir.decode import Expr
+from ...ir.definition import PrimFunc
+from ...schedules.scheduled import Var
+from ...targets.declaration import Stmt
+from ..lower import run_passes
+
+
+def sequence(statements: Sequence[Stmt]) -> Stmt:
+    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)
+
+
+def only_if(condition: Expr, *statements: Stmt) -> Stmt:
+    return tirx.IfThenElse(condition, sequence(statements), None)
+
+
+def plain_loops(func: PrimFunc) -> Stmt:
+    """Its body without blocks or allocations. Unlike TVM's own pass, this keeps loops of one iteration."""
+
+    def unwrap(realize: Stmt) -> Stmt:
+        always = isinstance(realize.predicate, tirx.IntImm)
+        return realize.block.body if always else only_if(realize.predicate, realize.block.body)
+
+    passes = (
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LowerMatchBuffer(),
+    )
+    return tvm_ffi.structural_map(run_passes(func, *passes).body, (s_tir.SBlockRealize, unwrap))
+
+
+def find_loop(body: Stmt, variable: Var) -> Stmt:
+    found: list[Stmt] = []
+    tvm_ffi.structural_walk(body, (tirx.For, found.append))
+    return next(loop for loop in found if loop.loop_var.same_as(variable))
+
+
+def map_loops(body: Stmt, variables: Iterable[Var], change: Callable[[Stmt], Stmt]) -> Stmt:
+    chosen = set(variables)
+    return tvm_ffi.structural_map(body, (tirx.For, lambda loop: change(loop) if loop.loop_var in chosen else loop))
+
+
+def as_threads(body: Stmt, values: Mapping[Var, Expr]) -> Stmt:
+    """`body` with just one iteration of each of these loops."""
+    return map_loops(
+        body, values, lambda loop: tirx.SeqStmt([tirx.Bind(loop.loop_var, values[loop.loop_var]), loop.body])
+    )

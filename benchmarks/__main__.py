@@ -132,10 +132,13 @@ def everything() -> None:
 
 @main.command()
 def tables() -> None:
-    """Rewrite the tables of docs/benchmarks.md from the last results."""
+    """Rewrite the tables of docs/benchmarks.md, and the README's chart, from the last results."""
+    from .chart import draw
     from .tables import rewrite
 
     rewrite(Path("docs/benchmarks.md"), RESULTS)
+    if (RESULTS / "weight_quant.jsonl").exists():
+        draw(RESULTS / "weight_quant.jsonl", Path("docs/speed.svg"))
 
 
 if __name__ == "__main__":

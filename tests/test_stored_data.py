@@ -82,9 +82,11 @@ def test_newer_and_foreign_files(tmp_path, monkeypatch):
     with pytest.raises(fm.FormatError, match=r"not one from save_weights"):
         fm.load_weights(tmp_path / "foreign")
     with monkeypatch.context() as patch:
-        patch.setattr(weight_files, "VERSION", 2)
-        fm.save_weights(tmp_path / "newer", {})
-    with pytest.raises(fm.FormatError, match="format version 2, and this release reads up to 1"):
+        patch.setattr(weight_files, "VERSION", 3)
+        fm.save_weights(
+            tmp_path / "newer", fm.load_weights(Path(__file__).parent / "samples" / "weights_v2.safetensors")
+        )
+    with pytest.raises(fm.FormatError, match="format version 3, and this release reads up to 2"):
         fm.load_weights(tmp_path / "newer")
 
 

@@ -131,6 +131,15 @@ def test_a_gradient_is_refused_only_when_it_is_asked_for():
         y = layer()(torch.randn(3, K))
         with pytest.raises(NotImplementedError, match="no gradients"):
             y.sum().backward()
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        torch.func.jvp(layer(), (torch.randn(3, K),), (torch.ones(3, K),))
+
+
+def test_pytorchs_other_ways_of_calling_a_layer():
+    own, x = layer(), torch.randn(2, 3, K)
+    expected = own(x)
+    assert torch.equal(own(torch._neg_view(-x)), expected) and torch.equal(torch.vmap(own)(x), expected)
+    assert torch.equal(torch.export.export(own, (2 * x,)).module()(x), expected)
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,8 @@ class Package:
             record = manifest["operators"][name]
             gpus = [v for v in record.get("gpu_variants", []) if v["architecture"] == Machine.architecture]
             if library is None and not gpus:
-                built_for = " and ".join(
-                    {v["architecture"]: 0 for v in record["variants"] + record.get("gpu_variants", [])}
-                )
+                others = (variant["architecture"] for variant in record.get("gpu_variants", []))
+                built_for = " and ".join(dict.fromkeys([*manifest["libraries"], *others]))
                 raise CompileError(
                     f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. "
                     "Export it for both."

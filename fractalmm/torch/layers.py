@@ -52,7 +52,10 @@ class _PackedLinear(nn.Module):
         self.weight_dtype, self.layout, self.transposed = packed.dtype, packed.layout, packed.transposed
         self._form = [_CODES.index(packed.dtype), *packed.shape, packed.layout == "nz", packed.transposed, scaling]
         for name, array in {"packed": packed.data.view("uint8"), **buffers}.items():
-            self.register_buffer(name, _own(array))
+            if array is None:  # torch.export miscounts buffers that are None
+                setattr(self, name, None)
+            else:
+                self.register_buffer(name, _own(array))
         self.register_buffer("form", torch.tensor(self._form, device=self.packed.device))
         self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(_own(bias), False)
 
@@ -75,8 +78,8 @@ class _PackedLinear(nn.Module):
         if form is not None and not form.is_meta and form.tolist() != self._form:
             errors.append(f"{prefix}form is {form.tolist()}, but this layer's is {list(map(int, self._form))}: {self}.")
             return
-        for name, buffer in self._buffers.items():
-            given = state.get(prefix + name)
+        for name in ("packed", "scale", "offset", "order"):
+            given, buffer = state.get(prefix + name), self._buffers.get(name)
             if given is not None and (buffer is None or given.dtype != buffer.dtype):
                 errors.append(f"{prefix}{name} is {given.dtype}, but this layer's is {getattr(buffer, 'dtype', None)}.")
                 return
@@ -140,12 +143,13 @@ class QuantLinear(_PackedLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         buffers, bias, dtype = self._buffers, self._parameters.get("bias"), x.dtype
-        packed, scale, offset = buffers["packed"], buffers["scale"], buffers["offset"]
-        if buffers["order"] is not None:
+        packed, scale, offset = buffers["packed"], buffers["scale"], buffers.get("offset")
+        if "order" in buffers:
             x = x.index_select(-1, buffers["order"])
         if bias is not None and bias.dtype != dtype:
             bias = bias.float()
         if needs_the_op(x, bias):
+            ops.refuse_tangents(x, bias)
             form = self._bytes_as_ops_take_them()
             return ops.weight_quant_matmul(x, packed, scale, offset, bias, None, None, *form, self.group_size)
         addresses = addresses_of(packed, scale, offset, bias)
@@ -186,6 +190,7 @@ class AllGatherLinear(_PackedLinear):
 
     def forward(self, x: Tensor, x_scale: Tensor | None = None, out_dtype: Any = None) -> Tensor:
         """x is quantised for the layer's mode, on the CPU, unless it has been already."""
+        ops.refuse_tangents(x, self.bias)
         x1, bias, group = x.reshape(-1, x.shape[-1]), self.bias, self.group
         if x.dtype in (torch.float16, torch.bfloat16, torch.float32):
             out_dtype = out_dtype or x.dtype

@@ -78,6 +78,7 @@ def npu_weight_quant_batchmatmul(
     checks.integer("inner_precise", inner_precise, 0, 1)
     data, *form = _weight("weight", weight, weight_dtype, x.shape[-1])
     optional = antiquant_offset, bias, quant_scale, quant_offset
+    ops.refuse_tangents(x, antiquant_scale, *optional)
     return ops.weight_quant_matmul(x, data, antiquant_scale, *optional, *form, antiquant_group_size)
 
 
@@ -94,6 +95,7 @@ def _all_gather(
 ) -> tuple[Any, Any]:
     check_comm_mode("ai_cpu" if comm_mode is None else comm_mode)
     x1_dtype = _element_type("x1", x1, labels[0])
+    ops.refuse_tangents(x1, x2, *factors)
     weight = _weight("x2", x2, labels[1], x1.shape[1] * 8 * x1.itemsize // _BITS[x1_dtype])
     y, gathered = ops.all_gather_matmul(
         x1, weight.data, *factors, x1_dtype, *weight[1:], out_dtype, name_of(hcom), world_size

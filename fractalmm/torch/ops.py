@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import functions, quantize_operands
 from ..errors import ArgumentError
@@ -17,6 +18,8 @@ from ..signatures.all_gather import scale_shapes
 from ..signatures.vendor import size_of_group
 from .groups import named
 from .tensors import tensor_of
+
+_NO_GRADIENTS = "fractalmm's operators have no gradients. Use them for inference only."
 
 
 @torch.library.custom_op("fractalmm::weight_quant_matmul", mutates_args=())
@@ -117,10 +120,18 @@ def _(x: Tensor, dtype: str, mode: str, group: str) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op("fractalmm::no_gradient", mutates_args=())
 def _no_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     """It raises only when it is run, so a forward pass compiles whether or not its inputs require gradients."""
-    raise NotImplementedError("fractalmm's operators have no gradients. Use them for inference only.")
+    raise NotImplementedError(_NO_GRADIENTS)
 
 
 _no_gradient.register_fake(lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype))
+
+
+def refuse_tangents(*tensors: Any) -> None:
+    """Forward-mode differentiation would take a custom op's derivative to be zero."""
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    ):
+        raise NotImplementedError(_NO_GRADIENTS)
 
 
 def _remember(ctx: Any, inputs: Any, output: Any) -> None:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from .. import functions
@@ -13,8 +14,10 @@ from ..signatures import WeightQuantMatmul
 
 
 def needs_the_op(x: Tensor, bias: Tensor | None) -> bool:
-    """Whether something in PyTorch has to see the call: a compiler, a tracer, a mode, a subclass or autograd."""
-    if is_compiling() or type(x) is not Tensor or _len_torch_dispatch_stack() or _get_tracing_state() or x.is_meta:
+    """Whether something in PyTorch has to see the call: a compiler, a tracer, a mode, a lazy tensor or autograd."""
+    if is_compiling() or type(x) is not Tensor or _len_torch_dispatch_stack() or _get_tracing_state():
+        return True
+    if x.is_meta or x.is_neg() or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
     return is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
 

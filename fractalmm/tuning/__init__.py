@@ -66,6 +66,7 @@ def tune_all(
         def progress() -> None:
             bar(round(time.monotonic() - start), round(budget))
 
+        workers.open(keys[0], start + budget)  # starting them is not the first operator's cost alone
         for number, key in enumerate(keys):
             now = time.monotonic()
             deadline = now + (start + budget - now) / (len(keys) - number)

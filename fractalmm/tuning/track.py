@@ -67,7 +67,7 @@ class Track:
 
     def warm_up(self, sizes: Sequence[tuple[tuple[int, ...], bool]]) -> float:
         """Checks and times the default on these numbers of rows, alone or together. Gives how long it took to build."""
-        self._workers.each(lambda worker, _: self._request(worker, "open"), self._workers.all)
+        self._workers.open(self._key, self.deadline)
         start = time.monotonic()
         self._all_check_default(1)
         building = self._team.leaders(time.monotonic() - start)

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -54,12 +55,15 @@ class Worker:
             )
         return process, ours
 
-    def request(self, key: Key, method: str, arguments: tuple[Any, ...], deadline: float, limit: float) -> Any:
-        """The result of a method of the `Bench` for `key`. It has hung if it takes `limit` seconds."""
+    def open(self, key: Key, deadline: float) -> None:
         if self._opened != key:
             self._exchange(("open", (key, self._threads, self._gpu)), deadline, float("inf"))
             self._opened = key
-        return None if method == "open" else self._exchange((method, arguments), deadline, limit)
+
+    def request(self, key: Key, method: str, arguments: tuple[Any, ...], deadline: float, limit: float) -> Any:
+        """The result of a method of the `Bench` for `key`. It has hung if it takes `limit` seconds."""
+        self.open(key, deadline)
+        return self._exchange((method, arguments), deadline, limit)
 
     def _exchange(self, message: Any, deadline: float, limit: float) -> Any:
         left = deadline - time.monotonic()
@@ -103,6 +107,15 @@ class Workers:
     def each(self, job: Callable[[Worker, Any], Any], items: Iterable[Any]) -> list[Any]:
         """Gives each worker one of `items`, all at once."""
         return list(self._threads.map(job, self.all, items))
+
+    def open(self, key: Key, deadline: float) -> None:
+        """Has each make the weights for `key`. A failure shows again at the next request."""
+
+        def open_one(worker: Worker, key: Key) -> None:
+            with suppress(Failure, OutOfTime):
+                worker.open(key, deadline)
+
+        self.each(open_one, [key] * len(self.all))
 
     def __enter__(self) -> "Workers":
         return self

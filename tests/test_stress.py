@@ -1,0 +1,154 @@
+"""Long runs, interruptions, and files that are not as they should be."""
+
+import json
+import resource
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+from support import fenced, python_command, run_python
+
+import fractalmm as fm
+from fractalmm import samples, verification
+from fractalmm.operator_files import read_operators
+from fractalmm.schedules.settings import Override, Tiling
+from fractalmm.signatures.all_gather import MODES
+from fractalmm.tuning.database import Choice, Database
+from fractalmm.tuning.lookup import key_here
+
+OP = fm.WeightQuantMatmul(64, 16, "float16", "int4")
+TOML = (Path(__file__).parents[1] / "tutorials" / "ops.toml").read_bytes()
+
+
+def test_memory_stays_flat_over_many_calls():
+    code = """
+        import numpy as np, torch, fractalmm as fm
+        from fractalmm.torch import QuantLinear
+        from support import constant_weight
+
+        def growth(call, count):
+            resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096
+            for _ in range(count // 10):
+                call()
+            before = resident()
+            for _ in range(count):
+                call()
+            return resident() - before
+
+        x, x2, w = np.ones((2, 64), np.float16), np.ones((64, 16), np.float16), constant_weight("int4", 64, 16)
+        layer, tensor = QuantLinear(w), torch.from_numpy(x)
+        print(growth(lambda: fm.weight_quant_matmul(x, w), 100_000), growth(lambda: layer(tensor), 100_000))
+        for rows in (x, x.repeat(40, 0)):
+            print(*fm.run_local(2, lambda comm: growth(lambda: fm.all_gather_matmul(rows, x2, comm), 1000)))
+    """
+    assert max(map(int, run_python(code).split())) < 1 << 20
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_collective_stays_within_its_arrays(mode):
+    op = fm.AllGatherMatmul(131, 33, MODES[mode][-1], mode=mode, bias=True, layout="nd", transposed=len(mode) % 2 == 1)
+    kernel, arguments = fm.compile(op), samples.random_arguments(op, 3, np.random.default_rng(0))
+
+    def fence(value, at_end):
+        if isinstance(value, fm.Packed):
+            return fm.Packed(fenced(value.data, at_end), value.dtype, value.shape, value.layout, value.transposed)
+        return value if value is None else fenced(value, at_end)
+
+    for at_end in (False, True):
+        y = verification.call_alone(kernel, {name: fence(value, at_end) for name, value in arguments.items()})
+        samples.expected_for(op, [arguments]).check(y)
+
+
+@contextmanager
+def disk_full_at(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A folder with a checkpoint, and a weight file from an earlier conversion."""
+    safetensors.numpy.save_file(
+        {f"l{i}.weight": np.ones((256, 256), "f") for i in range(4)}, tmp_path / "in.safetensors"
+    )
+    fm.convert(tmp_path / "in.safetensors", tmp_path / "out.safetensors", "int4")
+    return tmp_path
+
+
+def contents(folder):
+    """Without the hidden folder in which a killed process was writing."""
+    files = (path for path in folder.rglob("*") if path.is_file() and str(path.relative_to(folder))[0] != ".")
+    return {path: path.read_bytes() for path in files}
+
+
+@pytest.mark.parametrize("room", [100_000, 264_300])
+def test_a_full_disk_while_converting(stored, room):
+    before = contents(stored)
+    with disk_full_at(room), pytest.raises(OSError, match="File too large"):
+        fm.convert(stored / "in.safetensors", stored / "out.safetensors", "int8")
+    assert contents(stored) == before and len(list(stored.iterdir())) == 2
+
+
+def test_a_full_disk_while_tuning_costs_one_line(tmp_path):
+    database, choice = Database(tmp_path, create=True), Choice(key_here(OP, "cpu"), Override(1, Tiling(1, 1, 1)), 1.5)
+    database.add_choices([choice])
+    with disk_full_at((tmp_path / "choices.jsonl").stat().st_size + 50), pytest.raises(OSError, match="File too large"):
+        database.add_choices([choice])
+    database.add_choices([choice])
+    with pytest.warns(fm.TuningWarning, match="skipped line 2:"):
+        assert database.choices() == [choice] * 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "fm.convert('in.safetensors', 'out.safetensors', 'int8')",
+        "fm.export({'other': fm.WeightQuantMatmul(32, 16)}, 'kernels', 'portable')",
+    ],
+    ids=["convert", "export"],
+)
+def test_a_kill_just_before_the_end_leaves_what_was_stored(stored, call):
+    if "export" in call:
+        fm.export({"up": OP}, stored / "kernels", "portable")
+    before = contents(stored)
+    code = f"""
+        import os, fractalmm as fm
+        from fractalmm.codegen import publish
+        os.replace = publish._swap = lambda *paths: os.kill(os.getpid(), 9)
+        {call}
+    """
+    assert subprocess.run(python_command(code), cwd=stored).returncode == -signal.SIGKILL
+    assert contents(stored) == before
+
+
+@given(st.lists(st.tuples(st.integers(0, len(TOML)), st.integers(0, 9), st.binary(max_size=4)), max_size=3))
+def test_no_edit_can_break_the_reader_of_operator_lists(tmp_path, edits):
+    data = TOML
+    for position, length, replacement in edits:
+        data = data[:position] + replacement + data[position + length :]
+    (tmp_path / "ops.toml").write_bytes(data)
+    with suppress(fm.ArgumentError):
+        assert all(op.k >= 1 for op in read_operators(tmp_path / "ops.toml").values())
+
+
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text(max_size=3),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["format", "version", "digest"]), inner),
+)
+
+
+@given(VALUES)
+def test_no_manifest_but_an_exports_own_is_accepted(tmp_path, manifest):
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(fm.FormatError):
+        fm.load(tmp_path)

@@ -22,7 +22,5 @@ def draw(results: Path, picture: Path) -> None:
     axes.set_xticks(sizes, map(str, sizes))
     axes.minorticks_off()
     figure.legend(loc="outside right center", frameon=False)
-    with matplotlib.rc_context(
-        {"svg.fonttype": "none", "svg.hashsalt": "fractalmm"}
-    ):  # a repeatable file
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fractalmm"}):  # a repeatable file
         figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)

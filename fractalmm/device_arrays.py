@@ -144,6 +144,8 @@ def _numpy_dtype(torch_dtype: Any) -> np.dtype[Any]:
 class TorchArray(DeviceArray):
     def __init__(self, native: Any) -> None:
         super().__init__(native)
+        if native.is_neg():
+            raise TypeError("it is a lazily negated view")
         self.dtype, self.ordinal, self.pointer = _numpy_dtype(native.dtype), native.get_device(), native.data_ptr()
         self.flags = Flags(native.is_contiguous(), self.pointer % ALIGNMENT == 0)
 

@@ -14,6 +14,8 @@ from support import constant_weight, python_command, random_weight, run_python
 import fractalmm as fm
 from fractalmm import verification
 from fractalmm.communicators.local import only_rank
+from fractalmm.schedules.search import Search
+from fractalmm.tuning import run, studies, workers
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -114,6 +116,7 @@ def test_arrays_in_the_wrong_place_are_named(w):
         (lambda: fm.compile(op, "cpu")(x, w), "the arrays are on cuda:0, but the kernel is for cpu"),
         (lambda: fm.compile(op, "cuda")(x.cpu(), host), "the arrays are on cpu, but the kernel is for cuda"),
         (lambda: fm.weight_quant_matmul(x.clone().requires_grad_(), w), "requires a gradient"),
+        (lambda: fm.weight_quant_matmul(torch._neg_view(x), w), "lazily negated"),
     ]:
         with pytest.raises(fm.ArgumentError, match=message):
             call()
@@ -173,14 +176,16 @@ def test_an_export_needs_no_compiler_and_serves_both_kinds_of_device(gpu, tmp_pa
 
 
 def test_tuning(monkeypatch, tmp_path):
-    from fractalmm.tuning import workers
-
     start = "import emulation; emulation.start(); from fractalmm import gpu_timing; gpu_timing._PROBE_SIDE = 64"
     monkeypatch.setattr(
         workers, "COMMAND", python_command(f"{start}\nfrom fractalmm.tuning.worker import main; main()")
     )
     monkeypatch.setattr(workers, "_MOST_WORKERS", 1)
-    report = fm.tune(fm.WeightQuantMatmul(256, 64), "cuda", m=2, seconds=25, database=tmp_path)
+    asked, ask = [], Search.ask
+    monkeypatch.setattr(Search, "ask", lambda self: ask(self) if asked.append(1) or len(asked) <= 3 else None)
+    monkeypatch.setattr(run, "_MOST_FINAL_ROUNDS", 8)
+    monkeypatch.setattr(studies.TilingStudy, "widest", studies.Study.widest)  # many rows are slow to emulate
+    report = fm.tune(fm.WeightQuantMatmul(256, 64), "cuda", m=2, seconds=600, database=tmp_path)
     assert (report.target, report.hardware, report.errors) == ("cuda:sm_90a", "Emulated GPU", [])
     assert report.trials and "column_warps" in (tmp_path / "trials.jsonl").read_text()
     assert fm.compile(report.op, "cuda", tmp_path).schedule == report.schedule

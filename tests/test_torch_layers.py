@@ -44,6 +44,10 @@ def test_it_sees_tensors_that_are_changed_or_replaced():
     own.scale.mul_(2)
     own.bias.data = torch.randn(2 * K)[::2]
     torch.testing.assert_close(own(x), dense(own, x))
+    own.scale = own.scale.T.contiguous().T
+    own(x)
+    own.scale.mul_(2)
+    torch.testing.assert_close(own(x), dense(own, x))
     own.load_state_dict(other.state_dict(), assign=True)
     assert torch.equal(own(x), other(x))
 

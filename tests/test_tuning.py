@@ -146,7 +146,7 @@ RANK = """
 import fractalmm as fm, pytest, sys
 from mpi4py import MPI
 from fractalmm.schedules.search import Search
-from fractalmm.tuning import studies
+from fractalmm.tuning import run, studies
 
 comm, asked, ask = MPI.COMM_WORLD, [], Search.ask
 op = fm.AllGatherMatmul(128, 40 + 8 * comm.rank, "int8")
@@ -159,7 +159,8 @@ Search.ask = lambda self: ask(self) if asked.append(1) or len(asked) <= 8 else N
 # Whatever the clock says, the first way of gathering that was tried is the winner.
 studies.GatheringStudy.finalists = lambda self: [trial.setting for trial in self.trials[:1]]
 studies.GatheringStudy.speedup = lambda self, setting, incumbent: 1.5
-fm.tuning.run.faster = lambda *times: False
+run.faster, run._MOST_FINAL_ROUNDS = lambda *times: False, 8
+studies.TilingStudy.widest = studies.Study.widest
 report = fm.tune(op, m=8, seconds=600, database=sys.argv[1], comm=comm)
 assert not report.errors and report.timings and len(set(comm.allgather(report.schedule))) == 1
 assert fm.compile(op, database=sys.argv[1]).schedule == report.schedule
@@ -168,7 +169,7 @@ assert report.schedule.gathering != fm.compile(op).schedule.gathering
 
 
 def test_ranks_tune_together_and_agree(tmp_path):
-    (tmp_path / "rank.py").write_text(RANK.replace("import studies", "import run, studies"))
+    (tmp_path / "rank.py").write_text(RANK)
     job = launch("mpiexec", 2, "-m", "mpi4py", tmp_path / "rank.py", tmp_path / "tuning")
     assert job.returncode == 0, job.stderr
     assert {(trial.ranks, type(trial.setting).__name__) for trial in Database(tmp_path / "tuning").trials()} == {

@@ -51,7 +51,7 @@ class _PackedLinear(nn.Module):
         self.in_features, self.out_features = packed.shape
         self.weight_dtype, self.layout, self.transposed = packed.dtype, packed.layout, packed.transposed
         self._form = [_CODES.index(packed.dtype), *packed.shape, packed.layout == "nz", packed.transposed, scaling]
-        for name, array in {"packed": packed.data.view("uint8"), **buffers}.items():
+        for name, array in {"packed": packed.data.view("uint8").reshape(-1), **buffers}.items():
             if array is None:  # torch.export miscounts buffers that are None
                 setattr(self, name, None)
             else:
@@ -142,7 +142,7 @@ class QuantLinear(_PackedLinear):
         return super().__getstate__() | {"_shortcuts": {}}
 
     def forward(self, x: Tensor) -> Tensor:
-        buffers, bias, dtype = self._buffers, self._parameters.get("bias"), x.dtype
+        buffers, bias, dtype = self._buffers, self.bias, x.dtype
         packed, scale, offset = buffers["packed"], buffers["scale"], buffers.get("offset")
         if "order" in buffers:
             x = x.index_select(-1, buffers["order"])

@@ -38,6 +38,8 @@ class Shortcut:
         op = WeightQuantMatmul.like(x, weight, bias)
         self._kernel: Any = None
         in_place = tuple(map(address_of, weight.arrays)) == addresses[: len(weight.arrays)]
+        if not in_place:  # the weight has copies, which would not see a change to the layer's own
+            self.addresses = ()
         plain_bias = bias is None or (bias.is_cpu and bias.is_contiguous() and bias.numel())
         if weight.scale.device == "cpu" and in_place and plain_bias:
             self._kernel = functions.kernel_for(op, "cpu", None).code.by_address.unchecked(len(addresses) + 2)

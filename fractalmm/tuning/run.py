@@ -48,6 +48,7 @@ class Run:
         self._key, self._sizes, self._database, self._team = key, sizes, database, team
         budget = team.leaders(deadline - time.monotonic())
         self._budget, self._grace = budget, budget * _GRACE
+        self._compile_seconds = 0.0
         self._track = track = Track(key, workers, team, deadline + self._grace, progress)
         self._together = team.size > 1 and isinstance(key.op, AllGatherMatmul)
         own = schedule_of([], key), schedule_of(database.choices(), key)

@@ -107,10 +107,11 @@ def tuning(rows: list[Row]) -> str:
 def optimisers(rows: list[Row]) -> str:
     limits = [name for name in rows[0] if name.isdigit()]
     lines = [
-        [f"{row['case']}, m = {row['m']}", row["optimiser"], str(row["trials"]), *(f"{row[t]:.2f}" for t in limits)]
+        [f"{row['case']}, m = {row['m']}", row["optimiser"], f"{row['start']:.0f}", str(row["trials"])]
+        + [f"{row[limit]:.2f}" for limit in limits]
         for row in rows
     ]
-    return _table(["", "optimiser", "trials", *(f"best after {limit} s" for limit in limits)], lines, labels=2)
+    return _table(["", "optimiser", "start-up, s", "trials", *(f"best after {limit} s" for limit in limits)], lines, labels=2)
 
 
 def model(rows: list[Row]) -> str:

@@ -111,7 +111,9 @@ def optimisers(rows: list[Row]) -> str:
         + [f"{row[limit]:.2f}" for limit in limits]
         for row in rows
     ]
-    return _table(["", "optimiser", "start-up, s", "trials", *(f"best after {limit} s" for limit in limits)], lines, labels=2)
+    return _table(
+        ["", "optimiser", "start-up, s", "trials", *(f"best after {limit} s" for limit in limits)], lines, labels=2
+    )
 
 
 def model(rows: list[Row]) -> str:

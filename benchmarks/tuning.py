@@ -28,7 +28,7 @@ CASES: dict[str, tuple[Operator, str]] = {
     "AllGather, per_block": (fm.AllGatherMatmul(7168, 2112, "float8_e4m3fn", mode="per_block"), "cpu"),
     "AllGather, per_token": (fm.AllGatherMatmul(1152, 4304, "int8", mode="per_token"), "cpu"),
 }
-"""No default was chosen on these shapes."""
+"""The other benchmarks, on which the defaults were chosen, have none of these shapes."""
 _LONGER = 10
 _ROUNDS = 40
 

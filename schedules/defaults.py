@@ -15,6 +15,8 @@ _TASK_ROWS = 256
 _TASK_COLUMNS = 128
 _SLAB_BYTES = 256 << 10
 """The most that is prefetched at once: the L2 cache has to hold it beside the slab in use."""
+_FLOAT_SLAB_BYTES = 32 << 10
+"""The same for 8-bit and 16-bit floats under a dot product, which are read in at most two streams."""
 _SHORT_STRIP_BYTES = 48 << 10
 """Up to here, a strip is better prefetched whole than a chunk at a time."""
 _RUN_BYTES = 4096
@@ -34,7 +36,8 @@ def _default_cpu_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
     layout, arithmetic = matmul.b, cpu.dot_for(matmul).arithmetic
     block = arithmetic.block(matmul)
     blocks = min(256 // block if block < 128 else 1, cdiv(matmul.k, block))
-    along_k = layout.nz != layout.transposed
+    along_k, in_panels = layout.nz != layout.transposed, layout.nz and not layout.transposed
+    wide_floats = in_panels and layout.format.bits >= 8 and not layout.format.integer and arithmetic.depth == 2
 
     def strips(panels: int, columns: int) -> int:
         """As many as make `columns`, short of leaving threads without tasks."""
@@ -50,7 +53,8 @@ def _default_cpu_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
         if layout.nz:  # scales that are converted a block at a time hide behind the multiplications
             tiling = replace(tiling, blocks=1, strips=cdiv(layout.format.tile_width, panels * PANEL))
         chunk_bytes = tiling.blocks * block * tiling.task_columns * layout.format.bits // 8
-        return replace(tiling, lookahead=min(cdiv(matmul.k, tiling.blocks * block), _SLAB_BYTES // chunk_bytes))
+        slab_bytes = _FLOAT_SLAB_BYTES if wide_floats else _SLAB_BYTES
+        return replace(tiling, lookahead=min(cdiv(matmul.k, tiling.blocks * block), max(slab_bytes // chunk_bytes, 1)))
 
     def blocked(up_to: int, rows: int, panels: int) -> Tiling:
         """For many rows, where what counts is keeping the multipliers busy."""
@@ -65,12 +69,18 @@ def _default_cpu_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
         # Its rule is long enough to hide any latency, and each copy of it takes long to compile.
         return Schedule((blocked(0, 6, 2 if cpu.vector_bits == 512 else 1),))
     if cpu.vector_bits < 512:
-        return Schedule((streaming(1, 1, 4), streaming(2, 2, 2), blocked(0, 6, 1)))
+        # Up to three tiles, decoding nibbles again in each costs less than keeping them.
+        several = (streaming(16, 6, 1),) if in_panels and layout.format.bits == 4 and arithmetic.depth == 1 else ()
+        return Schedule((streaming(1, 1, 4), streaming(2, 2, 2), *several, blocked(0, 6, 1)))
     if not layout.nz:  # lines of storage are far apart, and 16 of them are all that share a cache set in peace
         return Schedule((streaming(12, 12, 1) if layout.transposed else streaming(16, 8, 2), blocked(0, 8, 2)))
     if layout.transposed:  # its steps are long, and so is the code for each further row or panel
         short = (streaming(4, 4, 4), streaming(7, 7, 2)) if layout.format.bits == 4 else (streaming(4, 4, 2),)
         return Schedule((*short, blocked(0, 8, 2)))
+    if wide_floats:  # one tile reads each weight once, and keeps none
+        tall = blocked(10, 10, 2), replace(streaming(16, 16, 1), unroll=2)
+        one_tile = tall if layout.format.bits == 8 else (streaming(10, 10, 2),)
+        return Schedule((streaming(4, 4, 2), *one_tile, blocked(30, 10, 2), blocked(0, 8, 2)))
     # Tiles of 8 rows are the fastest, but splitting a few rows into those leaves tiles too short to hide latency.
     # With one product an instruction, decoding again in a second tile costs less than keeping the weights.
     some = streaming(20, 10, 2) if arithmetic.depth == 1 else blocked(30, 10, 2)

@@ -69,8 +69,8 @@ def _default_cpu_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
         # Its rule is long enough to hide any latency, and each copy of it takes long to compile.
         return Schedule((blocked(0, 6, 2 if cpu.vector_bits == 512 else 1),))
     if cpu.vector_bits < 512:
-        # Up to three tiles, decoding nibbles again in each costs less than keeping them.
-        several = (streaming(16, 6, 1),) if in_panels and layout.format.bits == 4 and arithmetic.depth == 1 else ()
+        # Up to three tiles, decoding int4 again in each costs less than keeping them.
+        several = (streaming(16, 6, 1),) if in_panels and layout.format.name == "int4" and arithmetic.depth == 1 else ()
         return Schedule((streaming(1, 1, 4), streaming(2, 2, 2), *several, blocked(0, 6, 1)))
     if not layout.nz:  # lines of storage are far apart, and 16 of them are all that share a cache set in peace
         return Schedule((streaming(12, 12, 1) if layout.transposed else streaming(16, 8, 2), blocked(0, 8, 2)))

@@ -67,6 +67,16 @@ def all_gather(modes: Any, shapes: Any, rows: Any) -> None:
     _record("all_gather", suite.run(modes or suite.MODES, shapes or suite.SHAPES, rows or suite.ROWS))
 
 
+@main.command()
+@click.option("--seed", default=2027, show_default=True)
+@click.option("--cases", default=200, show_default=True)
+def sweep(seed: int, cases: int) -> None:
+    """Random cases of both operators, through every interface, beside their peers."""
+    from . import sweep as suite
+
+    _record("sweep", suite.run(seed, cases))
+
+
 @main.command("slow-link")
 def slow_link() -> None:
     """How much of a slow transfer the fused call hides."""
@@ -126,7 +136,17 @@ def gpu_bundle(folder: Path, small: bool) -> None:
 @main.command("all")
 def everything() -> None:
     """Each of the benchmarks, in a process of its own."""
-    for name in ("weight-quant", "all-gather", "slow-link", "costs", "model", "tuning", "optimisers"):
+    for name in (
+        "weight-quant",
+        "all-gather",
+        "sweep",
+        "cliffs",
+        "slow-link",
+        "costs",
+        "model",
+        "tuning",
+        "optimisers",
+    ):
         subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
 
 

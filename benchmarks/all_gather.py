@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,10 @@ import torch
 import torch.distributed as dist
 
 import fractalmm as fm
-from fractalmm.arrays import as_numpy
 from fractalmm.measure import Call, Floor, cold_copies, rotation
 
 from .all_gather_peers import matmuls, sent_by
-from .goal import distance
+from .goal import check_peer, verdict
 
 MODES = (
     "plain:bfloat16",
@@ -41,9 +41,11 @@ MODES = (
 SHAPES = ((4096, 4096), (7168, 2048))
 ROWS = (1, 16, 256, 1024)
 MPIEXEC = [str(Path(sys.executable).with_name("mpiexec")), "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "UCX_TLS": "self,sm"}
 
+_SCREENED_ROWS = 32
 _ROUNDS = 5
-_TURN_SECONDS = 0.03
+_TURN_SECONDS = 0.02
 _HOPELESS = 2.0
 
 
@@ -62,7 +64,7 @@ def results_of(command: list[str], environment: Mapping[str, str]) -> Iterator[d
 def run(modes: Any, shapes: Any, rows: Any) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         rank = [sys.executable, "-m", __name__, folder, json.dumps([modes, shapes, rows])]
-        yield from results_of([*MPIEXEC, "-n", "2", *rank], {"GLOO_SOCKET_IFNAME": "lo", "UCX_TLS": "self,sm"})
+        yield from results_of([*MPIEXEC, "-n", "2", *rank], LOOPBACK)
 
 
 def join(folder: str) -> Any:
@@ -118,54 +120,49 @@ def _fastest_gather(world: Any, arrays: list[np.ndarray]) -> tuple[str, Callable
     return min(("MPI", over_mpi), ("Gloo", over_gloo), key=lambda pair: together(world, pair[1]))
 
 
-def _case(
-    world: Any, mode: str, dtype: str, weight: Any, cold: Iterator[Any], multiplies: Any, m: int
-) -> dict[str, Any]:
-    (k, n), rng = weight[0].shape, np.random.default_rng([m, world.rank])
-    x1, x1_scale = fm.quantize_x1(rng.standard_normal((m, k), np.float32) * 8, dtype, mode, world)
-
-    def ours(comm: Any) -> Call:
-        def call() -> Any:
-            x2, x2_scale = next(cold)
-            return fm.all_gather_matmul(x1, x2, comm, None, x1_scale, x2_scale, gather_out=False)[0]
-
-        return call
-
-    calls = {"fractalmm, MPI": ours(world), "fractalmm, Gloo": ours(dist.group.WORLD)}
-    expected = as_numpy("y", calls["fractalmm, MPI"]()).astype(np.float32)
-    calls["fractalmm, Gloo"]()
-    transport, gather = _fastest_gather(world, sent_by(mode, x1, x1_scale))
+def race(world: Any, op: fm.AllGatherMatmul, arguments: dict[str, Any], ours: Mapping[str, Call]) -> dict[str, Any]:
+    """The fastest of `ours` beside the peers, on this rank's `arguments`."""
+    x1, x2, x1_scale, x2_scale = (arguments[name] for name in ("x1", "x2", "x1_scale", "x2_scale"))
+    size, sent = weight_bytes(x2, x2_scale), sent_by(op.mode, x1, x1_scale)
+    multiplies, m = matmuls(op.mode, op.x1, x2, x2_scale, cold_copies(size)), len(sent[0])
+    if m > 4 * _SCREENED_ROWS and len(multiplies) > 1:  # a peer far behind on the first rows would take minutes
+        first = [torch.from_numpy(array[:_SCREENED_ROWS].view(np.uint8)) for array in sent]
+        times = {name: together(world, partial(multiply, first, x1_scale)) for name, multiply in multiplies.items()}
+        multiplies = {name: multiplies[name] for name in times if times[name] < 5 * min(times.values())}
+    transport, gather = _fastest_gather(world, sent)
     peers = {name: lambda multiply=multiply: multiply(gather(), x1_scale) for name, multiply in multiplies.items()}
-    warm = {}
+    expected = fm.all_gather_matmul(x1, x2, world, None, x1_scale, x2_scale, gather_out=False)[0]
     for name, call in peers.items():
-        start = time.perf_counter()
-        found = as_numpy(name, call()).astype(np.float32)
-        warm[name] = max(world.allgather(time.perf_counter() - start))
-        if not np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected):
-            raise AssertionError(f"{name} computes something else")
-    # More rows will not rescue a peer that is already a second behind.
-    for name in [name for name in peers if warm[name] > 2 * min(warm.values()) + 1]:
-        del peers[name], multiplies[name]
-    floor = Floor(fm.AllGatherMatmul.like(x1, weight[0], None, x1_scale, weight[1]))
-    times = _race(world, calls | floor.probes, peers)
+        check_peer(name, call(), expected.astype(np.float32))
+    floor = Floor(op)
+    for call in (*ours.values(), *peers.values()):
+        together(world, call, 0.1)
+    times = _race(world, {**ours, **floor.probes}, peers)
     peer = min(peers, key=times.__getitem__)
-    least, best = floor.seconds(world.size * m, _size(weight), times), min(times[name] for name in calls)
+    least, best = floor.seconds(world.size * m, size, times), min(times[name] for name in ours)
     return {
-        "mode": mode,
-        "dtype": dtype,
-        "k": k,
-        "n": n,
-        "m": m,
         "peer": f"{transport} + {peer}",
-        "ms": {name: 1e3 * times[name] for name in calls} | {"peer": 1e3 * times[peer], "floor": 1e3 * least},
-        "speedup": times[peer] / best,
-        "of floor": least / best,
-        "of goal": distance(best, times[peer], least),
+        "ms": {name: 1e3 * times[name] for name in ours} | {"peer": 1e3 * times[peer], "floor": 1e3 * least},
+        **verdict(best, times[peer], least),
     }
 
 
-def _size(weight: Any) -> int:
-    return int(weight[0].data.nbytes + (0 if weight[1] is None else weight[1].nbytes))
+def weight_bytes(x2: fm.Packed, x2_scale: Any) -> int:
+    return int(x2.data.nbytes + (0 if x2_scale is None else x2_scale.nbytes))
+
+
+def _case(world: Any, mode: str, dtype: str, weight: Any, cold: Iterator[Any], m: int) -> dict[str, Any]:
+    (k, n), rng = weight[0].shape, np.random.default_rng([m, world.rank])
+    x1, x1_scale = fm.quantize_x1(rng.standard_normal((m, k), np.float32) * 8, dtype, mode, world)
+
+    def ours(comm: Any) -> Any:
+        x2, x2_scale = next(cold)
+        return fm.all_gather_matmul(x1, x2, comm, None, x1_scale, x2_scale, gather_out=False)
+
+    calls = {"fractalmm, MPI": partial(ours, world), "fractalmm, Gloo": partial(ours, dist.group.WORLD)}
+    arguments = {"x1": x1, "x2": weight[0], "x1_scale": x1_scale, "x2_scale": weight[1]}
+    found = race(world, fm.AllGatherMatmul.like(**arguments), arguments, calls)
+    return {"mode": mode, "dtype": dtype, "k": k, "n": n, "m": m} | found
 
 
 def _rank(folder: str, cases: str) -> None:
@@ -173,19 +170,24 @@ def _rank(folder: str, cases: str) -> None:
     for name, (k, n) in product(modes, shapes):
         mode, dtype = name.split(":")
         weight = fm.quantize_x2(np.random.default_rng(world.rank).standard_normal((k, n), np.float32) / 64, dtype, mode)
-        cold, multiplies = rotation(weight, _size(weight)), matmuls(mode, *weight, cold_copies(_size(weight)))
+        cold = rotation(weight, weight_bytes(*weight))
         for m in rows:
-            row = _case(world, mode, dtype, weight, cold, multiplies, m)
+            row = _case(world, mode, dtype, weight, cold, m)
             if world.rank == 0:
                 print(json.dumps(row), flush=True)
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+def as_a_rank(main: Callable[..., None]) -> None:
+    """Calls `main` with the command line. If it fails, the other ranks do not wait for it."""
     from mpi4py import MPI
 
     try:
-        _rank(*sys.argv[1:])
+        main(*sys.argv[1:])
     except BaseException:
         sys.excepthook(*sys.exc_info())
         MPI.COMM_WORLD.Abort(1)
+
+
+if __name__ == "__main__":
+    as_a_rank(_rank)

@@ -18,9 +18,19 @@ _BAND = 512
 """Weights are dequantised this many columns at a time, so that they are still in the cache when multiplied."""
 
 
+def _padded(operand: Any, mode: str) -> np.ndarray:
+    """The bytes of an ND matrix, with zeros up to a whole number of scales."""
+    data = operand.data if isinstance(operand, fm.Packed) else operand
+    multiple = {"per_block": 128, "mx": 64 * operand.format.bits // 8 if data is not operand else 64}.get(mode, 1)
+    return np.pad(data.view(np.uint8), ((0, 0), (0, -data.shape[1] % multiple)))
+
+
 def sent_by(mode: str, x1: Any, x1_scale: Any) -> list[np.ndarray]:
-    rows = x1.data if isinstance(x1, fm.Packed) else x1
-    return [rows] if x1_scale is None or mode == "per_tensor" else [rows, x1_scale.reshape(len(x1_scale), -1)]
+    """Any padding, and giving each row its own scales, is left out of the time."""
+    rows = _padded(x1, mode)
+    if x1_scale is None or mode == "per_tensor":
+        return [rows]
+    return [rows, x1_scale.reshape(len(x1_scale), -1).repeat(128 if mode == "per_block" else 1, 0)[: len(rows)]]
 
 
 def _tensor(array: np.ndarray) -> Any:
@@ -42,39 +52,44 @@ def _decoder(dtype: str) -> Callable[[Any], Any]:
     return lambda data: table.index_select(0, data.flatten().int()).view(torch.bfloat16).view(len(data), -1)
 
 
-def matmuls(mode: str, x2: fm.Packed, x2_scale: Any, copies: int) -> dict[str, Multiply]:
-    """Each candidate, over its own rotation of cold weights. All are stored as (n, k), as PyTorch prefers."""
-    stored = x2.with_layout("nd", transposed=True).data
+def matmuls(mode: str, x1_type: str, x2: fm.Packed, x2_scale: Any, copies: int) -> dict[str, Multiply]:
+    """Each candidate, over its own rotation of cold weights. All are stored as (n, k), as PyTorch prefers.
+
+    They are let off any bias, and give bfloat16 in every scaled mode.
+    """
+    stored = _padded(x2.with_layout("nd", transposed=True), mode)
     if mode == "plain":
         return _plain(_tensor(stored.view(x2.dtype)), copies)
     weights, decode = cycle([_tensor(stored) for _ in range(copies)]), _decoder(x2.dtype)
+    decode_rows, n = _decoder(x1_type), len(stored)
+    if x2_scale.itemsize == 8:
+        x2_scale = (x2_scale.astype(np.uint32) & 0xFFFFE000).view(np.float32)
+    if mode == "per_block":
+        x2_scale = x2_scale.repeat(128, 1)[:, :n]
     scale = _tensor(x2_scale.swapaxes(0, 1) if x2_scale.ndim > 1 else x2_scale)
 
     def int_mm(gathered: list[Any], _: Any) -> Any:
         y = torch._int_mm(decode(gathered[0]), decode(next(weights)).T) * scale.T
         return (y.mul_(gathered[1].view(torch.float32)) if mode == "per_token" else y).bfloat16()
 
-    def scaled(values: Any, scales: Any, rows: int) -> Any:
-        """`values` times scales that each cover `rows` rows and an equal share of k."""
+    def scaled(values: Any, scales: Any) -> Any:
+        """`values` times scales that each cover an equal share of a row."""
         if mode == "per_tensor":
             return values
         scales = scales.view(torch.float8_e8m0fnu if mode == "mx" else torch.float32).bfloat16().flatten(1)
-        return values.view(len(scales), rows, scales.shape[1], -1).mul_(scales[:, None, :, None]).view(values.shape)
+        return values.view(*scales.shape, -1).mul_(scales[..., None]).view(values.shape)
 
     def dequantise(gathered: list[Any], x1_scale: Any) -> Any:
-        block = 128 if mode == "per_block" else 1
-        x, w = scaled(decode(gathered[0]), gathered[-1], len(gathered[0]) // len(gathered[-1])), next(weights)
+        x, w = scaled(decode_rows(gathered[0]), gathered[-1]), next(weights)
         bands = [
-            torch.nn.functional.linear(
-                x, scaled(decode(w[j : j + _BAND]), scale[j // block : (j + _BAND) // block], block)
-            )
-            for j in range(0, len(w), _BAND)
+            torch.nn.functional.linear(x, scaled(decode(w[j : j + _BAND]), scale[j : j + _BAND]))
+            for j in range(0, n, _BAND)
         ]
-        y = torch.cat(bands, 1)
+        y = torch.cat(bands, 1) if len(bands) > 1 else bands[0]
         return y.mul_(float(x1_scale[0] * x2_scale[0])) if mode == "per_tensor" else y
 
     def scaled_mm(gathered: list[Any], x1_scale: Any) -> Any:
-        x, w = (data.view(getattr(torch, x2.dtype)) for data in (gathered[0], next(weights)))
+        x, w = gathered[0].view(getattr(torch, x1_type)), next(weights).view(getattr(torch, x2.dtype))
         return torch._scaled_mm(x, w.T, torch.from_numpy(x1_scale), scale, out_dtype=torch.bfloat16)
 
     if x2.format.integer:
@@ -94,9 +109,9 @@ def _plain(weight: Any, copies: int) -> dict[str, Multiply]:
     found: dict[str, Multiply] = {
         "matmul": lambda gathered, _: torch.nn.functional.linear(gathered[0].view(dtype), next(weights))
     }
-    if dtype == torch.float16:
-        return found | {"float32 matmul": widened}
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if dtype == torch.float16 or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        found["float32 matmul"] = widened
+    else:
         packed = cycle([torch.ops.mkldnn._reorder_linear_weight(weight, 256) for _ in range(copies)])
         linear = torch.ops.mkldnn._linear_pointwise
         found["prepacked matmul"] = lambda gathered, _: linear(

@@ -3,17 +3,17 @@
 import statistics
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
 import fractalmm as fm
-from fractalmm.arrays import as_numpy
 from fractalmm.measure import Call, Floor, cold_copies, median_seconds, rotation
 
-from .goal import distance
-from .weight_quant_peers import peers_for, use_threads
+from .goal import check_peer, verdict
+from .weight_quant_peers import Peer, peers_for, use_threads
 
 WEIGHTS = ("int4", "int8", "mxfp4")
 X_TYPES = ("bfloat16", "float16")
@@ -21,16 +21,22 @@ SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096), (576, 1536))
 ROWS = (1, 2, 4, 8, 16, 64, 512, 2048)
 
 _CHECKED_ROWS = 16
+_SCREENED_ROWS = 64
 _ROUNDS = 5
-_TURN_SECONDS = 0.03
+_TURN_SECONDS = 0.02
 _LONG_SECONDS = 0.15
 _HOPELESS = 2.5
 """A peer this much slower than the best exact one in the first round runs no more rounds."""
 
 
-def _out_of_the_running(seconds: float, best: float) -> bool:
-    """Whether to spare a peer the larger m, at which it would take minutes."""
-    return seconds > _LONG_SECONDS and seconds > 20 * best
+def _in_the_running(peers: list[Peer], x: np.ndarray, n: int) -> list[Peer]:
+    """Without those that would take seconds on x, having been five times as slow as the best on its first rows."""
+    if len(x) < 4 * _SCREENED_ROWS or x.size * n < 10**9:
+        return peers
+    calls = [peer.bind(x[:_SCREENED_ROWS]) for peer in peers]
+    times = [min(median_seconds(call, 0) for _ in range(2)) * len(x) / _SCREENED_ROWS for call in calls]
+    best = min(seconds for peer, seconds in zip(peers, times, strict=True) if peer.exact)
+    return [peer for peer, seconds in zip(peers, times, strict=True) if seconds < max(5 * best, _LONG_SECONDS)]
 
 
 def _wait_for_quiet() -> None:
@@ -58,15 +64,37 @@ def _race(ours: Mapping[str, Call], peers: Mapping[str, Call], exact: list[str])
     return {name: statistics.median(found) for name, found in times.items()}
 
 
-def _warm_and_check(name: str, call: Call, expected: np.ndarray, copies: int) -> None:
-    """Lets every copy build its kernel for this shape, where that is quick, and sees that the answer is ours."""
-    deadline = time.perf_counter() + 0.5
-    found = as_numpy(name, call())[:_CHECKED_ROWS].astype(np.float32)
-    if not np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected):
-        raise AssertionError(f"{name} computes something else")
+def warm(call: Call, copies: int) -> None:
+    """Lets every copy build its kernel for this shape, where that is quick."""
+    deadline = time.perf_counter() + 0.2
     for _ in range(copies):
         if time.perf_counter() < deadline:
             call()
+
+
+class Field:
+    """The peers for one weight, ready for any x."""
+
+    def __init__(self, w: fm.QuantizedWeight, x_type: str) -> None:
+        self._bytes, self._plain = w.nbytes, fm.QuantizedWeight(w.packed, w.scale, None, w.group_size)
+        self._peers, self._dense = peers_for(self._plain, x_type), self._plain.dequantize()
+
+    def race(self, op: fm.WeightQuantMatmul, x: np.ndarray, ours: Call) -> dict[str, Any]:
+        floor, expected = Floor(op), x[:_CHECKED_ROWS].astype(np.float32) @ self._dense
+        peers = _in_the_running(self._peers, x, op.n)
+        theirs, exact = {peer.name: peer.bind(x) for peer in peers}, [peer.name for peer in peers if peer.exact]
+        for name, call in theirs.items():
+            check_peer(name, call(), expected)
+        for call in (*theirs.values(), ours):
+            warm(call, cold_copies(self._bytes))
+        times = _race({"fractalmm": ours} | floor.probes, theirs, exact)
+        least, best = floor.seconds(len(x), self._bytes, times), min(times[name] for name in exact)
+        return {
+            "ms": {name: 1e3 * times[name] for name in ("fractalmm", *theirs)} | {"floor": 1e3 * least},
+            "GB/s": floor.bandwidth(times) / 1e9,
+            "Gop/s": floor.peak(times) / 1e9,
+            **verdict(times["fractalmm"], best, least),
+        }
 
 
 def run(weights: Any, x_types: Any, shapes: Any, rows: Any) -> Iterator[dict[str, Any]]:
@@ -75,29 +103,9 @@ def run(weights: Any, x_types: Any, shapes: Any, rows: Any) -> Iterator[dict[str
     for weight, x_type, (k, n) in product(weights, x_types, shapes):
         dense = rng.standard_normal((k, n), np.float32) / np.float32(k**0.5)
         w = fm.quantize(dense, weight, scale_dtype=None if weight == "mxfp4" else x_type)
-        cold, peers = rotation(w, w.nbytes), peers_for(w, x_type)
-        rounded = w.dequantize()
+        cold, field = rotation(w, w.nbytes), Field(w, x_type)
         for m in rows:
             x = rng.standard_normal((m, k), np.float32).astype(x_type)
-            floor, expected = Floor(fm.WeightQuantMatmul.like(x, w)), x[:_CHECKED_ROWS].astype(np.float32) @ rounded
-            ours = {"fractalmm": lambda x=x, cold=cold: fm.weight_quant_matmul(x, next(cold))}
-            theirs = {peer.name: peer.bind(x) for peer in peers}
-            for name, call in (ours | theirs).items():
-                _warm_and_check(name, call, expected, cold_copies(w.nbytes))
-            exact = [peer.name for peer in peers if peer.exact]
-            times = _race(ours | floor.probes, theirs, exact)
-            least, best = floor.seconds(m, w.nbytes, times), min(times[name] for name in exact)
-            peers = [peer for peer in peers if not _out_of_the_running(times[peer.name], best)]
-            yield {
-                "weight": weight,
-                "x": x_type,
-                "k": k,
-                "n": n,
-                "m": m,
-                "ms": {name: 1e3 * times[name] for name in (*ours, *theirs)} | {"floor": 1e3 * least},
-                "GB/s": floor.bandwidth(times) / 1e9,
-                "Gop/s": floor.peak(times) / 1e9,
-                "speedup": best / times["fractalmm"],
-                "of floor": least / times["fractalmm"],
-                "of goal": distance(times["fractalmm"], best, least),
-            }
+            ours = partial(lambda x, cold: fm.weight_quant_matmul(x, next(cold)), x, cold)
+            found = field.race(fm.WeightQuantMatmul.like(x, w), x, ours)
+            yield {"weight": weight, "x": x_type, "k": k, "n": n, "m": m} | found

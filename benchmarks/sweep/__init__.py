@@ -1,0 +1,29 @@
+"""Random cases of both operators, through every interface, beside their peers and the machine's floor."""
+
+import json
+import os
+import platform
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import fractalmm as fm
+
+from ..all_gather import LOOPBACK, MPIEXEC, results_of
+from ..instructions import AVX2_ENVIRONMENT
+from .cases import draw
+
+
+def run(seed: int, count: int) -> Iterator[dict[str, Any]]:
+    groups = defaultdict(list)
+    for number, case in enumerate(draw(seed, count)):
+        ranks = 2 if isinstance(case.op, fm.AllGatherMatmul) and not case.all_threads else 1
+        groups[case.avx2 and platform.machine() == "x86_64", case.all_threads, ranks].append(number)
+    for (avx2, all_threads, ranks), numbers in sorted(groups.items()):
+        threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)) if all_threads else 1)}
+        with tempfile.TemporaryDirectory() as folder:
+            worker = [sys.executable, "-m", f"{__name__}.worker", folder, str(seed), str(count), json.dumps(numbers)]
+            environment = LOOPBACK | threads | (AVX2_ENVIRONMENT if avx2 else {})
+            yield from results_of([*MPIEXEC, "-n", str(ranks), *worker], environment)

@@ -135,8 +135,8 @@ def race(world: Any, op: fm.AllGatherMatmul, arguments: dict[str, Any], ours: Ma
     for name, call in peers.items():
         check_peer(name, call(), expected.astype(np.float32))
     floor = Floor(op)
-    for call in (*ours.values(), *peers.values()):
-        together(world, call, 0.1)
+    for contender in (*ours.values(), *peers.values()):
+        together(world, contender, 0.1)
     times = _race(world, {**ours, **floor.probes}, peers)
     peer = min(peers, key=times.__getitem__)
     least, best = floor.seconds(world.size * m, size, times), min(times[name] for name in ours)

@@ -1,6 +1,7 @@
 """What PyTorch offers for each mode once the rows are gathered. Weights stay in their own type between calls."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -52,6 +53,15 @@ def _decoder(dtype: str) -> Callable[[Any], Any]:
     return lambda data: table.index_select(0, data.flatten().int()).view(torch.bfloat16).view(len(data), -1)
 
 
+def _int_mm(x: Any, w: Any) -> Any:
+    return torch._int_mm(x, w.T)
+
+
+def _widened(x: Any, w: Any) -> Any:
+    rows = x.float()
+    return torch.cat([torch.nn.functional.linear(rows, band.float()) for band in w.split(_BAND)], 1)
+
+
 def matmuls(mode: str, x1_type: str, x2: fm.Packed, x2_scale: Any, copies: int) -> dict[str, Multiply]:
     """Each candidate, over its own rotation of cold weights. All are stored as (n, k), as PyTorch prefers.
 
@@ -68,8 +78,8 @@ def matmuls(mode: str, x1_type: str, x2: fm.Packed, x2_scale: Any, copies: int) 
         x2_scale = x2_scale.repeat(128, 1)[:, :n]
     scale = _tensor(x2_scale.swapaxes(0, 1) if x2_scale.ndim > 1 else x2_scale)
 
-    def int_mm(gathered: list[Any], _: Any) -> Any:
-        y = torch._int_mm(decode(gathered[0]), decode(next(weights)).T) * scale.T
+    def integers(product: Callable[[Any, Any], Any], gathered: list[Any], _: Any) -> Any:
+        y = product(decode(gathered[0]), decode(next(weights))) * scale.T
         return (y.mul_(gathered[1].view(torch.float32)) if mode == "per_token" else y).bfloat16()
 
     def scaled(values: Any, scales: Any) -> Any:
@@ -93,7 +103,11 @@ def matmuls(mode: str, x1_type: str, x2: fm.Packed, x2_scale: Any, copies: int) 
         return torch._scaled_mm(x, w.T, torch.from_numpy(x1_scale), scale, out_dtype=torch.bfloat16)
 
     if x2.format.integer:
-        return {"_int_mm": int_mm}
+        # Without VNNI, _int_mm sums pairs of int8 products in 16 bits, which saturate.
+        largest = torch.full((32, 64), 127 if x2.dtype == "int8" else 7, dtype=torch.int8)
+        if _int_mm(largest, largest)[0, 0] == 64 * int(largest[0, 0]) ** 2:
+            return {"_int_mm": partial(integers, _int_mm)}
+        return {"float32 matmul": partial(integers, _widened)}
     return {"dequantise + matmul": dequantise} | (
         {"_scaled_mm": scaled_mm} if mode == "per_tensor" and x2.dtype in FP8 else {}
     )
@@ -102,15 +116,11 @@ def matmuls(mode: str, x1_type: str, x2: fm.Packed, x2_scale: Any, copies: int) 
 def _plain(weight: Any, copies: int) -> dict[str, Multiply]:
     weights, dtype = cycle([weight.clone() for _ in range(copies)]), weight.dtype
 
-    def widened(gathered: list[Any], _: Any) -> Any:
-        x, w = gathered[0].view(dtype).float(), next(weights)
-        return torch.cat([torch.nn.functional.linear(x, band.float()) for band in w.split(_BAND)], 1).to(dtype)
-
     found: dict[str, Multiply] = {
         "matmul": lambda gathered, _: torch.nn.functional.linear(gathered[0].view(dtype), next(weights))
     }
     if dtype == torch.float16 or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        found["float32 matmul"] = widened
+        found["float32 matmul"] = lambda gathered, _: _widened(gathered[0].view(dtype), next(weights)).to(dtype)
     else:
         packed = cycle([torch.ops.mkldnn._reorder_linear_weight(weight, 256) for _ in range(copies)])
         linear = torch.ops.mkldnn._linear_pointwise

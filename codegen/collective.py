@@ -82,7 +82,15 @@ def _wait(pipeline: Pipeline, chunk: Expr) -> Expr:
 
 def _plain(pipeline: Pipeline, gathers: list[_Gather], multiply: Stmt) -> Stmt:
     starts = [_start(pipeline, index(0), gather, index(0), gather.shard_bytes) for gather in gathers]
-    return tirx.SeqStmt([*starts, tirx.IfThenElse(_wait(pipeline, index(0)) > 0, multiply, None)])
+    arrived = tirx.decl_buffer((1,), "int64", "arrived", scope="local", layout=None)
+    gather = tirx.SeqStmt([*starts, tirx.BufferStore(arrived, _wait(pipeline, index(0)), [0])])
+    return tirx.SeqStmt(
+        [
+            tirx.AllocBuffer(arrived),
+            tirx.IfThenElse(pipeline.ranks.count > 1, gather, tirx.BufferStore(arrived, index(1), [0])),
+            tirx.IfThenElse(arrived[0] > 0, multiply, None),
+        ]
+    )
 
 
 def _overlapped(pipeline: Pipeline, gathers: list[_Gather], multiply: Callable[[Expr, Expr], Stmt]) -> Stmt:

@@ -2,7 +2,7 @@
 #include "transport.h"
 #include <string.h>
 
-int fmm_copy(void *to, const void *from, int64_t bytes) { return bytes && !memmove(to, from, bytes); }
+int fmm_copy(void *to, const void *from, int64_t bytes) { return bytes && to != from && !memmove(to, from, bytes); }
 
 int fmm_gather_start(fractalmm_transport *transport, int64_t chunk, void *pieces, int64_t stride, int64_t bytes) {
   if (transport->status == 0) transport->status = -1, transport->start(transport, chunk, pieces, stride, bytes);

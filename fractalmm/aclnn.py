@@ -6,8 +6,8 @@ Phase 1 checks the arguments and compiles. Phase 2 reads the inputs, so they may
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,10 +21,11 @@ from .functions import kernel_for
 from .kernel_code import best_gpu
 from .runtime.all_gather import AllGatherCaller
 from .runtime.cuda.driver import device_named
-from .runtime.library import CACHE_LINE, address_of
-from .runtime.outputs import can_write_directly, check_out
+from .runtime.library import CACHE_LINE, aligned_address
+from .runtime.outputs import check_out
+from .runtime.replay import Plans, Replays, look_at
 from .runtime.weight_quant import WeightQuantCaller
-from .signatures import Operator, WeightQuantMatmul
+from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul
 from .signatures.all_gather_arguments import Bound, bind
 from .signatures.vendor import check_comm_mode, check_group_sizes, check_reserved, size_of_group
 
@@ -48,6 +49,7 @@ _STATUSES: dict[type[Exception], int] = {
     CompileError: ACLNN_ERR_INNER_TILING_ERROR,
     **dict.fromkeys((CollectiveError, DeviceError, MemoryError), ACLNN_ERR_RUNTIME_ERROR),
 }
+_FAILURES = tuple(_STATUSES)
 
 
 def get_recent_err_msg() -> str:
@@ -55,12 +57,9 @@ def get_recent_err_msg() -> str:
     return getattr(_recent, "message", "")
 
 
-def _attempt(action: Callable[[], Any]) -> tuple[int, Any]:
-    try:
-        return ACLNN_SUCCESS, action()
-    except tuple(_STATUSES) as error:
-        _recent.message = str(error)
-        return next(status for kind, status in _STATUSES.items() if isinstance(error, kind)), None
+def _status_of(error: Exception) -> int:
+    _recent.message = str(error)
+    return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 
 def _required(**arguments: Any) -> None:
@@ -69,59 +68,93 @@ def _required(**arguments: Any) -> None:
             raise _Missing(f"{name} is None, but is required.")
 
 
+class _Plan(NamedTuple):
+    """What phase 1 finds. It holds for any arguments of the same form."""
+
+    op: Any
+    device: str
+    workspace_size: int
+    run: Callable[..., Any]
+    """From the arguments, their `look`, and the address of the `workspace`."""
+    ranks: int = 0
+
+
+_plans = Plans[_Plan]()
+
+
+def _plan(op: Operator, device: str, rows: int, run: Callable[[Any], Callable[..., Any]]) -> _Plan:
+    if device != "cpu":
+        try:
+            best_gpu(device_named(device))
+        except CompileError as error:
+            raise UnsupportedDevice(str(error)) from error
+    kernel = kernel_for(op, device, None)
+    size = kernel.code.workspace_size(rows, device) if rows else 0
+    return _Plan(op, device, size and size + CACHE_LINE - 1, run(kernel))
+
+
 class Executor:
     """What phase 1 hands to phase 2. It runs once."""
 
-    def __init__(self, op: Operator, output: Any, rows: int, run: Callable[[Any, Any], None]) -> None:
-        if output.device != "cpu":
-            try:
-                best_gpu(device_named(output.device))
-            except CompileError as error:
-                raise UnsupportedDevice(str(error)) from error
-        self._code, self._output, self._unused = kernel_for(op, output.device, None).code, output, [run]
-        size = self._code.workspace_size(rows, output.device) if rows else 0
-        self.collective, self.workspace_size = not isinstance(op, WeightQuantMatmul), size and size + CACHE_LINE - 1
+    __slots__ = "_form", "_group", "_plan", "_unused"
+
+    def __init__(self, plan: _Plan, form: Any, values: tuple[Any, ...], group: tuple[Any, ...]) -> None:
+        self._plan, self._form, self._unused, self._group = plan, form, [values], group
 
     def _address(self, workspace: Any, size: Any) -> int:
-        checks.integer("workspace_size", size, self.workspace_size, sys.maxsize)
-        if not self.workspace_size:
+        device, needed = self._plan.device, self._plan.workspace_size
+        if type(size) is not int or size != needed:
+            checks.integer("workspace_size", size, needed, sys.maxsize)
+        if not needed:
             return 0
-        _required(workspace=workspace)
-        memory = as_array("workspace", np.asarray(workspace) if isinstance(workspace, bytearray) else workspace)
-        common_device({"the output": self._output, "workspace": memory})
-        if memory.nbytes < size or not (memory.flags.c_contiguous and memory.flags.writeable):
-            raise ArgumentError(f"workspace has {memory.nbytes} bytes, but must be {size}, contiguous and writable.")
-        return int(address_of(memory) + -address_of(memory) % CACHE_LINE)
+        if type(workspace) is not np.ndarray:
+            _required(workspace=workspace)
+            workspace = as_array("workspace", np.asarray(workspace) if isinstance(workspace, bytearray) else workspace)
+        if workspace.device != device:
+            raise ArgumentError(f"workspace is on {workspace.device}, but the output is on {device}. Move it there.")
+        flags = workspace.flags
+        if workspace.nbytes < size or not (flags.c_contiguous and flags.writeable):
+            raise ArgumentError(f"workspace has {workspace.nbytes} bytes, but must be {size}, contiguous and writable.")
+        return aligned_address(workspace)
 
     def run(self, workspace: Any, size: Any, stream: Any) -> None:
-        address, device = self._address(workspace, size), self._output.device
-        if device == "cpu" or stream is None:
-            stream = nullcontext()
-        elif hasattr(stream, "cuda_stream"):
-            stream = sys.modules["torch"].cuda.stream(stream)
-        elif not hasattr(stream, "ptr"):
+        address, stream = self._address(workspace, size), None if self._plan.device == "cpu" else stream
+        if stream is not None and not hasattr(stream, "cuda_stream") and not hasattr(stream, "ptr"):
             raise ArgumentError(f"stream is a {type(stream).__name__}, but must be PyTorch's, CuPy's or None.")
         try:
-            run = self._unused.pop()
+            values = self._unused.pop()
         except IndexError:
             raise ArgumentError("executor has run already. Call phase 1 again.") from None
-        with stream:
-            run(self._code.entry_within(address, device), self._code.gathering)
+        look = look_at(values)
+        if look[0] != self._form:
+            raise ArgumentError("an argument has changed its shape or type since phase 1. Call phase 1 again.")
+        if stream is None:
+            self._plan.run(*self._group, *values, look=look, workspace=address)
+        else:
+            with sys.modules["torch"].cuda.stream(stream) if hasattr(stream, "cuda_stream") else stream:
+                self._plan.run(*self._group, *values, look=look, workspace=address)
 
 
-def _first_phase(prepare: Callable[[], Executor]) -> tuple[int, int, Executor | None]:
-    status, executor = _attempt(prepare)
-    return status, executor.workspace_size if executor else 0, executor
+def _first_phase(check: Callable[..., _Plan], values: tuple[Any, ...], *group: Any) -> tuple[int, int, Executor | None]:
+    form = look_at(values)[0]
+    try:
+        plan = _plans.get(form)
+        if plan is None or (group and size_of_group(*group) != plan.ranks):
+            _plans.keep(form, plan := check(*group, *values))
+    except _FAILURES as error:
+        return _status_of(error), 0, None
+    return ACLNN_SUCCESS, plan.workspace_size, Executor(plan, form, values, group)
 
 
-def _second_phase(collective: bool, workspace: Any, workspace_size: Any, executor: Any, stream: Any) -> int:
-    def run() -> None:
-        _required(executor=executor)
-        if not isinstance(executor, Executor) or executor.collective != collective:
+def _second_phase(kind: type, workspace: Any, workspace_size: Any, executor: Any, stream: Any) -> int:
+    try:
+        if type(executor) is not Executor or type(executor._plan.op) is not kind:
+            _required(executor=executor)
             raise ArgumentError("executor is not from this operator's phase 1. Pass the one that it returned.")
         executor.run(workspace, workspace_size, stream)
-
-    return _attempt(run)[0]
+    except _FAILURES as error:
+        return _status_of(error)
+    return ACLNN_SUCCESS
 
 
 def _matrix(argument: str, value: Any) -> Any:
@@ -143,34 +176,34 @@ def weight_quant_batch_matmul_nz_get_workspace_size(
     y: Any,
 ) -> tuple[int, int, Executor | None]:
     """Gives `(status, workspace_size, executor)`. `weight` is a FRACTAL_NZ `Packed`, and optional ones may be None."""
+    arrays = x, weight, antiquant_scale, antiquant_offset, bias, quant_scale, quant_offset
+    return _first_phase(_check_weight_quant, (*arrays, antiquant_group_size, y))
 
-    def quantized() -> QuantizedWeight:
-        group_size = checks.integer("antiquant_group_size", antiquant_group_size, 0)
-        return QuantizedWeight(weight, antiquant_scale, antiquant_offset, group_size)
 
-    def prepare() -> Executor:
-        _required(x=x, weight=weight, antiquant_scale=antiquant_scale, y=y)
-        rows, w = _matrix("x", as_array("x", x)), quantized()
-        checks.dtype_name("x", rows.dtype, ("float16", "bfloat16"))
-        op = WeightQuantMatmul.like(rows, w, bias, quant_scale, quant_offset)
-        checks.dtype_name("antiquant_scale", op.scale, (op.x, E8M0))
-        checks.dtype_name("antiquant_offset", op.offset or op.x, (op.x,))
-        optional = {"bias": bias, "quant_scale": quant_scale, "quant_offset": quant_offset}
-        common_device(
-            {"x": rows, "weight": w.scale} | {k: as_array(k, v) for k, v in optional.items() if v is not None}
-        )
+def _check_weight_quant(*values: Any) -> _Plan:
+    x, weight, scale, offset, bias, quant_scale, quant_offset, group_size, y = values
+    _required(x=x, weight=weight, antiquant_scale=scale, y=y)
+    rows = _matrix("x", as_array("x", x))
+    w = QuantizedWeight(weight, scale, offset, checks.integer("antiquant_group_size", group_size, 0))
+    checks.dtype_name("x", rows.dtype, ("float16", "bfloat16"))
+    op = WeightQuantMatmul.like(rows, w, bias, quant_scale, quant_offset)
+    checks.dtype_name("antiquant_scale", op.scale, (op.x, E8M0))
+    checks.dtype_name("antiquant_offset", op.offset or op.x, (op.x,))
+    optional = {"bias": bias, "quant_scale": quant_scale, "quant_offset": quant_offset}
+    common_device({"x": rows, "weight": w.scale} | {k: as_array(k, v) for k, v in optional.items() if v is not None})
+    check_out("y", y, (len(rows), op.n), FORMATS[op.out].dtype, rows)
+    return _plan(op, rows.device, len(rows), lambda kernel: Replays(partial(_run_weight_quant, kernel)))
 
-        def run(entry: Any, gathering: Any) -> None:
-            WeightQuantCaller(lambda *_: entry)(x, quantized(), bias, quant_scale, quant_offset, y)
 
-        return Executor(op, check_out("y", y, (len(rows), op.n), FORMATS[op.out].dtype, rows), len(rows), run)
-
-    return _first_phase(prepare)
+def _run_weight_quant(kernel: Any, x: Any, weight: Any, scale: Any, offset: Any, *rest: Any) -> Any:
+    bias, quant_scale, quant_offset, group_size, y, launch = rest
+    w = QuantizedWeight(weight, scale, offset, group_size)
+    return WeightQuantCaller(kernel.entry)(x, w, bias, quant_scale, quant_offset, y, launch)
 
 
 def weight_quant_batch_matmul_nz(workspace: Any, workspace_size: int, executor: Any, stream: Any) -> int:
     """Writes y, and gives a status. `workspace` is any array of that many bytes on y's device."""
-    return _second_phase(False, workspace, workspace_size, executor, stream)
+    return _second_phase(WeightQuantMatmul, workspace, workspace_size, executor, stream)
 
 
 def _check_as_the_vendor_does(bound: Bound, bias: Any, scales: dict[str, Any]) -> None:
@@ -186,19 +219,19 @@ def _check_as_the_vendor_does(bound: Bound, bias: Any, scales: dict[str, Any]) -
             checks.shape(name, array, (array.shape or (1,),), f"{op.mode} mode", "Give it an axis.")
 
 
-def _gathered_storage(gather_out: Any, bound: Bound, rows: int) -> Any:
+def _gathered_storage(gather_out: Any, op: AllGatherMatmul, y: Any) -> Any:
     """Where in `gather_out` the gathered bytes go, or None if they are not wanted."""
-    op, plain = bound.op, gather_out is not None and not isinstance(gather_out, Packed)
+    rows, plain = len(y), gather_out is not None and not isinstance(gather_out, Packed)
     given = as_array("gather_out", gather_out) if plain else gather_out
     if given is None or 0 in given.shape:
         return None
     if isinstance(given, Packed):
         if (given.dtype, given.shape, given.layout, given.transposed) != (op.x1, (rows, op.k), "nd", False):
             raise ArgumentError(f"gather_out is {given}, but must be {op.x1} {rows, op.k}, ND.")
-        return check_out("gather_out", given.data, given.data.shape, given.data.dtype, bound.x1)
+        return check_out("gather_out", given.data, given.data.shape, given.data.dtype, y)
     if FORMATS[op.x1].bits == 4 or op.x1 == "hifloat8":
         raise ArgumentError(f"gather_out is an array, but for {op.x1} it must be an ND Packed.")
-    return check_out("gather_out", given, (rows, op.k), FORMATS[op.x1].dtype, bound.x1)
+    return check_out("gather_out", given, (rows, op.k), FORMATS[op.x1].dtype, y)
 
 
 def all_gather_matmul_v2_get_workspace_size(
@@ -220,42 +253,44 @@ def all_gather_matmul_v2_get_workspace_size(
     amax_out: Any,
 ) -> tuple[int, int, Executor | None]:
     """Gives `(status, workspace_size, executor)`. `group` is a communicator. This phase sends nothing over it."""
+    reserved = quant_scale, block_size, gather_index, comm_turn, stream_mode, group_size, comm_mode, amax_out
+    return _first_phase(_check_all_gather, (x1, x2, bias, x1_scale, x2_scale, output, gather_out, *reserved), group)
 
-    def prepare() -> Executor:
-        _required(x1=x1, x2=x2, output=output)
-        check_reserved(quant_scale=quant_scale, block_size=block_size, gather_index=gather_index, comm_turn=comm_turn)
-        checks.integer("stream_mode", stream_mode, 1, 1)
-        check_comm_mode(comm_mode)
-        if amax_out is not None and as_array("amax_out", amax_out).size:
-            raise ArgumentError("amax_out is reserved, and must be None or empty.")
-        out_dtype = as_array("output", output).dtype
-        bound = bind(_matrix("x1", x1), x2, bias, x1_scale, x2_scale, out_dtype)
-        _check_as_the_vendor_does(bound, bias, {"x1_scale": x1_scale, "x2_scale": x2_scale})
-        packed_sizes = checks.integer("group_size", group_size, 0, (1 << 48) - 1)
-        check_group_sizes("group_size", [packed_sizes >> shift & 0xFFFF for shift in (32, 16, 0)], bound.op.mode)
-        op, rows = bound.op, size_of_group(group) * len(bound.x1)
-        y = check_out("output", output, (rows, op.n), out_dtype, bound.x1)
-        gathered = _gathered_storage(gather_out, bound, rows)
-        inputs = bound[2:]
 
-        def run(entry: Any, gathering: Any) -> None:
-            direct = (
-                y if can_write_directly(y, (*inputs, gathered)) else None,
-                gathered if gathered is not None and can_write_directly(gathered, inputs) else None,
-            )
-            caller = AllGatherCaller(lambda *_: (entry, gathering), op)
-            results = caller(x1, x2, group, bias, x1_scale, x2_scale, out_dtype, gathered is not None, None, direct)
-            for given, written, result in zip((y, gathered), direct, results, strict=True):
-                if given is not None and written is None:
-                    given[...] = (result.data if isinstance(result, Packed) else as_array("y", result)).view(
-                        given.dtype
-                    )
+def _check_all_gather(group: Any, *values: Any) -> _Plan:
+    x1, x2, bias, x1_scale, x2_scale, output, gather_out, *reserved = values
+    quant_scale, block_size, gather_index, comm_turn, stream_mode, group_size, comm_mode, amax_out = reserved
+    _required(x1=x1, x2=x2, output=output)
+    check_reserved(quant_scale=quant_scale, block_size=block_size, gather_index=gather_index, comm_turn=comm_turn)
+    checks.integer("stream_mode", stream_mode, 1, 1)
+    check_comm_mode(comm_mode)
+    if amax_out is not None and as_array("amax_out", amax_out).size:
+        raise ArgumentError("amax_out is reserved, and must be None or empty.")
+    out_dtype = as_array("output", output).dtype
+    bound = bind(_matrix("x1", x1), x2, bias, x1_scale, x2_scale, out_dtype)
+    _check_as_the_vendor_does(bound, bias, {"x1_scale": x1_scale, "x2_scale": x2_scale})
+    packed_sizes = checks.integer("group_size", group_size, 0, (1 << 48) - 1)
+    check_group_sizes("group_size", [packed_sizes >> shift & 0xFFFF for shift in (32, 16, 0)], bound.op.mode)
+    op, ranks = bound.op, size_of_group(group)
+    y = check_out("output", output, (ranks * len(bound.x1), op.n), out_dtype, bound.x1)
+    _gathered_storage(gather_out, op, y)
+    plan = _plan(
+        op, y.device, len(y), lambda kernel: partial(_run_all_gather, AllGatherCaller(kernel.prepared, op), op)
+    )
+    return plan._replace(ranks=ranks)
 
-        return Executor(op, y, rows, run)
 
-    return _first_phase(prepare)
+def _run_all_gather(
+    caller: AllGatherCaller, op: AllGatherMatmul, group: Any, *values: Any, look: Any, workspace: int
+) -> None:
+    x1, x2, bias, x1_scale, x2_scale, output, gather_out, *_ = values
+    y = as_array("output", output)
+    storage = None if gather_out is None else _gathered_storage(gather_out, op, y)
+    _, rows = caller(x1, x2, group, bias, x1_scale, x2_scale, op.out, storage is not None, None, y, workspace)
+    if storage is not None:
+        storage[...] = (rows.data if isinstance(rows, Packed) else as_array("gather_out", rows)).view(storage.dtype)
 
 
 def all_gather_matmul_v2(workspace: Any, workspace_size: int, executor: Any, stream: Any) -> int:
     """Writes output and gather_out, and gives a status. Every rank calls it together."""
-    return _second_phase(True, workspace, workspace_size, executor, stream)
+    return _second_phase(AllGatherMatmul, workspace, workspace_size, executor, stream)

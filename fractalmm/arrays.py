@@ -28,6 +28,7 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class _Relabelled:
@@ -171,3 +172,8 @@ def dense(array: np.ndarray) -> np.ndarray:
     """`array` if kernels can read it in place, or else a copy that they can."""
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
+def data_address(array: np.ndarray) -> int:
+    """What `PyArray_DATA` reads, the first field after the object's header. `array.ctypes` takes ten times as long."""
+    return _word_at(id(array) + _HEADER_BYTES).value

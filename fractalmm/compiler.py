@@ -10,7 +10,8 @@ from .formats.weights import QuantizedWeight
 from .kernel_code import CpuCode, GpuCode, is_gpu, this_machine
 from .runtime.all_gather import AllGatherCaller
 from .runtime.library import Entry
-from .runtime.weight_quant import WeightQuantCaller
+from .runtime.replay import Replays
+from .runtime.weight_quant import WeightQuantCaller, replayed
 from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul, if_same
 from .signatures.all_gather import Gathering
 
@@ -55,8 +56,8 @@ class Kernel:
 
 class WeightQuantKernel(Kernel):
     @cached_property
-    def _caller(self) -> WeightQuantCaller:
-        return WeightQuantCaller(self.entry)
+    def _caller(self) -> Replays:
+        return replayed(WeightQuantCaller(self.entry))
 
     def __call__(
         self,

@@ -10,7 +10,8 @@ from .formats.weights import QuantizedWeight
 from .kernel_code import best_gpu
 from .runtime.all_gather import AllGatherCaller
 from .runtime.cuda.driver import device_named
-from .runtime.weight_quant import WeightQuantCaller
+from .runtime.replay import Replays
+from .runtime.weight_quant import WeightQuantCaller, replayed
 from .signatures import Operator
 
 
@@ -21,11 +22,11 @@ def kernel_for(op: Operator, device: str, database: str | None) -> Any:
 
 
 @cache
-def callers(database: str | None) -> tuple[WeightQuantCaller, AllGatherCaller]:
-    return (
-        WeightQuantCaller(lambda op, device: kernel_for(op, device, database).entry(op, device)),
-        AllGatherCaller(lambda op, device: kernel_for(op, device, database).prepared(op, device)),
-    )
+def callers(database: str | None) -> tuple[Replays, AllGatherCaller, WeightQuantCaller]:
+    """Both operators, and the first again for a front end that has `Replays` of its own."""
+    checked = WeightQuantCaller(lambda op, device: kernel_for(op, device, database).entry(op, device))
+    all_gather = AllGatherCaller(lambda op, device: kernel_for(op, device, database).prepared(op, device))
+    return replayed(checked), all_gather, checked
 
 
 def forget_kernels() -> None:
@@ -34,7 +35,7 @@ def forget_kernels() -> None:
     callers.cache_clear()
 
 
-_weight_quant, _all_gather = callers(None)
+_weight_quant, _all_gather, checked_weight_quant = callers(None)
 
 
 def weight_quant_matmul(

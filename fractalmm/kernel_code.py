@@ -12,7 +12,7 @@ from .codegen import toolchain
 from .errors import CompileError
 from .runtime.cuda import driver
 from .runtime.cuda.kernel import GpuLibrary, first_sound
-from .runtime.library import ByAddress, Entry, entry_point, open_kernels
+from .runtime.library import ByAddress, CpuEntry, Entry, open_kernels
 from .runtime.machine import Machine, unfit
 from .signatures import AllGatherMatmul, Operator
 from .signatures.all_gather import Gathering
@@ -68,11 +68,11 @@ class CpuCode:
         self.gathering = schedule.gathering if schedule else Gathering()
         tilings = schedule and schedule.tilings
         key = op, target, tilings, machine.architecture, sorted(machine.features), platform.libc_ver()
-        self._entry: Entry | None = None
+        self._entry: CpuEntry | None = None
         try:
             library = library_cache.load(key, self._library, open_kernels)
-            self._entry = entry_point(library, "kernel")
-            self.by_address = ByAddress(library, isinstance(op, AllGatherMatmul))
+            self._entry = CpuEntry(library, "kernel", isinstance(op, AllGatherMatmul))
+            self.by_address = cast(ByAddress, self._entry.by_address)
         except _ForeignTarget:
             self.build.llvm()  # it cannot run here, but it is compiled all the same
 
@@ -98,9 +98,6 @@ class CpuCode:
 
     def workspace_size(self, rows: int, device: str) -> int:
         return self.by_address.workspace_size(rows)
-
-    def entry_within(self, workspace: int, device: str) -> Entry:
-        return lambda *arguments: self.by_address.run(arguments, workspace)
 
 
 class GpuCode:
@@ -129,6 +126,3 @@ class GpuCode:
 
     def workspace_size(self, rows: int, device: str) -> int:
         return self._sound(device)[0].by_address.workspace_size(rows)
-
-    def entry_within(self, workspace: int, device: str) -> Entry:
-        return partial(self.entry(device), workspace=workspace)

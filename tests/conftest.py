@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fractalmm as fm
-from fractalmm import functions
+from fractalmm import aclnn, functions
 from fractalmm.runtime.cuda import driver
 
 settings.register_profile(
@@ -50,6 +50,8 @@ def gpu(emulation_environment, monkeypatch):
     """An emulated GPU, as a function that sets its capability. It starts as 90."""
     from emulation.libraries import patch_torch
 
+    from fractalmm.torch import ops
+
     for name, value in emulation_environment.items():
         monkeypatch.setenv(name, value)
     emulation.driver()
@@ -59,8 +61,10 @@ def gpu(emulation_environment, monkeypatch):
         monkeypatch.setenv("EMULATED_CAPABILITY", str(capability))
         for cached in (driver.library, driver.device, functions.kernel_for):
             cached.cache_clear()
-        for caller in (functions._weight_quant, functions._all_gather):
+        for caller in (functions.checked_weight_quant, functions._all_gather):
             caller._known.clear()
+        aclnn._plans.clear()
+        ops._all_gather_caller.cache_clear()
 
     become(90)
     yield become

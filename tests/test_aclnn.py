@@ -26,7 +26,8 @@ ALL_GATHER |= {"stream_mode": 1, "comm_mode": "ccu"}
 @pytest.fixture
 def no_compiler(monkeypatch):
     code = types.SimpleNamespace(workspace_size=lambda rows, device: 0)
-    monkeypatch.setattr(aclnn, "kernel_for", lambda *_: types.SimpleNamespace(code=code))
+    monkeypatch.setattr(aclnn, "kernel_for", lambda *_: types.SimpleNamespace(prepared=None, code=code))
+    monkeypatch.setattr(aclnn, "_plans", type(aclnn._plans)())
 
 
 def described(shape, dtype, transposed, format, carrier=None):

@@ -115,8 +115,8 @@ def all_gather_call(op: fm.AllGatherMatmul, interface: str, arguments: dict[str,
             return both(x1, x2, bias, x1_scale, x2_scale, None, 0, comm, 0, 0, 1, 0, "ai_cpu", y, None, None)
 
     else:
-        function = fm.load(_exported(op)).op if interface == "export" else fm.compile(op)
-        function, out = (fm.all_gather_matmul, (op.out,)) if interface == "function" else (function, ())
+        function: Any = fm.load(_exported(op)).op if interface == "export" else fm.compile(op)
+        function, out = (fm.all_gather_matmul, [op.out]) if interface == "function" else (function, [])
 
         def call(x2: Any, x2_scale: Any) -> Any:
             return function(x1, x2, comm, bias, x1_scale, x2_scale, *out, gather_out=False)[0]

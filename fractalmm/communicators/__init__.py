@@ -1,25 +1,39 @@
 """Transports between ranks: local ranks, MPI and torch.distributed."""
 
+import importlib
 import sys
+from functools import cache
+from numbers import Real
 from typing import Any
 
 from ..errors import ArgumentError
 from .transport import Transport
 
+DEFAULT_TIMEOUT = 300.0
+_LONGEST_TIMEOUT = 7 * 86400.0
 
-def transport_for(comm: Any, timeout: float) -> Transport:
+
+def seconds_of(timeout: Any) -> float | None:
+    """None if `timeout` is not valid."""
+    if timeout is None:
+        return DEFAULT_TIMEOUT
+    return float(timeout) if isinstance(timeout, Real) and 0 < float(timeout) <= _LONGEST_TIMEOUT else None
+
+
+def transport_for(comm: Any, timeout: Any) -> Transport:
     """The transport over a local rank, an mpi4py communicator or a torch process group. It is made once for each."""
     if hasattr(comm, "abandon"):  # an exported package has its own copy of the Transport class
         return comm
     if "mpi4py.MPI" in sys.modules and isinstance(comm, sys.modules["mpi4py.MPI"].Comm):
-        from . import mpi
-
-        return mpi.transport_for(comm, timeout)
+        return _module("mpi").transport_for(comm, seconds_of(timeout) or DEFAULT_TIMEOUT)
     if isinstance(comm, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
-        from . import gloo
-
-        return gloo.transport_for(comm)
+        return _module("gloo").transport_for(comm)
     raise ArgumentError(
         f"comm is a {type(comm).__name__}, but must be a rank from run_local(), an mpi4py communicator such as "
         "MPI.COMM_WORLD, or a torch process group such as torch.distributed.group.WORLD."
     )
+
+
+@cache
+def _module(name: str) -> Any:
+    return importlib.import_module(f".{name}", __name__)

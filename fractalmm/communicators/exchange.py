@@ -7,7 +7,6 @@ import threading
 import time
 from collections import defaultdict
 from functools import lru_cache
-from numbers import Real
 from queue import SimpleQueue
 from types import TracebackType
 from typing import Any, NoReturn
@@ -15,10 +14,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..errors import ArgumentError, CollectiveError, MismatchError
-from . import transport_for
+from . import DEFAULT_TIMEOUT, seconds_of, transport_for
+from .transport import Link
 
-DEFAULT_TIMEOUT = 300.0
-_LONGEST_TIMEOUT = 7 * 86400.0
 _HEADER = struct.Struct("<d1016s")
 """A number, and JSON: facts that all ranks must share, or this rank's error."""
 _NUMBER_BYTES = 8
@@ -44,9 +42,9 @@ class Exchange:
     """
 
     def __init__(self, comm: Any, timeout: Any) -> None:
-        usable = timeout is not None and isinstance(timeout, Real) and 0 < float(timeout) <= _LONGEST_TIMEOUT
-        self._timeout = float(timeout) if usable else DEFAULT_TIMEOUT
-        self.transport = transport = transport_for(comm, self._timeout)
+        usable = seconds_of(timeout)
+        self._timeout = usable or DEFAULT_TIMEOUT
+        self.transport = transport = transport_for(comm, timeout)
         if transport.failure:
             raise CollectiveError(f"an earlier call on this communicator failed ({transport.failure}). Make a new one.")
         self.rank, self.size = transport.rank, transport.size
@@ -59,7 +57,8 @@ class Exchange:
         self._watcher: threading.Thread | None = None
         self._arrivals: SimpleQueue[Exception | None] = SimpleQueue()
         self._arrived = 0
-        if timeout is not None and not usable:
+        self._trial: tuple[Link, float] | None = None
+        if not usable:
             with self:
                 self.refuse(ArgumentError(f"timeout is {timeout!r}, but must be seconds, up to a week, or None."))
 
@@ -82,6 +81,14 @@ class Exchange:
             self._settle()
             raise _explain([json.loads(header[_NUMBER_BYTES:].rstrip(b"\0")) for header in headers])
         return [_HEADER.unpack(header)[0] for header in headers]
+
+    def agree_on_chunks(self, facts: Facts, chunk_rows: int, shard_bytes: int | None) -> int:
+        """Rank 0's `chunk_rows`, or 0 if it finds that shards of that size arrive too soon for overlap to pay."""
+        link = self.transport.links[shard_bytes.bit_length()] if chunk_rows and shard_bytes else None
+        agreed = int(self.agree(facts, 0 if link and not link.overlaps() else chunk_rows)[0])
+        if link and not agreed:
+            self._trial = link, time.monotonic()
+        return agreed
 
     def share(self, facts: Facts, data: bytes) -> list[bytes]:
         """Every rank's `data`, if all have the same `facts`."""
@@ -136,6 +143,8 @@ class Exchange:
         if self._watcher is None:
             self._send()
             self._complete(self._receives[chunk])
+            if self._trial:
+                self._trial[0].took(time.monotonic() - self._trial[1])
             return chunk + 1
         while self._arrived <= chunk or not self._arrivals.empty():
             if error := self._arrivals.get():

@@ -50,6 +50,8 @@ class MpiTransport(Transport):
         self.allows_threads = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
 
     def _start(self, call: Any, peer: int, tag: int, array: np.ndarray) -> list[Any]:
+        if array.size <= _LARGEST_MESSAGE:
+            return [call(array, peer, tag % 32768)]
         return [
             call(array[i : i + _LARGEST_MESSAGE], peer, tag % 32768) for i in range(0, array.size, _LARGEST_MESSAGE)
         ]
@@ -62,7 +64,8 @@ class MpiTransport(Transport):
 
     def wait(self, request: list[Any], seconds: float, urgent: bool) -> None:
         try:
-            _poll(partial(MPI.Request.Testall, request), seconds, urgent)
+            if not MPI.Request.Testall(request):
+                _poll(partial(MPI.Request.Testall, request), seconds, urgent)
         except MPI.Exception as error:
             raise ConnectionError from error
 

@@ -1,9 +1,29 @@
 """What a transport must offer: messages between two ranks, which are started and later waited for."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+_OVERLAP_SECONDS = 0.002
+"""About what overlap can cost: a thread, its sleeps between polls, and a message and a pass over x2 for each chunk."""
+
+
+class Link:
+    """Whether gathers of one size take long enough to be worth overlapping. It times a plain one, ever more rarely."""
+
+    def __init__(self) -> None:
+        self._overlaps_left = self._pause = 1
+
+    def overlaps(self) -> bool:
+        self._overlaps_left -= 1
+        return self._overlaps_left >= 0
+
+    def took(self, seconds: float) -> None:
+        slow = seconds > _OVERLAP_SECONDS
+        self._overlaps_left, self._pause = (self._pause, 8 * self._pause) if slow else (0, 1)
 
 
 class Transport(ABC):
@@ -17,6 +37,11 @@ class Transport(ABC):
     """Whether it is fit for more than the ranks' agreement."""
     allows_threads = True
     """Whether another thread may do the waiting, while the caller makes no call."""
+
+    @cached_property
+    def links(self) -> dict[int, Link]:
+        """By the number of bits in a shard's size."""
+        return defaultdict(Link)
 
     @abstractmethod
     def send(self, peer: int, tag: int, data: np.ndarray) -> Any:

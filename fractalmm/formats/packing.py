@@ -1,14 +1,16 @@
 """Matrices in forms that NumPy cannot hold: 4-bit pairs, hifloat8, FRACTAL_NZ."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from .. import checks
-from ..arrays import as_array, as_numpy, dense, moved, to_host
+from ..arrays import as_array, as_numpy, data_address, dense, moved, to_host
 from ..errors import ArgumentError
 from .table import FORMATS, TILE_HEIGHT, Format, cdiv
 
@@ -84,6 +86,15 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"Packed({self._description})"
+
+    @cached_property
+    def look(self) -> tuple[str, list[int]] | None:
+        """For `runtime.replay`: all that decides which calls it fits, and its address."""
+        return (sys.intern(self._description), [data_address(self.data)]) if self.data.device == "cpu" else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy has another address, so it leaves `look` behind.
+        return type(self), (self.data, self.dtype, self.shape, self.layout, self.transposed)
 
     def codes(self) -> np.ndarray:
         """The bit pattern of each element, in the logical shape."""

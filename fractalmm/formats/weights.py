@@ -1,5 +1,6 @@
 """A quantised weight: its FRACTAL_NZ codes, with the scales and offsets that give them their values."""
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_array, common_device, dense, moved, to_host
+from ..arrays import as_array, common_device, data_address, dense, moved, to_host
 from ..errors import ArgumentError
 from .packing import Packed, unpack
 from .table import E8M0, FLOATS, FORMATS, FP4, cdiv
@@ -110,6 +111,12 @@ class QuantizedWeight:
         per_tensor = self.group_size == 0 and self.scale.size < n
         return *fields.items(), ("offset", offset), ("transposed", self.packed.transposed), ("per_tensor", per_tensor)
 
+    @cached_property
+    def look(self) -> tuple[str, list[int]] | None:
+        """For `runtime.replay`: all that decides which calls it fits, and its addresses."""
+        plain = self.order is None and self.packed.look
+        return (sys.intern(repr(self)), list(map(data_address, self.arrays))) if plain else None
+
     def to(self, where: Any) -> "QuantizedWeight":
         """The same weight beside `where`: an array of PyTorch or CuPy, "cpu", or a PyTorch device such as "cuda"."""
         offset, order = (None if array is None else moved(array, where) for array in (self.offset, self.order))
@@ -129,7 +136,7 @@ class QuantizedWeight:
         return values.astype(name, copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Rebuilds from the fields, leaving behind what kernels have cached here.
+        # A copy has other addresses, so it leaves `look` behind.
         return type(self), (self.packed, self.scale, self.offset, self.group_size, self.order)
 
     def __repr__(self) -> str:

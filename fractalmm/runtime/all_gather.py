@@ -1,90 +1,50 @@
 """One rank's call of a compiled AllGather + matmul."""
 
-import copy
-import ctypes
 import threading
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import checks
-from ..arrays import empty_beside, like
+from ..arrays import data_address, dense, empty_beside, like
+from ..communicators import transport_for
 from ..communicators.exchange import Exchange, Facts
-from ..errors import ArgumentError, CollectiveError
+from ..errors import ArgumentError
 from ..formats.packing import Packed, unpack
 from ..formats.table import FORMATS
 from ..signatures.all_gather import AllGatherMatmul, Gathering
 from ..signatures.all_gather_arguments import Bound, bind
-from .library import UNSIGNED, Entry, as_input, flat_bits
-
-_INT, _POINTER = ctypes.c_int64, ctypes.c_void_p
-_Start = ctypes.CFUNCTYPE(None, _POINTER, _INT, _POINTER, _INT, _INT)
-_Overlap = ctypes.CFUNCTYPE(None, _POINTER)
-_Wait = ctypes.CFUNCTYPE(None, _POINTER, _INT)
+from .bridge import Alone, Bridge, alone
+from .library import CACHE_LINE, UNSIGNED, Entry, aligned_address, own_workspace
+from .outputs import can_write_directly
+from .replay import Plans, Replay, look_at
 
 
-class _Table(ctypes.Structure):
-    """fractalmm_transport, in transport.h."""
+class _Shape(NamedTuple):
+    """What follows from the form of the arguments."""
 
-    _fields_ = (
-        ("start", _Start),
-        ("overlap", _Overlap),
-        ("wait", _Wait),
-        ("context", ctypes.py_object),
-        ("arrived", _INT),
-        ("status", ctypes.c_int32),
-    )
+    op: AllGatherMatmul
+    m: int
+    facts: Facts
+    chunk_rows: int
+    row_shape: tuple[int, ...]
+    """The axes of the gathered x1 before k."""
+    packed: bool
+    """Whether x1 is, or stands for, a `Packed`."""
 
+    def shards(self, inputs: list[Any]) -> list[Any]:
+        """Those that are gathered, of x1, x2, the scales and the bias."""
+        return inputs[: 2 + self.op.gathers_scale : 2]
 
-class _Bridge:
-    """Serves a kernel's calls to its transport. Messages are views, which keep the arrays alive if abandoned."""
-
-    def __init__(self, exchange: Any, gathered: list[Any]) -> None:
-        self.exchange = exchange
-        self.error: BaseException | None = None
-        self.arrays = [
-            (array.ctypes.data if array.device == "cpu" else array.pointer, array.reshape(-1).view(np.uint8))
-            for array in gathered
-        ]
-
-    def run(self, entry: Entry, scalars: tuple[int, ...], arrays: list[Any]) -> None:
-        table = _Table(_start, _overlap, _wait, self)
-        entry(*scalars, _POINTER(ctypes.addressof(table)), *arrays)
-        if table.status:
-            raise self.error or CollectiveError(f"rank {self.exchange.rank} was interrupted.")
-
-
-def _callback(function: Callable[..., None]) -> Callable[..., None]:
-    def call(address: int, *arguments: int) -> None:
-        table = _Table.from_address(address)
-        try:
-            function(table, *arguments)
-            table.status = 0
-        except BaseException as error:
-            table.context.error = error
-
-    return call
-
-
-@_Start
-@_callback
-def _start(table: _Table, chunk: int, pieces: int, stride: int, size: int) -> None:
-    for address, array in table.context.arrays:
-        if 0 <= pieces - address < array.size:
-            table.context.exchange.start(chunk, array, pieces - address, stride, size)
-
-
-@_Overlap
-@_callback
-def _overlap(table: _Table) -> None:
-    table.context.exchange.watch()
-
-
-@_Wait
-@_callback
-def _wait(table: _Table, chunk: int) -> None:
-    table.arrived = table.context.exchange.wait(chunk)
+    def in_the_form_of(self, x1: Any, gathered: Any) -> Any:
+        op, format = self.op, FORMATS[self.op.x1]
+        if not self.packed and format.bits > 4:
+            return like(gathered.view(format.dtype).reshape(*self.row_shape, op.k), x1)
+        packed = Packed(gathered, op.x1, (prod(self.row_shape), op.k), "nd")
+        return packed if self.packed else unpack(packed).astype(format.dtype).reshape(*self.row_shape, op.k)
 
 
 class AllGatherCaller:
@@ -101,12 +61,7 @@ class AllGatherCaller:
     ) -> None:
         self._find, self._compiled, self._wrap, self._finding = find, compiled, wrap, threading.Lock()
         self._known: dict[tuple[AllGatherMatmul, str], tuple[Entry, Gathering]] = {}
-
-    def wrapping(self, wrap: Callable[[Any, Any], tuple[Any, Any]]) -> "AllGatherCaller":
-        """The same caller with another `wrap`, whose errors reach every rank."""
-        other = copy.copy(self)
-        other._wrap = wrap
-        return other
+        self._plans = Plans[tuple[_Shape, Replay | None]]()
 
     def _kernel(self, op: AllGatherMatmul, device: str) -> tuple[Entry, Gathering]:
         if (known := self._known.get((op, device))) is None:
@@ -125,33 +80,92 @@ class AllGatherCaller:
         out_dtype: Any,
         gather_out: Any,
         timeout: Any,
-        into: tuple[Any, Any] = (None, None),
+        out: Any = None,
+        workspace: int = 0,
     ) -> tuple[Any, Any]:
-        """The kernel writes y and the gathered storage `into` those that are given, which must be fit for that."""
-        with Exchange(comm, timeout) as exchange:
-            ranks = exchange.size
+        """`out` is an array that has been checked to fit y, and `workspace` an address."""
+        transport = transport_for(comm, timeout)
+        form, addresses = look_at((x1, x2, x1_scale, x2_scale, bias, out, out_dtype, gather_out, transport.size))
+        shape, plan = self._plans.get(form, (None, None))
+        if shape and plan and transport.size == 1 and timeout is None and not gather_out and not transport.failure:
+            if (y := plan.result(addresses, out)) is not None:  # its own rows are all the rows
+                arrays = _in_order(addresses, shape.shards(addresses))
+                plan.function(1, shape.m, 0, 0, alone(), *arrays, workspace or own_workspace(plan.workspace_size))
+                return y, None
+            plan = None
+        with Exchange(transport, timeout) as exchange:
+            if shape and plan and (found := _replayed(shape, plan, exchange, addresses, out, workspace)):
+                return found[0], shape.in_the_form_of(x1, found[1]) if gather_out else None
             # All that can fail on one rank alone comes before the ranks agree, so that all hear of it.
             try:
-                given = x1, x2, x1_scale, x2_scale
-                x1, x2 = self._wrap(x1, x2)
-                bound = bind(x1, x2, bias, x1_scale, x2_scale, out_dtype, self._compiled)
-                wanted, op, m = checks.flag("gather_out", gather_out), bound.op, len(bound.x1)
-                entry, gathering = self._kernel(op, bound.x1.device)
-                y = empty_beside(bound.x1, (ranks * m, op.n), FORMATS[op.out].dtype) if into[0] is None else into[0]
-                mover = _mover(exchange, comm, y)
-                gathered, arrays = _kernel_arrays(bound, ranks, y, into[1])
+                wrapped = self._wrap(x1, x2)
+                bound = bind(*wrapped, bias, x1_scale, x2_scale, out_dtype, self._compiled)
+                checks.flag("gather_out", gather_out)
+                entry, gathering = self._kernel(bound.op, bound.x1.device)
+                shape = _shape_of(bound, exchange.size, gathering, isinstance(wrapped[0], Packed))
+                given = bound.x1, bound.x2, bound.x1_scale, bound.x2_scale, bound.bias
+                inputs, dtype = [dense(array) for array in given if array is not None], FORMATS[bound.op.out].dtype
+                in_place = out is not None and can_write_directly(out, given)
+                y = out if in_place else empty_beside(bound.x1, (*shape.row_shape, bound.op.n), dtype)
+                mover, shards = _mover(exchange, comm, y), shape.shards(inputs)
+                gathered = [empty_beside(y, (exchange.size * s.size,), UNSIGNED[s.itemsize]) for s in shards]
             except Exception as error:
                 exchange.refuse(error)
-            facts: Facts
-            facts = ("m", m), ("k", op.k), ("x1", op.x1), ("x2", op.x2), ("mode", op.mode), ("out_dtype", op.out)
-            facts += (("the device", y.device.partition(":")[0]),)
-            chunk_rows = int(exchange.agree(facts, gathering.rows_per_chunk(m, ranks))[0])
-            if m:
-                _Bridge(mover, gathered).run(entry, (ranks, m, exchange.rank, chunk_rows), arrays)
-        row_shape = (ranks * bound.row_shape[0], *bound.row_shape[1:])
-        template = next((array for array in given if hasattr(array, "__dlpack__")), y)
-        y = like(y.reshape(*row_shape, op.n), template)
-        return y, _in_the_form_of(x1, gathered[0], op, row_shape) if wanted else None
+            shard_bytes = shards[0].nbytes if mover is exchange else None
+            scalars = (
+                exchange.size,
+                shape.m,
+                exchange.rank,
+                exchange.agree_on_chunks(shape.facts, shape.chunk_rows, shard_bytes),
+            )
+            if shape.m:
+                arrays = _in_order([*inputs, y], gathered)
+                Bridge(mover, gathered).run(partial(entry, workspace=workspace), scalars, arrays)
+        if out is None:
+            out = y = like(y, next((a for a in (x1, x2, x1_scale, x2_scale) if hasattr(a, "__dlpack__")), y))
+        elif not in_place:
+            out[...] = y
+        # One rank gathers in place, and an older package's kernel then copies its rows onto themselves.
+        if y is out and shape.m * bound.op.n and (exchange.size > 1 or all(s.flags.writeable for s in shards)):
+            plan = Replay.of(entry, exchange.size * shape.m, inputs, y, addresses, len(shards))
+            self._plans.keep(form, (shape, plan))
+        return out, shape.in_the_form_of(x1, gathered[0]) if gather_out else None
+
+
+def _shape_of(bound: Bound, ranks: int, gathering: Gathering, packed: bool) -> _Shape:
+    op, m = bound.op, len(bound.x1)
+    facts = ("m", m), ("k", op.k), ("x1", op.x1), ("x2", op.x2), ("mode", op.mode), ("out_dtype", op.out)
+    device = "the device", bound.x1.device.partition(":")[0]
+    row_shape = ranks * bound.row_shape[0], *bound.row_shape[1:]
+    return _Shape(op, m, (*facts, device), gathering.rows_per_chunk(m, ranks), row_shape, packed)
+
+
+def _in_order(arrays: list[Any], gathered: list[Any]) -> list[Any]:
+    """x1, x2, the scales, the bias and y as the kernel takes them, with each gathered array before its shard."""
+    return [gathered[0], *arrays[:2], *gathered[1:], *arrays[2:]]
+
+
+def _replayed(
+    shape: _Shape, plan: Replay, exchange: Exchange, addresses: list[int], out: Any, workspace: int
+) -> tuple[Any, np.ndarray] | None:
+    """y and the gathered bytes; or None, with nothing sent, if the call must go the long way."""
+    try:
+        if (y := plan.result(addresses, out)) is None:
+            return None
+        gathered = [np.empty(exchange.size * size, np.uint8) for size in shape.shards(plan.sizes)]
+        # Not the thread's own workspace, which a signal handler might use while the kernel waits in Python.
+        memory = None if workspace else np.empty(plan.workspace_size + CACHE_LINE, np.uint8)
+    except Exception as error:
+        exchange.refuse(error)
+    scalars = (
+        exchange.size,
+        shape.m,
+        exchange.rank,
+        exchange.agree_on_chunks(shape.facts, shape.chunk_rows, plan.sizes[0]),
+    )
+    arrays = _in_order(addresses, list(map(data_address, gathered)))
+    Bridge(exchange, gathered).run(plan.function, scalars, [*arrays, workspace or aligned_address(memory)])
+    return y, gathered[0]
 
 
 def _mover(exchange: Exchange, comm: Any, y: Any) -> Any:
@@ -161,42 +175,9 @@ def _mover(exchange: Exchange, comm: Any, y: Any) -> Any:
             raise ArgumentError("comm has no back end for the CPU, but x1 is there. Use new_group(backend='gloo').")
         return exchange
     if exchange.size == 1:
-        return _Alone()
+        return Alone()
     if not hasattr(comm, "get_group_store"):
         raise ArgumentError(f"x1 is on {y.device}, so comm must be a torch process group, not a {type(comm).__name__}.")
     from ..communicators.streams import StreamGather
 
     return StreamGather(comm, y)
-
-
-class _Alone:
-    rank = 0
-
-    def start(self, *piece: Any) -> None:
-        """One rank's rows are in place already."""
-
-    def wait(self, chunk: int) -> int:
-        return chunk + 1
-
-
-def _kernel_arrays(bound: Bound, ranks: int, y: np.ndarray, given: Any) -> tuple[list[np.ndarray], list[Any]]:
-    """The arrays to gather into, and all the kernel's arrays in its order."""
-
-    def gathered_like(shard: np.ndarray) -> np.ndarray:
-        return empty_beside(y, (ranks * len(shard), *shard.shape[1:]), UNSIGNED[shard.itemsize])
-
-    gathered = [gathered_like(bound.x1) if given is None else given]
-    arrays = [flat_bits(gathered[0]), as_input(bound.x1), as_input(bound.x2)]
-    if bound.x1_scale is not None and bound.op.gathers_scale:
-        gathered.append(gathered_like(bound.x1_scale.reshape(-1)))
-        arrays.append(gathered[1])
-    arrays += [as_input(array) for array in (bound.x1_scale, bound.x2_scale, bound.bias) if array is not None]
-    return gathered, [*arrays, flat_bits(y)]
-
-
-def _in_the_form_of(x1: Any, gathered: np.ndarray, op: AllGatherMatmul, row_shape: tuple[int, ...]) -> Any:
-    format = FORMATS[op.x1]
-    if not isinstance(x1, Packed) and format.bits > 4:
-        return like(gathered.view(format.dtype).reshape(*row_shape, op.k), x1)
-    packed = Packed(gathered, op.x1, (len(gathered), op.k), "nd")
-    return packed if isinstance(x1, Packed) else unpack(packed).astype(format.dtype).reshape(*row_shape, op.k)

@@ -7,8 +7,6 @@ knows them by their attributes.
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ..arrays import as_array
 from ..errors import ArgumentError
 from ..formats.packing import Packed
@@ -17,10 +15,9 @@ from ..formats.weights import QuantizedWeight
 from ..signatures import AllGatherMatmul, WeightQuantMatmul, if_same
 from ..signatures.all_gather import Gathering
 from .all_gather import AllGatherCaller
-from .library import Entry, as_input
-from .weight_quant import WeightQuantCaller, in_stored_order
-
-_MOST_FORMS = 64
+from .library import Entry
+from .replay import Replays
+from .weight_quant import WeightQuantCaller
 
 
 def _packed(value: Any) -> Packed | None:
@@ -31,8 +28,16 @@ def _packed(value: Any) -> Packed | None:
 
 def weight_quant_function(op: WeightQuantMatmul, entry: Callable[[str], Entry]) -> Callable[..., Any]:
     caller = WeightQuantCaller(lambda needed, device: if_same(op, needed, entry)(device))
-    shape = op.k, op.n
-    traits_by_form: dict[tuple[Any, ...], Any] = {}
+
+    def checked(x: Any, weight: Any, scale: Any, offset: Any, *rest: Any) -> Any:
+        if scale is not None:
+            packed = _packed(weight) or Packed(weight, op.weight, (op.k, op.n), "nz", op.transposed)
+            weight = QuantizedWeight(packed, scale, offset, op.group_size)
+        elif not hasattr(weight, "traits") or offset is not None:
+            raise ArgumentError("scale is missing. Pass the weight's bytes and its scale, or a QuantizedWeight alone.")
+        return caller(x, weight, *rest)
+
+    replays = Replays(checked)
 
     def function(
         x: Any,
@@ -44,24 +49,7 @@ def weight_quant_function(op: WeightQuantMatmul, entry: Callable[[str], Entry]) 
         quant_offset: Any = None,
         out: Any = None,
     ) -> Any:
-        if scale is None:
-            if not hasattr(weight, "traits") or offset is not None:
-                raise ArgumentError(
-                    "scale is missing. Pass the weight's bytes and its scale, or a QuantizedWeight alone."
-                )
-            traits, arrays = weight.traits, weight.arrays
-            x = x if weight.order is None else in_stored_order(x, weight)
-        else:
-            # Checking a weight takes longer than a small kernel runs, and depends on nothing but these.
-            arrays = (weight, scale) if offset is None else (weight, scale, offset)
-            form = tuple([(array.dtype, array.shape) if type(array) is np.ndarray else None for array in arrays])
-            if (traits := traits_by_form.get(form)) is None:
-                packed = _packed(weight) or Packed(weight, op.weight, shape, "nz", op.transposed)
-                checked = QuantizedWeight(packed, scale, offset, op.group_size)
-                traits, arrays = checked.traits, checked.arrays
-                if None not in form and weight.itemsize == 1 and len(traits_by_form) < _MOST_FORMS:
-                    traits_by_form[form] = traits
-        return caller.run(x, shape, traits, arrays, map(as_input, arrays), bias, quant_scale, quant_offset, out)
+        return replays(x, weight, scale, offset, bias, quant_scale, quant_offset, out)
 
     return function
 

@@ -5,15 +5,16 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..arrays import dense
+from ..arrays import data_address
 
 Entry = Callable[..., None]
+"""A kernel as a function of its scalars and arrays. It allocates a `workspace` unless given the address of one."""
 CACHE_LINE = 64
 
 UNSIGNED = {size: np.dtype(f"uint{8 * size}") for size in (1, 2, 4, 8)}
@@ -45,45 +46,41 @@ def entry_point(library: ctypes.CDLL, name: str) -> Entry:
 
 
 class _Workspace(threading.local):
-    """Each thread keeps the largest that it has needed."""
-
     size = address = 0
-
-    def grow(self, size: int) -> None:
-        self._memory = np.empty(size + CACHE_LINE, np.uint8)
-        self.size, self.address = size, self._memory.ctypes.data // CACHE_LINE * CACHE_LINE + CACHE_LINE
+    memory: np.ndarray
 
 
 _workspace = _Workspace()
 
 
+def own_workspace(size: int) -> int:
+    """The address of `size` bytes. Each thread keeps the largest that it has needed."""
+    if _workspace.size < size:
+        _workspace.memory = np.empty(size + CACHE_LINE, np.uint8)
+        _workspace.size, _workspace.address = size, aligned_address(_workspace.memory)
+    return _workspace.address
+
+
+def aligned_address(memory: Any) -> int:
+    """Of the first cache line that starts in `memory`."""
+    return int(-(-address_of(memory) // CACHE_LINE) * CACHE_LINE)
+
+
 class ByAddress:
     """A kernel's functions in C's convention. They check nothing, and release the GIL."""
 
-    def __init__(self, library: ctypes.CDLL, collective: bool) -> None:
+    def __init__(self, library: ctypes.CDLL, collective: bool, name: str = "kernel") -> None:
         self._library, self.scalars = library, 5 if collective else 1
         """How many arguments come before the arrays."""
-        library.kernel_workspace.argtypes = ctypes.c_int64, ctypes.c_void_p
-        self._address = ctypes.cast(library.kernel_at, ctypes.c_void_p).value
+        self._workspace_size = library[f"{name}_workspace"]
+        self._workspace_size.argtypes = ctypes.c_int64, ctypes.c_void_p
+        self.function = cache(partial(_function_at, ctypes.cast(library[f"{name}_at"], ctypes.c_void_p).value))
+        """From its number of arguments to the kernel."""
 
     def workspace_size(self, rows: int) -> int:
         size = ctypes.c_int64()
-        self._library.kernel_workspace(rows, ctypes.byref(size))
+        self._workspace_size(rows, ctypes.byref(size))
         return size.value
-
-    def function(self, arguments: int) -> Entry:
-        return _prototype(arguments)(self._address)
-
-    def unchecked(self, arrays: int) -> Entry:
-        """A weight-quantised matmul on the CPU, as a function of m and the addresses of its arrays."""
-        function, size_for = self.function(arrays + 2), lru_cache(64)(self.workspace_size)
-
-        def call(rows: int, *addresses: int) -> None:
-            if _workspace.size < size_for(rows):
-                _workspace.grow(size_for(rows))
-            function(rows, *addresses, _workspace.address)
-
-        return call
 
     def run(self, arguments: Sequence[Any], *last: Any) -> None:
         """`arguments` are an `Entry`'s. After them go the workspace's address, and on a GPU a launcher."""
@@ -91,30 +88,34 @@ class ByAddress:
         self.function(len(addresses))(*addresses)
 
 
-@cache
-def _prototype(arguments: int) -> Any:
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)
+class CpuEntry:
+    """A kernel as an `Entry`, which checks the sizes of its arrays; and `by_address`, if the library has that."""
+
+    def __init__(self, library: ctypes.CDLL, name: str, collective: bool) -> None:
+        self._checking = entry_point(library, name)
+        self.by_address = ByAddress(library, collective, name) if hasattr(library, f"{name}_at") else None
+
+    def __call__(self, *arguments: Any, workspace: int = 0) -> None:
+        if workspace and self.by_address:
+            self.by_address.run(arguments, workspace)
+        else:
+            self._checking(*(_as_bits(value) if isinstance(value, np.ndarray) else value for value in arguments))
+
+
+def _function_at(address: Any, arguments: int) -> Entry:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
 
 
 def address_of(array: Any) -> Any:
-    """Of a NumPy array, a `DeviceArray` or a tvm-ffi tensor. An address stands for itself."""
+    """Of a NumPy array, a `DeviceArray` or a tensor. An address stands for itself."""
     if isinstance(array, np.ndarray):
-        return array.ctypes.data
+        return data_address(array)
     return array.pointer if hasattr(array, "pointer") else array.data_ptr() if hasattr(array, "data_ptr") else array
 
 
-def as_tensor(bits: np.ndarray) -> Any:
-    """A tvm-ffi view of an array, which may be read-only."""
+def _as_bits(array: np.ndarray) -> Any:
+    """A flat view of a contiguous array, which may be read-only, as tvm-ffi takes it."""
     import tvm_ffi
 
-    return tvm_ffi.from_dlpack(bits.__dlpack__(max_version=(1, 0)))
-
-
-def flat_bits(array: Any) -> Any:
-    """A view of a contiguous array as kernels take it. On a GPU they take only its address."""
-    return array.ravel().view(UNSIGNED[array.itemsize]) if isinstance(array, np.ndarray) else array
-
-
-def as_input(array: np.ndarray) -> Any:
-    bits = flat_bits(dense(array))
-    return bits if bits.flags.writeable else as_tensor(bits)
+    bits = array.ravel().view(UNSIGNED[array.itemsize])
+    return bits if bits.flags.writeable else tvm_ffi.from_dlpack(bits.__dlpack__(max_version=(1, 0)))

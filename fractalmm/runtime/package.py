@@ -16,7 +16,7 @@ from ..signatures import KINDS, Operator, WeightQuantMatmul
 from ..signatures.all_gather import Gathering
 from .cuda.kernel import GpuLibrary, first_sound
 from .exported import all_gather_function, weight_quant_function
-from .library import Entry, entry_point, open_kernels
+from .library import CpuEntry, Entry, open_kernels
 from .machine import Machine, unfit
 
 FORMAT = "fractalmm package"
@@ -82,7 +82,7 @@ class Package:
                 )
             variant = self._best_variant(name, record["variants"]) if library else gpus[0]
             self.targets[name] = variant["target"]
-            on_cpu = entry_point(library, variant["symbol"]) if library else None
+            on_cpu = CpuEntry(library, variant["symbol"], not isinstance(op, WeightQuantMatmul)) if library else None
             self._functions[name] = _function(name, op, partial(self._entry, name, on_cpu, gpus), record)
 
     def _cpu_library(self) -> ctypes.CDLL | None:

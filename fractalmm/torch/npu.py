@@ -14,7 +14,8 @@ from ..signatures.all_gather import OPERAND_TYPES
 from ..signatures.all_gather_arguments import mode_of
 from ..signatures.vendor import check_comm_mode, check_group_sizes, check_reserved
 from . import ops
-from .groups import name_of
+from .groups import name_of, named
+from .shortcut import needs_the_op
 from .tensors import NzTensor, tensor_of
 
 _ND, _FRACTAL_NZ = 2, 29
@@ -78,6 +79,8 @@ def npu_weight_quant_batchmatmul(
     checks.integer("inner_precise", inner_precise, 0, 1)
     data, *form = _weight("weight", weight, weight_dtype, x.shape[-1])
     optional = antiquant_offset, bias, quant_scale, quant_offset
+    if not needs_the_op(x, data, antiquant_scale, *optional):
+        return ops.eager_weight_quant_matmul(x, data, antiquant_scale, *optional, *form, antiquant_group_size, None)
     ops.refuse_tangents(x, antiquant_scale, *optional)
     return ops.weight_quant_matmul(x, data, antiquant_scale, *optional, *form, antiquant_group_size)
 
@@ -97,6 +100,10 @@ def _all_gather(
     x1_dtype = _element_type("x1", x1, labels[0])
     ops.refuse_tangents(x1, x2, *factors)
     weight = _weight("x2", x2, labels[1], x1.shape[1] * 8 * x1.itemsize // _BITS[x1_dtype])
+    if not needs_the_op(x1, weight.data, *factors):
+        comm = named(name_of(hcom)) if hcom is None or isinstance(hcom, str) else hcom
+        form = x1_dtype, *weight[1:]
+        return ops.eager_all_gather_matmul(x1, weight.data, factors, form, out_dtype, comm, world_size, gather_output)
     y, gathered = ops.all_gather_matmul(
         x1, weight.data, *factors, x1_dtype, *weight[1:], out_dtype, name_of(hcom), world_size
     )

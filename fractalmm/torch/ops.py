@@ -3,6 +3,7 @@
 A packed operand is its bytes, with the `dtype`, shape, `layout` and `transposed` that `Packed` takes.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
 from ..formats.weights import QuantizedWeight
+from ..runtime.all_gather import AllGatherCaller
+from ..runtime.replay import Replays
 from ..signatures.all_gather import scale_shapes
 from ..signatures.vendor import size_of_group
 from .groups import named
@@ -38,10 +41,20 @@ def weight_quant_matmul(
     transposed: bool,
     group_size: int,
 ) -> Tensor:
+    arrays = x, weight, scale, offset, bias, quant_scale, quant_offset
+    return eager_weight_quant_matmul(*arrays, dtype, k, n, layout, transposed, group_size, None)
+
+
+def _checked_weight_quant_matmul(x: Tensor, weight: Tensor, scale: Tensor, offset: Any, *rest: Any) -> Tensor:
+    bias, quant_scale, quant_offset, dtype, k, n, layout, transposed, group_size, out, launch = rest
     packed = Packed(weight, dtype, (k, n), layout, transposed)
     w = QuantizedWeight(packed if layout == "nz" else packed.with_layout("nz"), scale, offset, group_size)
     with torch.no_grad():
-        return functions.weight_quant_matmul(x, w, bias, quant_scale, quant_offset)
+        return functions.checked_weight_quant(x, w, bias, quant_scale, quant_offset, out, launch)
+
+
+eager_weight_quant_matmul = Replays(_checked_weight_quant_matmul)
+"""The op without PyTorch's dispatcher, which takes longer than a small kernel. Its last argument is None."""
 
 
 @weight_quant_matmul.register_fake
@@ -69,24 +82,37 @@ def all_gather_matmul(
     ranks: int,
 ) -> tuple[Tensor, Tensor]:
     """x1 has two axes, and the gathered rows come back in its dtype. `group` is from `groups.name_of`."""
-    comm = named(group)
+    form = x1_dtype, x2_dtype, k, n, layout, transposed
+    with torch.no_grad():
+        return eager_all_gather_matmul(x1, x2, (bias, x1_scale, x2_scale), form, out_dtype, named(group), ranks, True)
+
+
+def eager_all_gather_matmul(
+    x1: Tensor, x2: Tensor, factors: Any, form: Any, out_dtype: Any, comm: Any, ranks: int, gather_out: bool
+) -> tuple[Tensor, Tensor]:
+    """The op without PyTorch's dispatcher. Unless `gather_out`, the gathered rows are empty."""
     if size_of_group(comm) != ranks:
         raise ArgumentError(f"world_size is {ranks}, but the group has {size_of_group(comm)} ranks.")
+    bias, x1_scale, x2_scale = factors
+    y, gathered = _all_gather_caller(form)(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, None)
+    if gathered is None:
+        return y, x1.new_empty(0)
+    return y, tensor_of(gathered.data).reshape(-1).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
+
+
+@lru_cache(1024)
+def _all_gather_caller(form: tuple[Any, ...]) -> AllGatherCaller:
+    x1_dtype, x2_dtype, k, n, layout, transposed = form
 
     def wrap(x1: Any, x2: Any) -> tuple[Packed, Packed]:
         if x1.dim() != 2 or x1.shape[1] * x1.itemsize != cdiv(k * FORMATS[x1_dtype].bits, 8):
             raise ArgumentError(
                 f"x1 has shape {tuple(x1.shape)} of {x1.dtype}, but must hold rows of k={k} {x1_dtype}."
             )
-        return Packed(_bytes(x1), x1_dtype, (len(x1), k), "nd"), Packed(
-            _bytes(x2), x2_dtype, (k, n), layout, transposed
-        )
+        rows = Packed(_bytes(x1), x1_dtype, (len(x1), k), "nd")
+        return rows, Packed(_bytes(x2), x2_dtype, (k, n), layout, transposed)
 
-    with torch.no_grad():
-        y, gathered = functions.callers(None)[1].wrapping(wrap)(
-            x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, True, None
-        )
-    return y, tensor_of(gathered.data).reshape(-1).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
+    return AllGatherCaller(lambda op, device: functions.kernel_for(op, device, None).prepared(op, device), wrap=wrap)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from ...communicators.local import only_rank
 from ...signatures import Operator, WeightQuantMatmul
 from ...signatures.all_gather import Gathering
 from ..all_gather import AllGatherCaller
-from ..library import Entry, flat_bits
+from ..library import Entry
 from ..weight_quant import WeightQuantCaller
 
 _COLUMNS = 24
@@ -30,9 +30,7 @@ def check(op: Operator, entry: Entry, first_rows: Sequence[int]) -> None:
         arguments = samples.random_rows(op, int(min(first + _SPARE_ROWS, following - 1)), rng, coarse=True) | weights
         expected = samples.expected_for(op, [arguments], 0, columns)
         if isinstance(op, WeightQuantMatmul):
-            x, w, bias, scale, offset = (arguments[name] for name in ("x", "w", "bias", "quant_scale", "quant_offset"))
-            caller = WeightQuantCaller(lambda *_: entry)
-            y = caller.run(x, w.shape, w.traits, w.arrays, map(flat_bits, w.arrays), bias, scale, offset, None)
+            y = WeightQuantCaller(lambda *_: entry)(**arguments, out=None)
         else:
             gathering = AllGatherCaller(lambda *_: (entry, Gathering()), op)
             y, _ = gathering(**arguments, comm=only_rank(), out_dtype=op.out, gather_out=False, timeout=None)

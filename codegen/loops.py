@@ -1,26 +1,17 @@
-"""Passes over loops: padding skipped, short register tiles, prefetches, and guards moved out of vector code."""
+"""Passes over loops: padding skipped, short register tiles, and prefetches."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 
 from ..ir.decode import Expr
 from ..ir.definition import PrimFunc, index
 from ..schedules.scheduled import Overlap, Prefetch, RowTile, Scheduled
 
 Stmt = Any
-
-# LLVM 22 would vectorise a guarded loop with masked stores, and where a narrowing one has a single lane left, its
-# x86 back end writes that lane at its old width: past the end of the array. It leaves loops with assembly alone.
-_STAY_SCALAR = """
-define i32 @fmm_stay_scalar() alwaysinline {
-  call void asm sideeffect "", ""()
-  ret i32 0
-}
-"""
 
 
 def rebuilt(loop: Stmt, **changes: Any) -> Stmt:
@@ -52,6 +43,8 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
             extent = tirx.min(extent, scheduled.limits[variable])
         if wanted := scheduled.prefetches.get(variable):
             body = tirx.SeqStmt([prefetch(wanted), body])
+        if loop.kind == tirx.ForKind.PARALLEL:
+            body = tirx.stmt_seq(*(tirx.Bind(*pair) for pair in scheduled.per_task.items()), body)
         finished = rebuilt(loop, extent=extent, body=body)
         if loop.kind != tirx.ForKind.PARALLEL:
             return finished
@@ -62,8 +55,8 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
     if pending:
         raise AssertionError(f"lowering removed the loops {pending}, which had limits or prefetches")
     if tile:
-        if scheduled.overlap:
-            body = _overlapped(body, tile.loop, scheduled.overlap)
+        if scheduled.overlaps:
+            body = _overlapped(body, tile.loop, scheduled.overlaps)
         body = replace_loops(body, tile.loop, lambda loop: _by_height(loop, tile))
     for variable, factor in scheduled.unrolled.items():
         body = replace_loops(body, variable, partial(_unrolled, factor)) if factor > 1 else body
@@ -88,7 +81,6 @@ def _balanced(body: Stmt, tile: RowTile) -> Stmt:
     """Starts each tile where the one before ends, instead of at a multiple of the padded height."""
     if tile.padded_height == 1:
         return body
-    height, taller = tirx.truncdiv(tile.rows, tile.count), tirx.truncmod(tile.rows, tile.count)
     first_row = tirx.Var("first_row", "int64")
 
     def move(product: Expr) -> Expr:
@@ -100,26 +92,29 @@ def _balanced(body: Stmt, tile: RowTile) -> Stmt:
         moved = tvm_ffi.structural_map(loop.body, (tirx.Mul, move))
         if any(map(tile.loop.same_as, tirx.analysis.undefined_vars(moved, []))):
             raise AssertionError("a register tile's index is not a multiple of its height")
-        start = tile.loop * height + tirx.min(tile.loop, taller)
+        start = tile.loop * tile.height + tirx.min(tile.loop, tile.taller)
         return rebuilt(loop, body=substitute(moved, first_row, start))
 
     return replace_loops(body, tile.loop, balance)
 
 
-def _overlapped(body: Stmt, tile: Expr, overlap: Overlap) -> Stmt:
-    produced = []
+def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
+    produced: dict[Expr, Stmt] = {}
 
-    def take(loop: Stmt) -> Stmt:
-        produced.append(substitute(loop.body, overlap.producer, overlap.iteration))
+    def take(overlap: Overlap, loop: Stmt) -> Stmt:
+        produced[overlap.consumer] = substitute(loop.body, overlap.producer, overlap.iteration)
         return tirx.Evaluate(0)
 
+    def give(loop: Stmt) -> Stmt:
+        return rebuilt(loop, body=tirx.SeqStmt([produced[loop.loop_var], loop.body]))
+
     def peel(loop: Stmt) -> Stmt:
-        first = replace_loops(
-            loop, overlap.consumer, lambda step: rebuilt(step, body=tirx.SeqStmt([*produced, step.body]))
-        )
+        first = reduce(lambda tiles, consumer: replace_loops(tiles, consumer, give), produced, loop)
         return tirx.SeqStmt([rebuilt(first, extent=index(1)), rebuilt(loop, min=index(1), extent=loop.extent - 1)])
 
-    return replace_loops(replace_loops(body, overlap.producer, take), tile, peel)
+    for overlap in overlaps:
+        body = replace_loops(body, overlap.producer, partial(take, overlap))
+    return replace_loops(body, tile, peel)
 
 
 def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
@@ -131,48 +126,13 @@ def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
 
         return tvm_ffi.structural_map(tiles.body, (tirx.For, cut))
 
-    own_rows = tirx.truncdiv(tile.rows + tile.count - 1 - tile.loop, tile.count)
+    own_rows = tile.height + (tile.loop < tile.taller).astype("int64")
     # Where there is a second tile, each is at least half full.
     shortest, *taller = (height for height in tile.heights if int(tiles.min) == 0 or height >= tile.padded_height // 2)
     chosen = with_height(shortest)
     for height in taller:
         chosen = tirx.IfThenElse(own_rows >= height, with_height(height), chosen)
     return rebuilt(tiles, body=chosen)
-
-
-def hoist_guards(func: PrimFunc) -> PrimFunc:
-    """Runs a guarded vector loop as vector code where its last lane is in bounds, and as scalar code elsewhere.
-
-    TVM would make all of it scalar. Every guard here is an upper bound, so the last lane speaks for the others.
-    """
-
-    def hoist(loop: Stmt) -> Stmt:
-        if loop.kind != tirx.ForKind.VECTORIZED:
-            return loop
-        guards = []
-
-        def unguard(node: Any) -> Any:
-            if isinstance(node, tirx.IfThenElse):
-                guards.append(node.condition)
-                return node.then_case
-            if getattr(node.op, "name", "").endswith(".if_then_else"):
-                guards.append(node.args[0])
-                return node.args[1]
-            return node
-
-        unguarded = tvm_ffi.structural_map(loop.body, ((tirx.IfThenElse, ir.Call), unguard))
-        # Which nibble a lane takes is a constant, but only the loop's extent shows it.
-        analyzer = sym.Analyzer()
-        analyzer.bind(loop.loop_var, ir.Range(loop.min, loop.min + loop.extent))
-        unguarded = tvm_ffi.structural_map(unguarded, (tirx.FloorMod, analyzer.simplify))
-        if not guards:
-            return rebuilt(loop, body=unguarded)
-        inside = substitute(tirx.all(*guards), loop.loop_var, loop.min + loop.extent - 1)
-        scalar = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_stay_scalar")), loop.body])
-        edge = rebuilt(loop, kind=tirx.ForKind.SERIAL, body=scalar)
-        return tirx.IfThenElse(inside, rebuilt(loop, body=unguarded), edge)
-
-    return func.with_body(with_llvm(_STAY_SCALAR, tvm_ffi.structural_map(func.body, (tirx.For, hoist))))
 
 
 def with_llvm(source: str, body: Stmt) -> Stmt:

@@ -7,7 +7,8 @@ from tvm import s_tir, tirx
 
 from ..ir.definition import PrimFunc
 from ..schedules.scheduled import Scheduled
-from .loops import finish_loops, hoist_guards
+from .guards import hoist_guards
+from .loops import finish_loops
 from .vector_loads import widen_loads
 
 

@@ -43,14 +43,28 @@ def _zero_unless(inside: Expr, value: Expr) -> Expr:
     return tirx.if_then_else(inside, value, constant(0, value))
 
 
-def weight_element(
+def weight_element(layout: WeightLayout, operand: str, lines: Tensor, depth: Expr, column: Expr) -> Expr:
+    """The operand at (depth, column), given B's storage units as plain lines."""
+    line, position = layout.orient(depth, column)
+    return decode.element_as(lines[line, position // layout.format.per_unit], layout.format.name, position, operand)
+
+
+def part_element(
     layout: WeightLayout, operand: str, source: Tensor, origin: tuple[Expr, ...], depth: Expr, column: Expr
 ) -> Expr:
-    """The operand at (depth, column) within the step of a panel that starts at `origin` in `source`."""
+    """The operand at (depth, column) within the part of a panel that starts at `origin` in `source`."""
     *tile, first_line, first_unit = origin
-    line, position = layout.orient(depth, column)
+    together = layout.side_by_side
+    line, position = (depth // together, column * together + depth % together) if together > 1 else (depth, column)
     unit = source[(*tile, first_line + line, first_unit + position // layout.format.per_unit)]
     return decode.element_as(unit, layout.format.name, position, operand)
+
+
+def turned_unit(layout: WeightLayout, source: Tensor, origin: tuple[Expr, ...], word: Expr, unit: Expr) -> Expr:
+    """A unit of line `word` of a turned step, given where that step of a panel starts in `source`."""
+    *tile, first_line, first_unit = origin
+    per_word = layout.panel_units // PANEL
+    return source[(*tile, first_line + unit // per_word, first_unit + word * per_word + unit % per_word)]
 
 
 def product(arithmetic: Arithmetic, a: Expr, b: Expr) -> Expr:
@@ -288,9 +302,7 @@ class Definition:
         in_place = layout.in_whole_steps and not self.on_gpu
         source = stored if in_place else _zero_padded(layout, stored, k, columns)
         if self.on_gpu:
-            return _compute(
-                "b", (k, columns), lambda q, j: weight_element(layout, self.arithmetic.b, source, (0, 0), q, j)
-            )
+            return _compute("b", (k, columns), lambda q, j: weight_element(layout, self.arithmetic.b, source, q, j))
 
         def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
             if not in_place:
@@ -299,10 +311,21 @@ class Definition:
             step = _clamp(step, cdiv(layout.k, layout.step), k // layout.step)
             return layout.step_origin(step, _clamp(panel, cdiv(layout.n, PANEL), columns // PANEL), layout.nz)
 
+        words, units = layout.step // layout.side_by_side, layout.panel_units
+
+        def turn(word: Expr, unit: Expr) -> Expr:
+            return turned_unit(layout, source, origin(word // words, unit // units), word % words, unit % units)
+
+        turned = _compute("turned", (k // layout.side_by_side, columns // PANEL * units), turn) if layout.transposed else None
+
         def operand(q: Expr, lane: Expr) -> Expr:
-            per_step, per_panel = layout.step // depth, PANEL * depth
-            within = q % per_step * depth + lane % depth, lane % per_panel // depth
-            return weight_element(layout, self.arithmetic.b, source, origin(q // per_step, lane // per_panel), *within)
+            per_part, per_panel = layout.part // depth, PANEL * depth
+            part, panel = q // per_part, lane // per_panel
+            within = q % per_part * depth + lane % depth, lane % per_panel // depth
+            if turned is None:
+                return part_element(layout, self.arithmetic.b, source, origin(part, panel), *within)
+            start = part * (layout.part // layout.side_by_side), panel * units
+            return part_element(layout, self.arithmetic.b, turned, start, *within)
 
         return _compute("b", (k // depth, columns * depth), operand)
 

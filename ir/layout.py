@@ -36,8 +36,26 @@ class WeightLayout:
 
     @property
     def step(self) -> int:
-        """The k of a step: how much of a panel is decoded at once."""
+        """The k of a step: how much of a panel is read from storage at once."""
         return self.format.tile_width if self.transposed else 4
+
+    @property
+    def part(self) -> int:
+        """The k of a part of a step: how much of a panel is decoded at once."""
+        return max(4, self.side_by_side)
+
+    @property
+    def side_by_side(self) -> int:
+        """How many of a column's elements lie together when they are decoded.
+
+        A transposed step is first turned, in 32-bit words, so that each line has one word of every column.
+        """
+        return 32 // self.format.bits if self.transposed else 1
+
+    @property
+    def panel_units(self) -> int:
+        """The storage units of one line of a panel, as it is decoded."""
+        return PANEL * self.side_by_side // self.format.per_unit
 
     @property
     def in_whole_steps(self) -> bool:

@@ -1,15 +1,20 @@
 """The CPU schedules of `prepare` and `multiply`."""
 
+from typing import Any
+
+from ..formats.table import CACHE_LINE
 from ..ir.definition import Definition, Padding
 from ..ir.layout import PANEL
 from ..ir.matmul import WIDE
 from ..targets.cpu import Cpu, Dot
-from ..targets.intrinsics import decode_intrinsic, dot_intrinsic
-from .nest import MOST_UNROLLED, Nest, finish
-from .prefetch import CACHE_LINE
+from ..targets.intrinsics import decode_intrinsic, dot_intrinsic, turn_intrinsic
+from .nest import Nest, finish
 from .scheduled import Scheduled
 from .settings import Tiling
 from .stages import Loop, Stages
+
+_MOST_BROADCASTS = 20
+"""Going panel by panel keeps a part's values of A in registers."""
 
 
 def schedule_prepare(definition: Definition) -> Scheduled:
@@ -36,12 +41,20 @@ def schedule_prepare(definition: Definition) -> Scheduled:
     return Scheduled(sch.mod["main"], work=definition.rows * definition.matmul.k // 4)
 
 
+def _in_pieces(sch: Any, line: Loop, lane: Loop, height: int, width: int) -> tuple[Loop, Loop, Loop]:
+    """The loops down and across pieces of that size, and the first loop of a piece."""
+    down, line = sch.split(line, [None, height])
+    across, lane = sch.split(lane, [None, width])
+    sch.reorder(down, across, line, lane)
+    return down, across, line if height > 1 else lane
+
+
 def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling, fewest_rows: int = 1) -> Scheduled:
     """The loop nest of `tiling`, for calls of at least `fewest_rows` rows."""
     layout, depth = definition.matmul.b, dot.arithmetic.depth
     stages = Stages(definition.multiply(Padding(tiling.task_rows, tiling.task_columns, tiling.blocks)))
     sch, var, blocks = stages.sch, stages.var, stages.blocks
-    dots_per_step = layout.step // depth
+    dots_per_part = layout.part // depth
 
     # 1. Tile the sum over blocks, and finish each task's outputs while they are in the cache.
     i, j, b = sch.get_loops(blocks["total"])
@@ -58,18 +71,18 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     # 2. Sum a block's products in registers.
     row, j, q, *lane_depth = stages.place("dot", block, 3 + (depth > 1))
     panel, column = sch.split(j, [None, PANEL])
-    step, q = sch.split(q, [None, dots_per_step])
-    if tiling.buffered:
-        part, q = sch.split(q, [None, min(dots_per_step, MOST_UNROLLED)])
-        sch.reorder(step, part, q, row, panel, column, *lane_depth)
-    else:
-        sch.reorder(step, panel, q, row, column, *lane_depth)
+    step, part, q = sch.split(q, [None, layout.step // layout.part, dots_per_part])
+    by_panel = not tiling.buffered and dots_per_part * tiling.rows <= _MOST_BROADCASTS
+    sch.reorder(step, part, *((panel, q, row) if by_panel else (q, row, panel)), column, *lane_depth)
 
-    # 3. Decode weights once for all the tiles down a strip, or just before each use.
-    decode_q, decode_lane = stages.place("b", strip if tiling.buffered else panel, 2)
-    decode_step, decode_q = sch.split(decode_q, [None, dots_per_step])
-    decode_panel, decode_lane = sch.split(decode_lane, [None, PANEL * depth])
-    sch.reorder(decode_step, decode_panel, decode_q, decode_lane)
+    # 3. Decode weights once for all the tiles down a strip, or just before each use. Transposed ones are turned first.
+    decode_q, decode_lane = stages.place("b", strip if tiling.buffered else panel if by_panel else part, 2)
+    decode_part, decode_panel, decoded = _in_pieces(sch, decode_q, decode_lane, dots_per_part, PANEL * depth)
+    producers, line_stride = [(decode_part, part)], layout.shape[2]
+    if layout.transposed:
+        word, unit = stages.place("turned", strip if tiling.buffered else step, 2)
+        turn_step, _, turning = _in_pieces(sch, word, unit, layout.step // layout.side_by_side, layout.panel_units)
+        producers.append((turn_step, step))
 
     # 4. Bring each chunk's scales, and weights that cannot be read in place, into the cache.
     factor_blocks: dict[str, Loop] = {}
@@ -77,7 +90,6 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         if name in blocks:
             factor_blocks[name], factor_column = stages.place(name, chunk, 2)
             stages.vectorize(factor_column)
-    line_stride = layout.shape[2]
     if "staged" in blocks:
         _, unit = stages.place("staged", chunk, 2)
         contiguous = line_stride if layout.nz else CACHE_LINE * 8 // max(layout.format.bits, 8)
@@ -96,7 +108,9 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     if dot.arithmetic is not WIDE:
         sch.vectorize(zero_dot[-1])
         sch.tensorize(column, dot_intrinsic(dot))
-    decoded = decode_q if dots_per_step > 1 else decode_lane
+    if layout.transposed:
+        sch.tensorize(turning, turn_intrinsic(cpu, layout, line_stride))
+        line_stride = tiling.panels * layout.panel_units
     sch.tensorize(decoded, decode_intrinsic(cpu, layout, dot.arithmetic, line_stride))
     if dot.wrappers:
         sch.annotate(task, "pragma_import_llvm", dot.wrappers)
@@ -108,9 +122,10 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         tile=var(tile),
         block=var(block),
         step=var(step),
-        rows=[var(zero_dot[-3 if tiling.buffered else -2]), var(row), var(total_row)],
+        part=var(part),
+        rows=[var(zero_dot[-2 if by_panel else -3]), var(row), var(total_row)],
         zeroed_tile=var(zero_total[2]),
-        decode_step=var(decode_step),
+        producers=[(var(producer), var(consumer)) for producer, consumer in producers],
         factor_blocks={name: var(loop) for name, loop in factor_blocks.items()},
         y_row=var(y_row),
         y_panel=var(y_panel),

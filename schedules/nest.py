@@ -9,12 +9,9 @@ from ..ir.decode import Expr
 from ..ir.definition import Definition, PrimFunc, index
 from ..ir.layout import PANEL
 from . import prefetch
-from .prefetch import Position
+from .prefetch import Position, Share
 from .scheduled import Overlap, Prefetch, RowTile, Scheduled, Var
 from .settings import Tiling
-
-MOST_UNROLLED = 4
-"""A transposed weight's steps are long. More of their instructions in a row would overflow the uop cache."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +24,12 @@ class Nest:
     tile: Var
     block: Var
     step: Var
+    part: Var
     rows: list[Var]
     """Over a register tile's rows."""
     zeroed_tile: Var
-    decode_step: Var
+    producers: list[tuple[Var, Var]]
+    """The loops along k that decode and turn weights, each with the main loop that uses what it makes."""
     factor_blocks: dict[str, Var]
     y_row: Var
     y_panel: Var
@@ -39,7 +38,8 @@ class Nest:
 def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, fewest_rows: int) -> Scheduled:
     matmul, step = definition.matmul, definition.matmul.b.step
     column_blocks, steps = cdiv(matmul.n, tiling.task_columns), definition.block // step
-    at = Position(nest.task % column_blocks, nest.chunk, nest.strip, nest.tile, nest.block, nest.step)
+    parts = step // matmul.b.part
+    at = Position(nest.task % column_blocks, nest.chunk, nest.strip, nest.tile, nest.block, nest.step * parts + nest.part)
     rows = tirx.min(definition.rows - nest.task // column_blocks * tiling.task_rows, index(tiling.task_rows))
     tiles = cdiv(rows, tiling.rows) if tiling.row_tiles > 1 else index(1)
     columns_left = matmul.n - at.column_block * tiling.task_columns
@@ -53,27 +53,34 @@ def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, f
     if cdiv(matmul.k, step) % steps:
         limits[nest.step] = steps_left - nest.block * steps
 
-    overlap = None
-    if tiling.buffered and step // definition.arithmetic.depth <= MOST_UNROLLED:
-        overlap = Overlap(nest.decode_step, nest.step, nest.block * steps + nest.step)
-    elif tiling.buffered:
-        limits[nest.decode_step] = steps_left
+    done = {nest.step: nest.block * steps + nest.step, nest.part: nest.block * steps * parts + at.part}
+    overlaps = [Overlap(producer, user, done[user]) for producer, user in nest.producers if tiling.buffered]
 
     only_tile = 0 < tiling.up_to <= tiling.rows
     heights = range(fewest_rows, tiling.up_to + 1) if only_tile else range(1, tiling.rows + 1)
-    row_tile = RowTile(nest.tile, tiles, rows, nest.rows, tiling.rows, heights)
+    height, taller = tirx.Var("height", "int64"), tirx.Var("taller", "int64")
+    per_task = {height: tirx.truncdiv(rows, tiles), taller: tirx.truncmod(rows, tiles)}
+    row_tile = RowTile(nest.tile, height, taller, nest.rows, tiling.rows, heights)
     # Two instructions a cycle, and reading a weight costs about as much as four rows.
     work = (definition.rows + 4) * index(matmul.k * matmul.n // (2 * PANEL * definition.arithmetic.depth))
-    prefetches = _prefetches(definition, tiling, nest, at, tiles)
-    return Scheduled(func, work, limits, row_tile, overlap, prefetches, {nest.step: tiling.unroll})
+    
+    def shared(amount: int) -> Expr:
+        """One tile's share."""
+        if tiling.row_tiles == 1:
+            return amount
+        per_task[share := tirx.Var("share", "int64")] = tirx.truncdiv(amount + tiles - 1, tiles)
+        return share
+
+    prefetches = _prefetches(definition, tiling, nest, at, shared)
+    return Scheduled(func, work, limits, row_tile, overlaps, prefetches, per_task, {nest.step: tiling.unroll})
 
 
-def _prefetches(definition: Definition, tiling: Tiling, nest: Nest, at: Position, tiles: Expr) -> dict[Var, Prefetch]:
+def _prefetches(definition: Definition, tiling: Tiling, nest: Nest, at: Position, shared: Share) -> dict[Var, Prefetch]:
     matmul, found = definition.matmul, {}
     if tiling.lookahead and tiling.bursts:
-        found[nest.block] = prefetch.weights_by_block(definition, tiling, at, tiles)
+        found[nest.block] = prefetch.weights_by_block(definition, tiling, at, shared)
     elif tiling.lookahead:
-        found[nest.step] = prefetch.weights_by_step(definition, tiling, at, tiles)
+        found[nest.part] = prefetch.weights_by_part(definition, tiling, at, shared)
     for name, block in nest.factor_blocks.items():
         factor = matmul.column_scale if name == "column_scale" else matmul.offset
         if factor and matmul.group:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..formats.table import cdiv
+from ..formats.table import CACHE_LINE, cdiv
 from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition, index
 from ..ir.layout import PANEL
@@ -17,8 +17,10 @@ from ..ir.matmul import Factor
 from .scheduled import Prefetch
 from .settings import Tiling
 
-CACHE_LINE = 64
 _FACTOR_RUN = 256
+
+Share = Callable[[int], Expr]
+"""From an amount to each register tile's share of it."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Position:
     strip: Expr
     tile: Expr
     block: Expr
-    step: Expr
+    part: Expr
+    """Within the block."""
 
 
 def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Callable[[Expr], Expr], int]:
@@ -69,29 +72,29 @@ def _bytes(definition: Definition, tiling: Tiling, depth: int) -> int:
     return depth * PANEL * tiling.panels * definition.matmul.b.format.bits // 8
 
 
-def weights_by_step(definition: Definition, tiling: Tiling, at: Position, tiles: Expr) -> Prefetch:
-    """One step's share of the next slab, for when memory is the limit and must be kept evenly busy."""
+def weights_by_part(definition: Definition, tiling: Tiling, at: Position, shared: Share) -> Prefetch:
+    """One part's share of the next slab, for when memory is the limit and must be kept evenly busy."""
     address, run = _next_slab(definition, tiling, at)
-    step = definition.matmul.b.step
-    count = cdiv(_bytes(definition, tiling, step), CACHE_LINE)
-    pace = tirx.truncdiv(_bytes(definition, tiling, step) // count + tiles - 1, tiles)
-    done = ((at.tile * tiling.blocks + at.block) * (definition.block // step) + at.step) * (count * pace)
-    if run >= 4 * count * CACHE_LINE:  # few steps cross from one run to the next, so one division serves
+    part = definition.matmul.b.part
+    count = cdiv(_bytes(definition, tiling, part), CACHE_LINE)
+    pace = shared(_bytes(definition, tiling, part) // count)
+    done = ((at.tile * tiling.blocks + at.block) * (definition.block // part) + at.part) * (count * pace)
+    if run >= 4 * count * CACHE_LINE:  # few parts cross from one run to the next, so one division serves
         return Prefetch("w", count, lambda line: address(done) + line * pace)
     return Prefetch("w", count, lambda line: address(done + line * pace))
 
 
-def weights_by_block(definition: Definition, tiling: Tiling, at: Position, tiles: Expr) -> Prefetch:
+def weights_by_block(definition: Definition, tiling: Tiling, at: Position, shared: Share) -> Prefetch:
     """One block's share of the next slab, which keeps the address arithmetic out of the innermost loop."""
     address, _ = _next_slab(definition, tiling, at)
-    count = tirx.truncdiv(cdiv(_bytes(definition, tiling, definition.block), CACHE_LINE) + tiles - 1, tiles)
+    count = shared(cdiv(_bytes(definition, tiling, definition.block), CACHE_LINE))
     return Prefetch(
         "w", count, lambda line: address(((at.tile * tiling.blocks + at.block) * count + line) * CACHE_LINE)
     )
 
 
 def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr) -> Prefetch:
-    """Later tasks' scales or offsets for one block of the chunk.
+    """Later scales or offsets, for one block of the chunk: those of the next chunk, or of later tasks.
 
     Each block's lie a whole row of them apart, and memory serves single lines slowly. So narrow tasks take turns at
     the blocks, and each fetches a run that serves as many of the tasks to come.
@@ -99,6 +102,10 @@ def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor
     size, number = size_of(factor.storage), at.chunk * tiling.blocks + block
     turns, per_line = max(1, _FACTOR_RUN // (tiling.task_columns * size)), CACHE_LINE // size
     first = (at.column_block // turns + 1) * turns * tiling.task_columns
+    if turns == 1:  # a wide task lasts long, and there are few of them
+        chunks = cdiv(definition.blocks, tiling.blocks)
+        number = (at.chunk + 1) % chunks * tiling.blocks + block
+        first = (at.column_block + (at.chunk + 1) // chunks) * tiling.task_columns
     lines = cdiv(turns * tiling.task_columns, per_line)
     count = lines if turns == 1 else tirx.Select((number - at.column_block) % turns == 0, index(lines), index(0))
     depth = number * definition.block

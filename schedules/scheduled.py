@@ -21,12 +21,13 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class RowTile:
-    """A loop over `count` register tiles, which share `rows` rows evenly: a tile of one row would run at a fraction
+    """A loop over register tiles, which share their rows evenly: a tile of one row would run at a fraction
     of the speed, waiting on its own sums."""
 
     loop: Var
-    count: Expr
-    rows: Expr
+    height: Expr
+    taller: Expr
+    """How many tiles have one more row than `height`."""
     row_loops: list[Var]
     padded_height: int
     heights: range
@@ -53,8 +54,10 @@ class Scheduled:
     limits: dict[Var, Expr] = field(default_factory=dict)
     """The loops that may stop early, and after how many iterations."""
     row_tile: RowTile | None = None
-    overlap: Overlap | None = None
+    overlaps: list[Overlap] = field(default_factory=list)
     prefetches: dict[Var, Prefetch] = field(default_factory=dict)
     """What to fetch at the top of each iteration of a loop."""
+    per_task: dict[Var, Expr] = field(default_factory=dict)
+    """Values to compute once in each task. LLVM would not move a division out of a loop."""
     unrolled: dict[Var, int] = field(default_factory=dict)
     """Loops that run this many iterations in one, where that divides their extent."""

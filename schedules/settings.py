@@ -17,13 +17,13 @@ _RANGES = {
     "panels": (1, 8),
     "blocks": (1, 16),
     "row_tiles": (1, 512),
-    "strips": (1, 32),
+    "strips": (1, 256),
     "lookahead": (0, checks.MAX_EXTENT),
     "unroll": (1, 8),
 }
 TALLEST_TILE = _RANGES["rows"][1]
 MOST_SUMS = 1 << 17
-MOST_CHUNK = 256
+MOST_CHUNK = 512
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from tvm import tirx
 
 from ..ir.decode import Expr, operand_storage
-from ..ir.definition import index, product, weight_element
+from ..ir.definition import index, part_element, product, turned_unit
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
 from .cpu import Cpu, Dot
 from .declaration import Buffer, Stmt, operand_buffer, register
-from .unpack import Unpacker
+from .unpack import Unpacker, turn
 from .vectors import view
 
 
@@ -38,25 +38,24 @@ def dot_intrinsic(dot: Dot) -> str:
 
 
 def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int) -> str:
-    """Registers, and names, the decoding of one step of one panel, whose lines lie `line_stride` units apart."""
+    """Registers, and names, the decoding of one part of one panel, whose lines lie `line_stride` units apart."""
     depth, format = arithmetic.depth, layout.format
-    shape = layout.step // depth, PANEL * depth
-    lines, length = layout.orient(layout.step, PANEL)
-    scope = "global" if layout.in_whole_steps else "local"
+    shape = layout.part // depth, PANEL * depth
+    scope = "global" if layout.in_whole_steps and not layout.transposed else "local"
 
     def buffers() -> list[Buffer]:
         return [
             operand_buffer("b", shape, operand_storage(arithmetic.b), "local"),
-            operand_buffer("w", (lines, length // format.per_unit), format.storage, scope),
+            operand_buffer("w", (layout.part // layout.side_by_side, layout.panel_units), format.storage, scope),
         ]
 
     def meaning(b: Buffer, w: Buffer, q: Expr, lane: Expr) -> Stmt:
-        value = weight_element(layout, arithmetic.b, w, (0, 0), q * depth + lane % depth, lane // depth)
+        value = part_element(layout, arithmetic.b, w, (0, 0), q * depth + lane % depth, lane // depth)
         return tirx.BufferStore(b, value, [q, lane])
 
     def implementation(b: Buffer, w: Buffer) -> Stmt:
-        return tirx.SeqStmt(
-            Unpacker(cpu, layout, arithmetic, line_stride).run(
+        return tirx.stmt_seq(
+            *Unpacker(cpu, layout, arithmetic, line_stride).run(
                 load=lambda line, first, count: w[line, _run(first, count)],
                 store=lambda q, operands: tirx.BufferStore(b, operands, [index(q), _run(0, shape[1])]),
             )
@@ -64,6 +63,29 @@ def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, lin
 
     parts = cpu.name, format.name, "nk" if layout.transposed else "kn", scope, line_stride, arithmetic.b
     return register("fractalmm.decode." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
+
+
+def turn_intrinsic(cpu: Cpu, layout: WeightLayout, line_stride: int) -> str:
+    """Registers, and names, the turning of one step of one panel, whose lines lie `line_stride` units apart."""
+    format, scope = layout.format, "global" if layout.in_whole_steps else "local"
+    shape = layout.step // layout.side_by_side, layout.panel_units
+
+    def buffers() -> list[Buffer]:
+        return [
+            operand_buffer("turned", shape, format.storage, "local"),
+            operand_buffer("w", (PANEL, layout.step // format.per_unit), format.storage, scope),
+        ]
+
+    def meaning(turned: Buffer, w: Buffer, word: Expr, unit: Expr) -> Stmt:
+        return tirx.BufferStore(turned, turned_unit(layout, w, (0, 0), word, unit), [word, unit])
+
+    def implementation(turned: Buffer, w: Buffer) -> Stmt:
+        statements, lines = turn(cpu, layout, line_stride, lambda line, first, count: w[line, _run(first, count)])
+        stores = (tirx.BufferStore(turned, line, [index(i), _run(0, shape[1])]) for i, line in enumerate(lines))
+        return tirx.SeqStmt([*statements, *stores])
+
+    parts = cpu.name, format.bits, scope, line_stride
+    return register("fractalmm.turn." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
 
 
 def _run(first: int, count: int) -> Expr:

@@ -1,4 +1,4 @@
-"""From the stored bytes of one step of one panel to vectors of operands, in registers."""
+"""From the stored bytes of one part of one panel to vectors of operands, in registers."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,8 +28,15 @@ class _Window:
     """From a depth within the window and a column, to the first bit of that element."""
 
 
+@dataclass
+class _Words:
+    data: Expr
+    names: list[tuple[int, ...]]
+    """The column of each lane, and which of that column's words it is."""
+
+
 class Unpacker:
-    """Builds the statements that decode a step. Lane `column * depth + e` of vector q is B[q * depth + e, column]."""
+    """Builds the statements that decode a part. Lane `column * depth + e` of vector q is B[q * depth + e, column]."""
 
     def __init__(self, cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int) -> None:
         self.cpu, self.layout, self.arithmetic, self.line_stride = cpu, layout, arithmetic, line_stride
@@ -37,24 +44,22 @@ class Unpacker:
 
     def run(self, load: Load, store: Callable[[int, Expr], Expr]) -> list[Expr]:
         depth = self.arithmetic.depth
-        for window in self._transposed_windows(load) if self.layout.transposed else self._windows(load):
+        for window in self._windows(load):
             for index, operands in enumerate(self._operands(window)):
                 self.statements.append(store(window.depths.start // depth + index, operands))
         return self.statements
 
     def bind(self, value: Expr) -> Expr:
-        """A name for `value`, since TVM would otherwise emit it again at each use."""
-        name = tirx.Var("lanes", value.ty)
-        self.statements.append(tirx.Bind(name, value))
-        return name
-
-    def _lines(self, load: Load, first: int, count: int, units: int) -> Expr:
-        if units == self.line_stride:
-            return load(first, 0, count * units)
-        return concatenate([load(first + line, 0, units) for line in range(count)])
+        return _bind(self.statements, value)
 
     def _windows(self, load: Load) -> Iterator[_Window]:
-        format = self.layout.format
+        format, together = self.layout.format, self.layout.side_by_side
+        if self.layout.transposed:
+            for line in range(self.layout.part // together):
+                data = self.bind(view(load(line, 0, self.layout.panel_units), "uint8"))
+                depths = range(line * together, (line + 1) * together)
+                yield _Window(data, depths, lambda k, column: column * 32 + k * format.bits)
+            return
         if format.bits == 4 and self.arithmetic.depth == 1 and self.cpu.vector_bits < 512:
             # No shuffle crosses these vectors cheaply, but a load can repeat one word's eight nibbles for free.
             for line in range(self.layout.step):
@@ -64,22 +69,8 @@ class Unpacker:
             return
         count = self.layout.step if format.bits == 4 else self.arithmetic.depth
         for first in range(0, self.layout.step, count):
-            data = self.bind(view(self._lines(load, first, count, PANEL // format.per_unit), "uint8"))
+            data = self.bind(view(_lines(load, self.line_stride, first, count, PANEL // format.per_unit), "uint8"))
             yield _Window(data, range(first, first + count), lambda k, column: (k * PANEL + column) * format.bits)
-
-    def _transposed_windows(self, load: Load) -> Iterator[_Window]:
-        """Transposes 32-bit words, so that each window has one word of every column."""
-        format = self.layout.format
-        per_word = 32 // format.bits
-        words = self.layout.step // per_word
-        lines, units = PANEL // words, self.layout.step // format.per_unit
-        parts = [self.bind(view(self._lines(load, i * lines, lines, units), "uint32")) for i in range(words)]
-        for _ in range(words.bit_length() - 1):
-            pairs = list(zip(parts[::2], parts[1::2], strict=True))
-            parts = [self.bind(shuffle(pair, range(odd, 2 * PANEL, 2))) for odd in (0, 1) for pair in pairs]
-        for word, part in enumerate(parts):
-            depths = range(word * per_word, (word + 1) * per_word)
-            yield _Window(view(part, "uint8"), depths, lambda k, column: column * 32 + k * format.bits)
 
     def _operands(self, window: _Window) -> Iterator[Expr]:
         format, operand, depth = self.layout.format, self.arithmetic.b, self.arithmetic.depth
@@ -91,7 +82,8 @@ class Unpacker:
             # Widening within 32-bit lanes and merging two vectors costs less than narrowing across lanes.
             values = [view(decode.cast(value, "float32"), "uint32") for value in self._values(window, 1)]
             for even, odd in zip(values[::2], values[1::2], strict=True):
-                yield view(even >> decode.constant(16, even) | odd, "uint16")
+                halves = [view(even, "uint16"), view(odd, "uint16")]
+                yield shuffle(halves, (lane | 1 | lane % 2 * 2 * PANEL for lane in range(2 * PANEL)))
         else:
             yield from (decode.to_operand(value, operand) for value in self._values(window, depth))
 
@@ -99,7 +91,9 @@ class Unpacker:
         format = self.layout.format
         for word, shifts in self._fields(window, depth):
             width = decode.lane_bits(word)
-            if format.integer and width > 8:
+            if format.integer and width == 32 and self.layout.transposed:
+                yield _by_mantissa(word, format.bits, shifts[0])
+            elif format.integer and width > 8:
                 # The decode rule, with its shift to the top merged into ours.
                 top = view(word, f"int{width}") << vector([width - format.bits - s for s in shifts], f"int{width}")
                 yield top >> decode.constant(width - format.bits, top)
@@ -126,6 +120,70 @@ class Unpacker:
             word = self.bind(view(shuffle([window.data], [byte for lane in held for byte in lane]), f"uint{width}"))
             for start in served:
                 yield word, [lane.index(bit // 8) * 8 + bit % 8 for lane, bit in zip(held, start, strict=True)]
+
+
+def _bind(statements: list[Expr], value: Expr) -> Expr:
+    """A name for `value`, since TVM would otherwise emit it again at each use."""
+    name = tirx.Var("lanes", value.ty)
+    statements.append(tirx.Bind(name, value))
+    return name
+
+
+def _lines(load: Load, line_stride: int, first: int, count: int, units: int, start: int = 0) -> Expr:
+    if units == line_stride:
+        return load(first, 0, count * units)
+    return concatenate([load(first + line, start, units) for line in range(count)])
+
+
+def turn(cpu: Cpu, layout: WeightLayout, line_stride: int, load: Load) -> tuple[list[Expr], list[Expr]]:
+    """Transposes a step's 32-bit words. It gives some statements, and then vectors of one word of every column."""
+    statements: list[Expr] = []
+    words, per_word = layout.step // layout.side_by_side, layout.panel_units // PANEL
+
+    def loaded(runs: list[tuple[range, range]]) -> _Words:
+        """Each run is some words of some columns."""
+        pieces = [_lines(load, line_stride, c[0], len(c), len(w) * per_word, w[0] * per_word) for c, w in runs]
+        names = [name for run in runs for name in product(*run)]
+        return _Words(_bind(statements, view(concatenate(pieces), "uint32")), names)
+
+    def picked(pair: tuple[_Words, ...], lanes: list[int]) -> _Words:
+        names = [name for part in pair for name in part.names]
+        return _Words(_bind(statements, shuffle([part.data for part in pair], lanes)), [names[lane] for lane in lanes])
+
+    # Shuffles within 128 bits are the cheapest. Narrow vectors need no others, as loads put each 128 in its place.
+    if cpu.vector_bits == 512:
+        height = PANEL // words
+        parts = [loaded([(range(first, first + height), range(words))]) for first in range(0, PANEL, height)]
+        rounds = words.bit_length() - 2
+    else:
+        width = min(words, 4)
+        height, rounds = 4 // width, width.bit_length() - 1
+        parts = [
+            loaded([(range(column, column + height), range(word, word + width)) for column in range(first, PANEL, 4)])
+            for word in range(0, words, width)
+            for first in range(0, 4, height)
+        ]
+    evens = [group + side + lane for group in range(0, PANEL, 4) for side in (0, PANEL) for lane in (0, 2)]
+    for _ in range(rounds):
+        pairs = list(zip(parts[::2], parts[1::2], strict=True))
+        parts = [picked(pair, [lane + odd for lane in evens]) for odd in (0, 1) for pair in pairs]
+    turned = []
+    for word in range(words):
+        holders = tuple(part for part in parts if word in (name[1] for name in part.names))
+        names = [name for part in holders for name in part.names]
+        turned.append(picked(holders, [names.index((column, word)) for column in range(PANEL)]).data)
+    return statements, [view(line, layout.format.storage) for line in turned]
+
+
+def _by_mantissa(word: Expr, bits: int, shift: int) -> Expr:
+    """The integer at bit `shift` as a float32: it becomes the mantissa's units, and their base is taken off.
+
+    Shifts and conversions would all queue for the same two ports.
+    """
+    word, shift = (word >> decode.constant(16, word), shift - 16) if shift >= 16 else (word, shift)
+    base = (127 + 23 - shift) << 23 | 1 << shift + bits - 1
+    biased = view(word & decode.constant((1 << bits) - 1 << shift, word) ^ decode.constant(base, word), "float32")
+    return biased - decode.constant(2.0 ** (23 - shift) + 2 ** (bits - 1), biased)
 
 
 def _lowered(word: Expr, shifts: list[int]) -> Expr:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..arrays import data_address
+from ..formats.table import CACHE_LINE
 
 Entry = Callable[..., None]
 """A kernel as a function of its scalars and arrays. It allocates a `workspace` unless given the address of one."""
-CACHE_LINE = 64
 
 UNSIGNED = {size: np.dtype(f"uint{8 * size}") for size in (1, 2, 4, 8)}
 """By item size. Kernels take every array as bits, since NumPy passes no ml_dtypes type through DLPack."""

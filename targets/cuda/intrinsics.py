@@ -35,7 +35,7 @@ def decode_intrinsic(tile: WarpTile) -> str:
         ]
 
     def meaning(b: Buffer, w: Buffer, depth: Expr, column: Expr) -> Stmt:
-        return tirx.BufferStore(b, weight_element(layout, operand, w, (0, 0), depth, column), [depth, column])
+        return tirx.BufferStore(b, weight_element(layout, operand, w, depth, column), [depth, column])
 
     name = f"{DECODE}.cuda.{layout.format.name}.{layout.transposed}.{operand}.{tile.panels}"
     return register(name, buffers, shape, (), meaning, lambda *operands: _call(DECODE, *operands))

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
+from fractalmm.arrays import aligned_zeros
 from fractalmm.formats.table import E8M0, FP4, round_up
 from fractalmm.measure import Call, cold_copies
 
@@ -120,11 +121,9 @@ class Layer:
 
     def bind(self, x: np.ndarray) -> Call:
         ggml, context, graphs = self._ggml, self._context(), []
-        rows, y = self._matrix(context, _F32, len(x)), np.empty((len(x), self._n), np.float32)
+        rows, y = self._matrix(context, _F32, len(x)), aligned_zeros((len(x), self._n), np.float32)
         self._allocate(context, ggml("backend_cpu_buffer_type"))
         self._fill(rows, np.pad(x.astype(np.float32), ((0, 0), (0, self._k - x.shape[1]))))
-        memory = np.empty(y.nbytes + 64, np.uint8)
-        y = memory[-memory.ctypes.data % 64 :][: y.nbytes].view(y.dtype).reshape(y.shape)
         self._buffers.append(ggml("backend_cpu_buffer_from_ptr", c_void_p(y.ctypes.data), c_size_t(y.nbytes)))
         for weight in self._weights:
             product = ggml("mul_mat", context, weight, rows)

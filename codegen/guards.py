@@ -44,16 +44,10 @@ def _lanes(loop: Stmt, first: int, end: int, inside: bool, guards: list[Expr]) -
 
 def _ragged_widths(loop: Stmt, guards: list[Expr]) -> set[int]:
     """How many lanes may be left at an edge. Extents are constants, so these are too."""
-    widths = set()
-
-    def note(bound: Expr) -> Expr:
-        if isinstance(bound.b, tirx.IntImm) and any(map(loop.loop_var.same_as, tirx.analysis.undefined_vars(bound.a, []))):
-            widths.add(int(bound.b) % int(loop.extent))
-        return bound
-
-    for guard in guards:
-        tvm_ffi.structural_map(guard, (tirx.LT, note))
-    return widths - {0}
+    bounds: list[Expr] = []
+    tvm_ffi.structural_walk(guards, (tirx.LT, bounds.append))
+    by_lane = (bound.b for bound in bounds if any(map(loop.loop_var.same_as, tirx.analysis.undefined_vars(bound.a, []))))
+    return {int(extent) % int(loop.extent) for extent in by_lane if isinstance(extent, tirx.IntImm)} - {0}
 
 
 def _hoist(loop: Stmt) -> Stmt:

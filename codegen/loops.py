@@ -13,6 +13,13 @@ from ..schedules.scheduled import Overlap, Prefetch, RowTile, Scheduled
 
 Stmt = Any
 
+_KEEP_IN_MEMORY = """
+define i32 @fmm_keep_in_memory(ptr %buffer) alwaysinline {
+  call void asm sideeffect "", "r,~{memory}"(ptr %buffer)
+  ret i32 0
+}
+"""
+
 
 def rebuilt(loop: Stmt, **changes: Any) -> Stmt:
     fields = {name: getattr(loop, name) for name in ("loop_var", "min", "extent", "kind", "body", "annotations")}
@@ -43,6 +50,8 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
             extent = tirx.min(extent, scheduled.limits[variable])
         if wanted := scheduled.prefetches.get(variable):
             body = tirx.SeqStmt([prefetch(wanted), body])
+        if variable in scheduled.in_memory:
+            body = tirx.SeqStmt([body, _keep_in_memory(body, scheduled.in_memory[variable])])
         if loop.kind == tirx.ForKind.PARALLEL:
             body = tirx.stmt_seq(*(tirx.Bind(*pair) for pair in scheduled.per_task.items()), body)
         finished = rebuilt(loop, extent=extent, body=body)
@@ -60,7 +69,14 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
         body = replace_loops(body, tile.loop, lambda loop: _by_height(loop, tile))
     for variable, factor in scheduled.unrolled.items():
         body = replace_loops(body, variable, partial(_unrolled, factor)) if factor > 1 else body
-    return func.with_body(body)
+    return func.with_body(with_llvm(_KEEP_IN_MEMORY, body))
+
+
+def _keep_in_memory(body: Stmt, name: str) -> Stmt:
+    stores: list[Stmt] = []
+    tvm_ffi.structural_walk(body, (tirx.BufferStore, stores.append))
+    buffer = next(store.buffer for store in stores if str(store.buffer.name).startswith(name))
+    return tirx.Evaluate(tirx.call_extern("int32", "fmm_keep_in_memory", tirx.reinterpret("handle", buffer.data)))
 
 
 def replace_loops(body: Stmt, variable: Expr, change: Callable[[Stmt], Stmt]) -> Stmt:

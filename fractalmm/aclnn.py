@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import checks
-from .arrays import as_array, common_device
+from .arrays import CACHE_LINE, as_array, common_device
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, UnsupportedDevice
 from .formats.packing import Packed
 from .formats.table import E8M0, FORMATS
@@ -21,7 +21,7 @@ from .functions import kernel_for
 from .kernel_code import best_gpu
 from .runtime.all_gather import AllGatherCaller
 from .runtime.cuda.driver import device_named
-from .runtime.library import CACHE_LINE, aligned_address
+from .runtime.library import aligned_address
 from .runtime.outputs import check_out
 from .runtime.replay import Plans, Replays, look_at
 from .runtime.weight_quant import WeightQuantCaller

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import sys
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 import ml_dtypes
@@ -12,6 +13,7 @@ import numpy as np
 from .device_arrays import DeviceArray, on_gpu
 from .errors import ArgumentError, UnsupportedDevice
 
+CACHE_LINE = 64
 _DLPACK_CPU = 1
 _DLPACK_UINT = 1
 _DLPACK_CODES = {
@@ -115,6 +117,13 @@ def moved(array: Any, where: Any) -> Any:
     if not isinstance(beside, DeviceArray):
         return to_host(array)
     return array if type(array) is type(beside) and array.device == beside.device else beside.holding(to_host(array))
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """It starts on a cache line. A vector that straddles two takes twice as long to load."""
+    size = prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return memory[-data_address(memory) % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 def empty_beside(array: Any, shape: tuple[int, ...], dtype: Any) -> Any:

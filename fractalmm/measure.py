@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .arrays import aligned_zeros
 from .codegen import cache as library_cache
 from .codegen import probes
 from .compiler import get_num_threads
@@ -76,9 +77,9 @@ def _probe(cpu: Cpu, dot: Dot | None) -> Callable[..., None]:
 
 @cache
 def _cold_memory() -> Iterator[np.ndarray]:
-    memory = np.ones(cold_copies(_PROBE_BYTES) * _PROBE_BYTES + 64, np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :][: memory.size - 64]
-    return cycle(aligned.view(np.uint32).reshape(-1, _PROBE_BYTES // 4))
+    memory = aligned_zeros((cold_copies(_PROBE_BYTES), _PROBE_BYTES // 4), np.uint32)
+    memory += 1  # untouched pages would all be one
+    return cycle(memory)
 
 
 class Floor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..formats.table import CACHE_LINE
+from ..arrays import CACHE_LINE
 from ..ir.definition import Definition, Padding
 from ..ir.layout import PANEL
 from ..ir.matmul import WIDE

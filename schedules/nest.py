@@ -71,16 +71,17 @@ def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, f
         per_task[share := tirx.Var("share", "int64")] = tirx.truncdiv(amount + tiles - 1, tiles)
         return share
 
-    prefetches = _prefetches(definition, tiling, nest, at, shared)
-    return Scheduled(func, work, limits, row_tile, overlaps, prefetches, per_task, {nest.step: tiling.unroll})
+    prefetches = _prefetches(definition, tiling, nest, at, shared, cdiv(min(fewest_rows, tiling.task_rows), tiling.rows))
+    in_memory = {nest.block: "total"} if tiling.blocks > 1 else {}
+    return Scheduled(func, work, limits, row_tile, overlaps, prefetches, per_task, in_memory, {nest.step: tiling.unroll})
 
 
-def _prefetches(definition: Definition, tiling: Tiling, nest: Nest, at: Position, shared: Share) -> dict[Var, Prefetch]:
+def _prefetches(definition: Definition, tiling: Tiling, nest: Nest, at: Position, shared: Share, fewest_tiles: int) -> dict[Var, Prefetch]:
     matmul, found = definition.matmul, {}
     if tiling.lookahead and tiling.bursts:
         found[nest.block] = prefetch.weights_by_block(definition, tiling, at, shared)
     elif tiling.lookahead:
-        found[nest.part] = prefetch.weights_by_part(definition, tiling, at, shared)
+        found[nest.part] = prefetch.weights_by_part(definition, tiling, at, shared, fewest_tiles)
     for name, block in nest.factor_blocks.items():
         factor = matmul.column_scale if name == "column_scale" else matmul.offset
         if factor and matmul.group:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..formats.table import CACHE_LINE, cdiv
+from ..arrays import CACHE_LINE
+from ..formats.table import cdiv
 from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition, index
 from ..ir.layout import PANEL
@@ -72,16 +73,15 @@ def _bytes(definition: Definition, tiling: Tiling, depth: int) -> int:
     return depth * PANEL * tiling.panels * definition.matmul.b.format.bits // 8
 
 
-def weights_by_part(definition: Definition, tiling: Tiling, at: Position, shared: Share) -> Prefetch:
+def weights_by_part(definition: Definition, tiling: Tiling, at: Position, shared: Share, fewest_tiles: int) -> Prefetch:
     """One part's share of the next slab, for when memory is the limit and must be kept evenly busy."""
     address, run = _next_slab(definition, tiling, at)
-    part = definition.matmul.b.part
-    count = cdiv(_bytes(definition, tiling, part), CACHE_LINE)
-    pace = shared(_bytes(definition, tiling, part) // count)
-    done = ((at.tile * tiling.blocks + at.block) * (definition.block // part) + at.part) * (count * pace)
+    size = _bytes(definition, tiling, definition.matmul.b.part)
+    count, parts = cdiv(size, CACHE_LINE * fewest_tiles), definition.block // definition.matmul.b.part
+    done = ((at.tile * tiling.blocks + at.block) * parts + at.part) * shared(size)
     if run >= 4 * count * CACHE_LINE:  # few parts cross from one run to the next, so one division serves
-        return Prefetch("w", count, lambda line: address(done) + line * pace)
-    return Prefetch("w", count, lambda line: address(done + line * pace))
+        return Prefetch("w", count, lambda line: address(done) + line * CACHE_LINE)
+    return Prefetch("w", count, lambda line: address(done + line * CACHE_LINE))
 
 
 def weights_by_block(definition: Definition, tiling: Tiling, at: Position, shared: Share) -> Prefetch:

@@ -59,5 +59,7 @@ class Scheduled:
     """What to fetch at the top of each iteration of a loop."""
     per_task: dict[Var, Expr] = field(default_factory=dict)
     """Values to compute once in each task. LLVM would not move a division out of a loop."""
+    in_memory: dict[Var, str] = field(default_factory=dict)
+    """Buffers that LLVM must not move to registers for the length of a loop: it would only spill them."""
     unrolled: dict[Var, int] = field(default_factory=dict)
     """Loops that run this many iterations in one, where that divides their extent."""

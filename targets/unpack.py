@@ -91,7 +91,7 @@ class Unpacker:
         format = self.layout.format
         for word, shifts in self._fields(window, depth):
             width = decode.lane_bits(word)
-            if format.integer and width == 32 and self.layout.transposed:
+            if format.integer and width == 32 and self.layout.transposed and self.cpu.vector_bits == 512:
                 yield _by_mantissa(word, format.bits, shifts[0])
             elif format.integer and width > 8:
                 # The decode rule, with its shift to the top merged into ours.
@@ -178,7 +178,7 @@ def turn(cpu: Cpu, layout: WeightLayout, line_stride: int, load: Load) -> tuple[
 def _by_mantissa(word: Expr, bits: int, shift: int) -> Expr:
     """The integer at bit `shift` as a float32: it becomes the mantissa's units, and their base is taken off.
 
-    Shifts and conversions would all queue for the same two ports.
+    Shifts and conversions would all queue for the same two ports. It takes registers for its constants.
     """
     word, shift = (word >> decode.constant(16, word), shift - 16) if shift >= 16 else (word, shift)
     base = (127 + 23 - shift) << 23 | 1 << shift + bits - 1

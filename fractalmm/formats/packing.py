@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_array, as_numpy, data_address, dense, moved, to_host
+from ..arrays import aligned_zeros, as_array, as_numpy, data_address, dense, moved, to_host
 from ..errors import ArgumentError
 from .table import FORMATS, TILE_HEIGHT, Format, cdiv
 
@@ -96,6 +96,11 @@ class Packed:
         # A copy has another address, so it leaves `look` behind.
         return type(self), (self.data, self.dtype, self.shape, self.layout, self.transposed)
 
+    def __deepcopy__(self, memo: Any) -> "Packed":
+        data = aligned_zeros(self.data.shape, self.data.dtype) if self.look else self.data.copy()
+        data[...] = self.data
+        return replace(self, data=data)
+
     def codes(self) -> np.ndarray:
         """The bit pattern of each element, in the logical shape."""
         lines, length = self.shape[::-1] if self.transposed else self.shape
@@ -129,7 +134,7 @@ def pack_codes(
     """Packs the bit patterns that `encode` gives for each block of `source`. Bits above the format's are dropped."""
     rows, columns = source.shape
     wanted = storage_shape(format, (rows, columns), checks.choice("layout", layout, LAYOUTS), transposed)
-    packed = Packed(np.zeros(wanted, format.storage), format.name, (rows, columns), layout, transposed)
+    packed = Packed(aligned_zeros(wanted, format.storage), format.name, (rows, columns), layout, transposed)
     source, width = source.T if transposed else source, format.tile_width
     for line in range(0, source.shape[0], _BLOCK):
         for first in range(0, source.shape[1], _BLOCK):

@@ -98,7 +98,6 @@ FP4 = "float4_e2m1fn"
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 TILE_HEIGHT = 16
 """The rows of a FRACTAL_NZ tile."""
-CACHE_LINE = 64
 
 
 def cdiv(a: Any, b: int) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..arrays import data_address, dense, empty_beside, like
+from ..arrays import CACHE_LINE, data_address, dense, empty_beside, like
 from ..communicators import transport_for
 from ..communicators.exchange import Exchange, Facts
 from ..errors import ArgumentError
@@ -18,7 +18,7 @@ from ..formats.table import FORMATS
 from ..signatures.all_gather import AllGatherMatmul, Gathering
 from ..signatures.all_gather_arguments import Bound, bind
 from .bridge import Alone, Bridge, alone
-from .library import CACHE_LINE, UNSIGNED, Entry, aligned_address, own_workspace
+from .library import UNSIGNED, Entry, aligned_address, own_workspace
 from .outputs import can_write_directly
 from .replay import Plans, Replay, look_at
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import data_address
-from ..formats.table import CACHE_LINE
+from ..arrays import CACHE_LINE, data_address
 
 Entry = Callable[..., None]
 """A kernel as a function of its scalars and arrays. It allocates a `workspace` unless given the address of one."""

@@ -8,11 +8,12 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..arrays import data_address
+from ..arrays import as_numpy, data_address, like
 from .library import Entry, address_of, own_workspace
 
 Plan = TypeVar("Plan")
@@ -20,6 +21,8 @@ Look = tuple[Any, list[int]]
 """All that the rules see of some arguments, or None if that is not known; and the addresses of their arrays."""
 
 _MOST_PLANS = 4096
+_MAPPED_BYTES = 16 << 20
+"""Around here, each new array is new pages. NumPy asks for huge ones, and PyTorch does not."""
 _PLAIN = {int, bool, str, type}
 _TENSORS: set[type] = set()
 
@@ -71,6 +74,13 @@ class Plans(dict[Any, Plan]):
             self[form] = plan
 
 
+def tensor_allocator(template: Any, shape: Sequence[int]) -> Callable[[], Any]:
+    """What gives a new tensor of `template`'s dtype, on the CPU."""
+    if prod(shape) * template.itemsize < _MAPPED_BYTES:
+        return partial(template.new_empty, *shape)
+    return lambda: like(np.empty(shape, as_numpy("y", template).dtype), template)
+
+
 @dataclass(frozen=True, slots=True)
 class Replay:
     """A launch that read the caller's own arrays."""
@@ -94,7 +104,7 @@ class Replay:
         if isinstance(y, np.ndarray):
             allocator: Any = partial(np.empty, y.shape, y.dtype), data_address
         elif type(y) in _TENSORS:
-            allocator = partial(y.new_empty(0).new_empty, *y.shape), type(y).data_ptr
+            allocator = tensor_allocator(y.new_empty(0), y.shape), type(y).data_ptr
         else:
             return None
         return Replay(function, rows, plain.workspace_size(rows), sizes, y.nbytes, *allocator)

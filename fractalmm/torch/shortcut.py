@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from .. import functions
 from ..formats.weights import QuantizedWeight
 from ..runtime.library import address_of, own_workspace
+from ..runtime.replay import tensor_allocator
 from ..signatures import WeightQuantMatmul
 
 
@@ -39,7 +40,7 @@ class Shortcut:
 
     def __init__(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, addresses: tuple[int, ...]) -> None:
         self.addresses, self._weight, self._bias = addresses, weight, bias if bias is None else bias.detach()
-        self._last: tuple[Any, ...] = None, 0, (), 0
+        self._last: tuple[Any, ...] = None, 0, None, 0
         op = WeightQuantMatmul.like(x, weight, bias)
         self._kernel: Any = None
         self._code: Any = None
@@ -52,13 +53,14 @@ class Shortcut:
             self._kernel = self._code.function(len(addresses) + 4)
 
     def run(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        shape, rows, result_shape, size = self._last
+        shape, rows, empty, size = self._last
         if x.shape != shape or not (x.is_cpu and x.is_contiguous()):
             k, n = self._weight.shape
             if self._kernel is None or not x.is_cpu or x.shape[-1:] != (k,):
                 return functions.weight_quant_matmul(x, self._weight, bias)
             x, rows = x.contiguous(), x.numel() // k
-            _, _, result_shape, size = self._last = x.shape, rows, (*x.shape[:-1], n), self._code.workspace_size(rows)
-        y = x.new_empty(*result_shape)
+            empty, size = tensor_allocator(x.new_empty(0), (*x.shape[:-1], n)), self._code.workspace_size(rows)
+            self._last = x.shape, rows, empty, size
+        y = empty()
         self._kernel(rows, x.data_ptr(), *self.addresses, y.data_ptr(), own_workspace(size))
         return y

@@ -5,13 +5,12 @@ from functools import partial, reduce
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
 from ..ir.decode import Expr
 from ..ir.definition import PrimFunc, index
-from ..schedules.scheduled import Overlap, Prefetch, RowTile, Scheduled
-
-Stmt = Any
+from ..schedules.scheduled import ByRow, Overlap, Prefetch, RowTile, Scheduled
+from .routines import Stmt, serial
 
 _KEEP_IN_MEMORY = """
 define i32 @fmm_keep_in_memory(ptr %buffer) alwaysinline {
@@ -33,7 +32,7 @@ def substitute(node: Any, variable: Expr, value: Expr) -> Any:
 def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
     """Applies the limits, row tile and prefetches of `scheduled`. Buffers must have their final sizes by now."""
     arguments = {str(param.name): param for param in func.params}
-    pending = {*scheduled.limits, *scheduled.prefetches}
+    pending = {*scheduled.limits, *(variable for variable, _ in scheduled.prefetches)}
 
     def prefetch(wanted: Prefetch) -> Stmt:
         line, read, into_l2, data = tirx.Var("line", "int64"), 0, 2, 1
@@ -48,8 +47,7 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
         pending.discard(variable)
         if variable in scheduled.limits:
             extent = tirx.min(extent, scheduled.limits[variable])
-        if wanted := scheduled.prefetches.get(variable):
-            body = tirx.SeqStmt([prefetch(wanted), body])
+        body = tirx.stmt_seq(*(prefetch(wanted) for at, wanted in scheduled.prefetches if at.same_as(variable)), body)
         if variable in scheduled.in_memory:
             body = tirx.SeqStmt([body, _keep_in_memory(body, scheduled.in_memory[variable])])
         if loop.kind == tirx.ForKind.PARALLEL:
@@ -66,10 +64,27 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
     if tile:
         if scheduled.overlaps:
             body = _overlapped(body, tile.loop, scheduled.overlaps)
-        body = replace_loops(body, tile.loop, lambda loop: _by_height(loop, tile))
+        body, before = _taken_by_row(body, tile, tile.before)
+        body, after = _taken_by_row(body, tile, tile.after)
+        body = replace_loops(
+            body, tile.loop, lambda loop: rebuilt(loop, body=tirx.SeqStmt([before, _by_height(loop, tile), after]))
+        )
+    for name, origin in scheduled.origins.items():
+        body = _counted_from(body, name, origin)
     for variable, factor in scheduled.unrolled.items():
         body = replace_loops(body, variable, partial(_unrolled, factor)) if factor > 1 else body
     return func.with_body(with_llvm(_KEEP_IN_MEMORY, body))
+
+
+def _counted_from(body: Stmt, name: str, origin: tuple[Expr, ...]) -> Stmt:
+    def moved(access: Any) -> Any:
+        buffer = access.buffer if isinstance(access, tirx.BufferStore) else access.source
+        if not str(buffer.name).startswith(name):
+            return access
+        indices = [position - first for position, first in zip(access.indices, origin, strict=True)]
+        return tirx.BufferStore(buffer, access.value, indices) if isinstance(access, tirx.BufferStore) else buffer[*indices]
+
+    return tvm_ffi.structural_map(body, ((tirx.BufferStore, ir.TensorLoad), moved))
 
 
 def _keep_in_memory(body: Stmt, name: str) -> Stmt:
@@ -108,8 +123,7 @@ def _balanced(body: Stmt, tile: RowTile) -> Stmt:
         moved = tvm_ffi.structural_map(loop.body, (tirx.Mul, move))
         if any(map(tile.loop.same_as, tirx.analysis.undefined_vars(moved, []))):
             raise AssertionError("a register tile's index is not a multiple of its height")
-        start = tile.loop * tile.height + tirx.min(tile.loop, tile.taller)
-        return rebuilt(loop, body=substitute(moved, first_row, start))
+        return rebuilt(loop, body=substitute(moved, first_row, tile.first_row))
 
     return replace_loops(body, tile.loop, balance)
 
@@ -133,6 +147,28 @@ def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
     return replace_loops(body, tile, peel)
 
 
+def _taken_by_row(body: Stmt, tile: RowTile, nest: ByRow) -> tuple[Stmt, Stmt]:
+    """`body` without `nest`, and one register tile's share of that."""
+    variables, taken = [nest.row, *nest.others], []
+
+    def take(loop: Stmt) -> Stmt:
+        if not any(map(loop.loop_var.same_as, variables)):
+            return loop
+        taken.append(loop.body)
+        return tirx.Evaluate(0)
+
+    rest, row = tvm_ffi.structural_map(body, (tirx.For, take)), tirx.Var("row", "int64")
+    share = taken[0]  # the innermost loop comes first
+    for variable, value in (nest.others | {nest.row: tile.first_row + row}).items():
+        share = substitute(share, variable, value)
+    checked = serial(row, tile.own_rows, share)
+    unchecked = tvm_ffi.structural_map(
+        checked, (s_tir.SBlockRealize, lambda block: s_tir.SBlockRealize(block.iter_values, True, block.block))
+    )
+    either = unchecked if nest.inside is None else tirx.IfThenElse(nest.inside, unchecked, checked)
+    return rest, tirx.IfThenElse(nest.when, either, None)
+
+
 def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
     """One copy of a register tile for each number of rows, so that a short tile does no spare work."""
 
@@ -142,13 +178,12 @@ def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
 
         return tvm_ffi.structural_map(tiles.body, (tirx.For, cut))
 
-    own_rows = tile.height + (tile.loop < tile.taller).astype("int64")
     # Where there is a second tile, each is at least half full.
     shortest, *taller = (height for height in tile.heights if int(tiles.min) == 0 or height >= tile.padded_height // 2)
     chosen = with_height(shortest)
     for height in taller:
-        chosen = tirx.IfThenElse(own_rows >= height, with_height(height), chosen)
-    return rebuilt(tiles, body=chosen)
+        chosen = tirx.IfThenElse(tile.own_rows >= height, with_height(height), chosen)
+    return chosen
 
 
 def with_llvm(source: str, body: Stmt) -> Stmt:

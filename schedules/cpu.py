@@ -56,7 +56,7 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     sch, var, blocks = stages.sch, stages.var, stages.blocks
     dots_per_part = layout.part // depth
 
-    # 1. Tile the sum over blocks, and finish each task's outputs while they are in the cache.
+    # 1. Tile the sum over blocks. Its zeroing and the epilogue are cut into the same strips, and later join the tiles.
     i, j, b = sch.get_loops(blocks["total"])
     row_block, tile, total_row = sch.split(i, [None, tiling.row_tiles, tiling.rows])
     column_block, strip, total_panel, column = sch.split(j, [None, tiling.strips, tiling.panels, PANEL])
@@ -66,7 +66,7 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     sch.set_scope(blocks["total"], 0, "local")
     sch.reverse_compute_at(blocks["y"], column_block, preserve_unit_loops=True)
     y_row, y_column = sch.get_loops(blocks["y"])[-2:]
-    y_panel = stages.vectorize(y_column)
+    y_strip, y_panel = sch.split(stages.vectorize(y_column), [None, tiling.panels])
 
     # 2. Sum a block's products in registers.
     row, j, q, *lane_depth = stages.place("dot", block, 3 + (depth > 1))
@@ -80,9 +80,11 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     decode_part, decode_panel, decoded = _in_pieces(sch, decode_q, decode_lane, dots_per_part, PANEL * depth)
     producers, line_stride = [(decode_part, part)], layout.shape[2]
     if layout.transposed:
-        word, unit = stages.place("turned", strip if tiling.buffered else step, 2)
+        # Turning a long step takes half of the registers, so a large tile has it done beforehand.
+        beforehand = layout.format.bits > 4 and (tiling.buffered or tiling.rows * tiling.panels > cpu.registers // 2)
+        word, unit = stages.place("turned", strip if tiling.buffered or beforehand else step, 2)
         turn_step, _, turning = _in_pieces(sch, word, unit, layout.step // layout.side_by_side, layout.panel_units)
-        producers.append((turn_step, step))
+        producers += [(turn_step, step)] * (not beforehand)
 
     # 4. Bring each chunk's scales, and weights that cannot be read in place, into the cache.
     factor_blocks: dict[str, Loop] = {}
@@ -99,7 +101,7 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     # 5. Share out the tasks, then split off the zeroing, then tensorize. TVM allows no other order.
     task = sch.fuse(row_block, column_block)
     sch.parallel(task)
-    for loop in (total_row, total_panel, row, panel, q, decode_panel):
+    for loop in (total_row, total_panel, y_panel, row, panel, q, decode_panel):
         sch.unroll(loop)
     if dot.arithmetic is WIDE:
         sch.vectorize(column)
@@ -124,10 +126,9 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         step=var(step),
         part=var(part),
         rows=[var(zero_dot[-2 if by_panel else -3]), var(row), var(total_row)],
-        zeroed_tile=var(zero_total[2]),
+        zeroing=list(map(var, zero_total[1:4])),
         producers=[(var(producer), var(consumer)) for producer, consumer in producers],
         factor_blocks={name: var(loop) for name, loop in factor_blocks.items()},
-        y_row=var(y_row),
-        y_panel=var(y_panel),
+        epilogue=(var(y_row), var(y_strip)),
     )
     return finish(sch.mod["main"], definition, tiling, nest, fewest_rows)

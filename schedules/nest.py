@@ -10,7 +10,7 @@ from ..ir.definition import Definition, PrimFunc, index
 from ..ir.layout import PANEL
 from . import prefetch
 from .prefetch import Position, Share
-from .scheduled import Overlap, Prefetch, RowTile, Scheduled, Var
+from .scheduled import ByRow, Overlap, Prefetch, RowTile, Scheduled, Var
 from .settings import Tiling
 
 
@@ -27,12 +27,13 @@ class Nest:
     part: Var
     rows: list[Var]
     """Over a register tile's rows."""
-    zeroed_tile: Var
+    zeroing: list[Var]
+    """Over its strips, tiles and rows."""
     producers: list[tuple[Var, Var]]
     """The loops along k that decode and turn weights, each with the main loop that uses what it makes."""
     factor_blocks: dict[str, Var]
-    y_row: Var
-    y_panel: Var
+    epilogue: tuple[Var, Var]
+    """Over its rows and strips."""
 
 
 def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, fewest_rows: int) -> Scheduled:
@@ -45,9 +46,9 @@ def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, f
     columns_left = matmul.n - at.column_block * tiling.task_columns
     steps_left = cdiv(matmul.k, step) - nest.chunk * tiling.blocks * steps
 
-    limits: dict[Var, Expr] = {nest.zeroed_tile: tiles, nest.tile: tiles, nest.y_row: rows}
+    limits: dict[Var, Expr] = {nest.tile: tiles}
     if matmul.n % tiling.task_columns:
-        limits |= {nest.y_panel: cdiv(columns_left, PANEL), nest.strip: cdiv(columns_left, PANEL * tiling.panels)}
+        limits[nest.strip] = cdiv(columns_left, PANEL * tiling.panels)
     if definition.blocks % tiling.blocks:
         limits[nest.block] = definition.blocks - nest.chunk * tiling.blocks
     if cdiv(matmul.k, step) % steps:
@@ -60,7 +61,12 @@ def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, f
     heights = range(fewest_rows, tiling.up_to + 1) if only_tile else range(1, tiling.rows + 1)
     height, taller = tirx.Var("height", "int64"), tirx.Var("taller", "int64")
     per_task = {height: tirx.truncdiv(rows, tiles), taller: tirx.truncmod(rows, tiles)}
-    row_tile = RowTile(nest.tile, height, taller, nest.rows, tiling.rows, heights)
+    (zero_strip, zero_tile, zero_row), (y_row, y_strip) = nest.zeroing, nest.epilogue
+    zeroing = ByRow(zero_row, {zero_strip: nest.strip, zero_tile: index(0)}, nest.chunk == 0)
+    width = tiling.panels * PANEL
+    whole_strip = (nest.strip + 1) * width <= columns_left if matmul.n % width else None
+    epilogue = ByRow(y_row, {y_strip: nest.strip}, nest.chunk == cdiv(definition.blocks, tiling.blocks) - 1, whole_strip)
+    row_tile = RowTile(nest.tile, height, taller, nest.rows, tiling.rows, heights, zeroing, epilogue)
     # Two instructions a cycle, and reading a weight costs about as much as four rows.
     work = (definition.rows + 4) * index(matmul.k * matmul.n // (2 * PANEL * definition.arithmetic.depth))
     
@@ -72,18 +78,24 @@ def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, f
         return share
 
     prefetches = _prefetches(definition, tiling, nest, at, shared, cdiv(min(fewest_rows, tiling.task_rows), tiling.rows))
+    if tiling.buffered:
+        first_row = nest.task // column_blocks * tiling.task_rows + row_tile.first_row
+        prefetches.append((nest.tile, prefetch.results(definition, tiling, at, first_row, row_tile.own_rows)))
     in_memory = {nest.block: "total"} if tiling.blocks > 1 else {}
-    return Scheduled(func, work, limits, row_tile, overlaps, prefetches, per_task, in_memory, {nest.step: tiling.unroll})
+    # With one chunk, a tile's sums are finished before the next tile's begin.
+    origins = {"total": (row_tile.first_row, nest.strip * width)} if definition.blocks <= tiling.blocks else {}
+    unrolled = {nest.step: tiling.unroll}
+    return Scheduled(func, work, limits, row_tile, overlaps, prefetches, per_task, in_memory, origins, unrolled)
 
 
-def _prefetches(definition: Definition, tiling: Tiling, nest: Nest, at: Position, shared: Share, fewest_tiles: int) -> dict[Var, Prefetch]:
-    matmul, found = definition.matmul, {}
+def _prefetches(definition: Definition, tiling: Tiling, nest: Nest, at: Position, shared: Share, fewest_tiles: int) -> list[tuple[Var, Prefetch]]:
+    matmul, found = definition.matmul, []
     if tiling.lookahead and tiling.bursts:
-        found[nest.block] = prefetch.weights_by_block(definition, tiling, at, shared)
+        found.append((nest.block, prefetch.weights_by_block(definition, tiling, at, shared)))
     elif tiling.lookahead:
-        found[nest.part] = prefetch.weights_by_part(definition, tiling, at, shared, fewest_tiles)
+        found.append((nest.part, prefetch.weights_by_part(definition, tiling, at, shared, fewest_tiles)))
     for name, block in nest.factor_blocks.items():
         factor = matmul.column_scale if name == "column_scale" else matmul.offset
         if factor and matmul.group:
-            found[block] = prefetch.factors(definition, tiling, at, factor, block)
+            found += [(block, wanted) for wanted in prefetch.factors(definition, tiling, at, factor, block)]
     return found

@@ -19,6 +19,8 @@ from .scheduled import Prefetch
 from .settings import Tiling
 
 _FACTOR_RUN = 256
+_FACTOR_DEPTH = 512
+"""How far along k to look ahead for scales."""
 
 Share = Callable[[int], Expr]
 """From an amount to each register tile's share of it."""
@@ -93,20 +95,31 @@ def weights_by_block(definition: Definition, tiling: Tiling, at: Position, share
     )
 
 
-def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr) -> Prefetch:
-    """Later scales or offsets, for one block of the chunk: those of the next chunk, or of later tasks.
+def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr) -> list[Prefetch]:
+    """Scales or offsets, for one block of the chunk: those of a later chunk, and those of later tasks.
 
     Each block's lie a whole row of them apart, and memory serves single lines slowly. So narrow tasks take turns at
     the blocks, and each fetches a run that serves as many of the tasks to come.
     """
-    size, number = size_of(factor.storage), at.chunk * tiling.blocks + block
-    turns, per_line = max(1, _FACTOR_RUN // (tiling.task_columns * size)), CACHE_LINE // size
-    first = (at.column_block // turns + 1) * turns * tiling.task_columns
-    if turns == 1:  # a wide task lasts long, and there are few of them
-        chunks = cdiv(definition.blocks, tiling.blocks)
-        number = (at.chunk + 1) % chunks * tiling.blocks + block
-        first = (at.column_block + (at.chunk + 1) // chunks) * tiling.task_columns
-    lines = cdiv(turns * tiling.task_columns, per_line)
-    count = lines if turns == 1 else tirx.Select((number - at.column_block) % turns == 0, index(lines), index(0))
-    depth = number * definition.block
-    return Prefetch(factor.argument, count, lambda line: factor.index(depth, first + line * per_line) * size)
+    size, width, number = size_of(factor.storage), tiling.task_columns, at.chunk * tiling.blocks + block
+    turns, per_line = _FACTOR_RUN // (width * size), CACHE_LINE // size
+
+    def run(block: Expr, column_block: Expr, lines: Expr) -> Prefetch:
+        depth, first = block * definition.block, column_block * width
+        return Prefetch(factor.argument, lines, lambda line: factor.index(depth, first + line * per_line) * size)
+
+    later = number + max(tiling.blocks, _FACTOR_DEPTH // definition.block)
+    own = run(later % definition.blocks, at.column_block + later // definition.blocks, cdiv(width, per_line) + 1)
+    if turns < 2:
+        return [own]
+    lines = tirx.Select((number - at.column_block) % turns == 0, index(cdiv(turns * width, per_line)), index(0))
+    return [own, run(number, (at.column_block // turns + 1) * turns, lines)]
+
+
+def results(definition: Definition, tiling: Tiling, at: Position, first_row: Expr, rows: Expr) -> Prefetch:
+    """A tile's part of y in the next strip. A store that waits for memory holds up all those behind it."""
+    size, width = size_of(definition.matmul.out.storage), tiling.panels * PANEL
+    lines = cdiv(width * size, CACHE_LINE)
+    last_byte = (first_row * definition.matmul.n + at.column_block * tiling.task_columns + (at.strip + 2) * width) * size - 1
+    count = tirx.Select(at.chunk == cdiv(definition.blocks, tiling.blocks) - 1, rows * lines, index(0))
+    return Prefetch("y", count, lambda line: last_byte + line // lines * (definition.matmul.n * size) - line % lines * CACHE_LINE)

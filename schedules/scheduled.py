@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tvm import tirx
+
 from ..ir.decode import Expr
 from ..ir.definition import PrimFunc
 
@@ -20,6 +22,18 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class ByRow:
+    """A nest over all of a task's sums. Each register tile does its own share, while that is in the nearest cache."""
+
+    row: Var
+    others: dict[Var, Expr]
+    """The loops that become one iteration, and which."""
+    when: Expr
+    inside: Expr = None
+    """Unless this fails, the tile is within the bounds that the nest checks."""
+
+
+@dataclass(frozen=True)
 class RowTile:
     """A loop over register tiles, which share their rows evenly: a tile of one row would run at a fraction
     of the speed, waiting on its own sums."""
@@ -32,6 +46,16 @@ class RowTile:
     padded_height: int
     heights: range
     """The numbers of rows that a tile can have."""
+    before: ByRow
+    after: ByRow
+
+    @property
+    def first_row(self) -> Expr:
+        return self.loop * self.height + tirx.min(self.loop, self.taller)
+
+    @property
+    def own_rows(self) -> Expr:
+        return self.height + (self.loop < self.taller).astype("int64")
 
 
 @dataclass(frozen=True)
@@ -55,11 +79,13 @@ class Scheduled:
     """The loops that may stop early, and after how many iterations."""
     row_tile: RowTile | None = None
     overlaps: list[Overlap] = field(default_factory=list)
-    prefetches: dict[Var, Prefetch] = field(default_factory=dict)
+    prefetches: list[tuple[Var, Prefetch]] = field(default_factory=list)
     """What to fetch at the top of each iteration of a loop."""
     per_task: dict[Var, Expr] = field(default_factory=dict)
     """Values to compute once in each task. LLVM would not move a division out of a loop."""
     in_memory: dict[Var, str] = field(default_factory=dict)
     """Buffers that LLVM must not move to registers for the length of a loop: it would only spill them."""
+    origins: dict[str, tuple[Expr, ...]] = field(default_factory=dict)
+    """Buffers whose indices are counted from these, so that all iterations use the same few cache lines."""
     unrolled: dict[Var, int] = field(default_factory=dict)
     """Loops that run this many iterations in one, where that divides their extent."""

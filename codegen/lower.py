@@ -7,6 +7,7 @@ from tvm import s_tir, tirx
 
 from ..ir.definition import PrimFunc
 from ..schedules.scheduled import Scheduled
+from .alignment import align_buffers
 from .guards import hoist_guards
 from .loops import finish_loops
 from .vector_loads import widen_loads
@@ -32,4 +33,4 @@ def lower(scheduled: Scheduled) -> PrimFunc:
     # Our passes copy loops, and TVM's go wrong, silently, unless each copy has variables of its own.
     func = run_passes(finish_loops(func, scheduled), s_tir.transform.ConvertSSA(), s_tir.transform.LowerOpaqueBlock())
     func = run_passes(hoist_guards(func), tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer())
-    return widen_loads(run_passes(func, tirx.transform.VectorizeLoop()))
+    return align_buffers(widen_loads(run_passes(func, tirx.transform.VectorizeLoop())), scheduled.aligned)

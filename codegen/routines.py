@@ -16,8 +16,8 @@ def pointer(name: str) -> Expr:
     return tirx.Var(name, "handle")
 
 
-def typed(address: Expr, dtype: str) -> Expr:
-    return tirx.reinterpret(ir.PointerType(ir.PrimType(dtype), "global"), address)
+def typed(address: Expr, dtype: str, scope: str = "global") -> Expr:
+    return tirx.reinterpret(ir.PointerType(ir.PrimType(dtype), scope), address)
 
 
 def by_address(func: PrimFunc) -> tuple[list[Expr], list[Stmt]]:

@@ -6,6 +6,7 @@ kernel multiplies one slab of weights (a task's columns by `lookahead` chunks), 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import gcd
 
 from tvm import tirx
 
@@ -37,6 +38,7 @@ class Position:
     block: Expr
     part: Expr
     """Within the block."""
+    part_depth: int
 
 
 def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Callable[[Expr], Expr], int]:
@@ -78,12 +80,14 @@ def _bytes(definition: Definition, tiling: Tiling, depth: int) -> int:
 def weights_by_part(definition: Definition, tiling: Tiling, at: Position, shared: Share, fewest_tiles: int) -> Prefetch:
     """One part's share of the next slab, for when memory is the limit and must be kept evenly busy."""
     address, run = _next_slab(definition, tiling, at)
-    size = _bytes(definition, tiling, definition.matmul.b.part)
-    count, parts = cdiv(size, CACHE_LINE * fewest_tiles), definition.block // definition.matmul.b.part
+    size = _bytes(definition, tiling, at.part_depth)
+    count, parts = cdiv(size, CACHE_LINE * fewest_tiles), definition.block // at.part_depth
     done = ((at.tile * tiling.blocks + at.block) * parts + at.part) * shared(size)
-    if run >= 4 * count * CACHE_LINE:  # few parts cross from one run to the next, so one division serves
+    if run >= 8 * count * CACHE_LINE:  # few parts cross from one run to the next, so one division serves
         return Prefetch("w", count, lambda line: address(done) + line * CACHE_LINE)
-    return Prefetch("w", count, lambda line: address(done + line * CACHE_LINE))
+    together = gcd(count, max(run // CACHE_LINE, 1)) * CACHE_LINE
+    first = done // together * together
+    return Prefetch("w", count, lambda line: address(first + line * CACHE_LINE // together * together) + line * CACHE_LINE % together)
 
 
 def weights_by_block(definition: Definition, tiling: Tiling, at: Position, shared: Share) -> Prefetch:
@@ -123,3 +127,13 @@ def results(definition: Definition, tiling: Tiling, at: Position, first_row: Exp
     last_byte = (first_row * definition.matmul.n + at.column_block * tiling.task_columns + (at.strip + 2) * width) * size - 1
     count = tirx.Select(at.chunk == cdiv(definition.blocks, tiling.blocks) - 1, rows * lines, index(0))
     return Prefetch("y", count, lambda line: last_byte + line // lines * (definition.matmul.n * size) - line % lines * CACHE_LINE)
+
+
+def rows(definition: Definition, tiling: Tiling, at: Position, first_row: Expr) -> Prefetch:
+    """A strip's share of a tile's rows of A, for the same step of the next chunk. Tile registers take them faster
+    than the CPU fetches them unasked."""
+    (lines, pieces, _), _ = definition.prepared["a"]
+    share, steps = cdiv(tiling.rows, tiling.strips), definition.block // at.part_depth
+    step = (((at.chunk + 1) % cdiv(definition.blocks, tiling.blocks)) * tiling.blocks + at.block) * steps + at.part
+    first = ((first_row + at.strip * share) * lines + step) * pieces
+    return Prefetch("a", share * pieces, lambda line: (first + line // pieces * lines * pieces + line % pieces) * CACHE_LINE)

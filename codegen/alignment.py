@@ -29,8 +29,12 @@ def align_buffers(func: PrimFunc, stages: Collection[str]) -> PrimFunc:
         if not str(buffer.name).startswith(tuple(stages)):
             return allocation
         (length,), dtype = buffer.shape, str(buffer.dtype)
-        room = tirx.decl_buffer((int(length) + CACHE_LINE // size_of(dtype),), dtype, "room", scope="local", layout=None)
+        room = tirx.decl_buffer(
+            (int(length) + CACHE_LINE // size_of(dtype),), dtype, "room", scope="local", layout=None
+        )
         line = tirx.call_pure_extern("handle", "fmm_next_line", tirx.reinterpret("handle", room.data))
-        return tirx.SeqStmt([tirx.AllocBuffer(room, allocation.annotations), tirx.DeclBuffer(buffer, data=typed(line, dtype, "local"))])
+        return tirx.SeqStmt(
+            [tirx.AllocBuffer(room, allocation.annotations), tirx.DeclBuffer(buffer, data=typed(line, dtype, "local"))]
+        )
 
     return func.with_body(with_llvm(_NEXT_LINE, tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, align))))

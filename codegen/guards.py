@@ -39,14 +39,18 @@ def _lanes(loop: Stmt, first: int, end: int, inside: bool, guards: list[Expr]) -
     analyzer = sym.Analyzer()
     analyzer.bind(loop.loop_var, ir.Range(index(0), index(end - first)))
     body = substitute(body, loop.loop_var, loop.loop_var + first)
-    return rebuilt(loop, extent=index(end - first), body=tvm_ffi.structural_map(body, (tirx.FloorMod, analyzer.simplify)))
+    return rebuilt(
+        loop, extent=index(end - first), body=tvm_ffi.structural_map(body, (tirx.FloorMod, analyzer.simplify))
+    )
 
 
 def _ragged_widths(loop: Stmt, guards: list[Expr]) -> set[int]:
     """How many lanes may be left at an edge. Extents are constants, so these are too."""
     bounds: list[Expr] = []
     tvm_ffi.structural_walk(guards, (tirx.LT, bounds.append))
-    by_lane = (bound.b for bound in bounds if any(map(loop.loop_var.same_as, tirx.analysis.undefined_vars(bound.a, []))))
+    by_lane = (
+        bound.b for bound in bounds if any(map(loop.loop_var.same_as, tirx.analysis.undefined_vars(bound.a, [])))
+    )
     return {int(extent) % int(loop.extent) for extent in by_lane if isinstance(extent, tirx.IntImm)} - {0}
 
 
@@ -67,7 +71,9 @@ def _hoist(loop: Stmt) -> Stmt:
         return tirx.Not(substitute(tirx.any(*guards), loop.loop_var, index(lane)))
 
     scalar = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_stay_scalar")), loop.body])
-    rest = tirx.IfThenElse(fail(0), _lanes(loop, 0, lanes, False, []), rebuilt(loop, kind=tirx.ForKind.SERIAL, body=scalar))
+    rest = tirx.IfThenElse(
+        fail(0), _lanes(loop, 0, lanes, False, []), rebuilt(loop, kind=tirx.ForKind.SERIAL, body=scalar)
+    )
     for width in sorted(_ragged_widths(loop, guards)):
         edge = tirx.SeqStmt([_lanes(loop, 0, width, True, []), _lanes(loop, width, lanes, False, [])])
         rest = tirx.IfThenElse(tirx.all(hold(width - 1), fail(width)), edge, rest)

@@ -45,16 +45,13 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
     def finish(loop: Stmt) -> Stmt:
         variable, body, extent = loop.loop_var, loop.body, loop.extent
         pending.discard(variable)
-        if variable in scheduled.limits and loop.kind == tirx.ForKind.UNROLLED:
-            body = tirx.IfThenElse(variable < scheduled.limits[variable], body, None)
-        elif variable in scheduled.limits:
+        if variable in scheduled.limits:
             extent = tirx.min(extent, scheduled.limits[variable])
         body = tirx.stmt_seq(*(prefetch(wanted) for at, wanted in scheduled.prefetches if at.same_as(variable)), body)
         if variable in scheduled.in_memory:
             body = tirx.SeqStmt([body, _keep_in_memory(body, scheduled.in_memory[variable])])
         if loop.kind == tirx.ForKind.PARALLEL:
-            begin, end = scheduled.around_task or (tirx.Evaluate(0),) * 2
-            body = tirx.stmt_seq(*(tirx.Bind(*pair) for pair in scheduled.per_task.items()), begin, body, end)
+            body = tirx.stmt_seq(*(tirx.Bind(*pair) for pair in scheduled.per_task.items()), body)
         finished = rebuilt(loop, extent=extent, body=body)
         if loop.kind != tirx.ForKind.PARALLEL:
             return finished
@@ -85,7 +82,11 @@ def _counted_from(body: Stmt, name: str, origin: tuple[Expr, ...]) -> Stmt:
         if not str(buffer.name).startswith(name):
             return access
         indices = [position - first for position, first in zip(access.indices, origin, strict=True)]
-        return tirx.BufferStore(buffer, access.value, indices) if isinstance(access, tirx.BufferStore) else buffer[*indices]
+        return (
+            tirx.BufferStore(buffer, access.value, indices)
+            if isinstance(access, tirx.BufferStore)
+            else buffer[*indices]
+        )
 
     return tvm_ffi.structural_map(body, ((tirx.BufferStore, ir.TensorLoad), moved))
 
@@ -118,9 +119,8 @@ def _balanced(body: Stmt, tile: RowTile) -> Stmt:
     first_row = tirx.Var("first_row", "int64")
 
     def move(product: Expr) -> Expr:
-        earlier, last = (product.a.a, product.a.b) if isinstance(product.a, tirx.Add) else (0, product.a)
-        if last.same_as(tile.loop) and int(product.b) % tile.padded_height == 0:
-            return earlier * product.b + first_row * (int(product.b) // tile.padded_height)
+        if product.a.same_as(tile.loop) and int(product.b) % tile.padded_height == 0:
+            return first_row * (int(product.b) // tile.padded_height)
         return product
 
     def balance(loop: Stmt) -> Stmt:
@@ -136,12 +136,8 @@ def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
     produced: dict[Expr, Stmt] = {}
 
     def take(overlap: Overlap, loop: Stmt) -> Stmt:
-        if overlap.ahead_until is None:
-            produced[overlap.consumer] = substitute(loop.body, overlap.producer, overlap.iteration)
-            return tirx.Evaluate(0)
-        following = substitute(loop.body, overlap.producer, overlap.iteration + 1)
-        produced[overlap.consumer] = tirx.IfThenElse(overlap.iteration + 1 < overlap.ahead_until, following, None)
-        return rebuilt(loop, extent=index(1))
+        produced[overlap.consumer] = substitute(loop.body, overlap.producer, overlap.iteration)
+        return tirx.Evaluate(0)
 
     def give(loop: Stmt) -> Stmt:
         return rebuilt(loop, body=tirx.SeqStmt([produced[loop.loop_var], loop.body]))

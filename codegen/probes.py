@@ -8,8 +8,7 @@ from tvm import tirx
 from ..ir.decode import Expr, operand_storage
 from ..ir.definition import index
 from ..ir.layout import PANEL
-from ..targets import amx
-from ..targets.cpu import Cpu, Dot, TileDot
+from ..targets.cpu import Cpu, Dot
 from . import toolchain
 from .build import object_code
 from .loops import with_llvm
@@ -57,22 +56,17 @@ def read_probe(cpu: Cpu) -> bytes:
     return _library(cpu, [data, sums], task, tirx.SeqStmt(body))
 
 
-def chains(cpu: Cpu, dot: Dot | TileDot) -> int:
+def chains(cpu: Cpu) -> int:
     """As many accumulators of 16 lanes as leave room for the operands."""
-    return amx.MOST_SUMS * amx.LINES if isinstance(dot, TileDot) else cpu.registers * 3 // 4 * cpu.vector_bits // 512
+    return cpu.registers * 3 // 4 * cpu.vector_bits // 512
 
 
-def peak_probe(cpu: Cpu, dot: Dot | TileDot) -> bytes:
+def peak_probe(cpu: Cpu, dot: Dot) -> bytes:
     """`probe(totals, a, b, repeats)` applies `dot` `repeats` times to each vector of `totals` (tasks, chains, 16)."""
     tasks, repeats, task, turn = (tirx.Var(name, "int64") for name in ("tasks", "repeats", "task", "turn"))
-    arithmetic, count, width = dot.arithmetic, chains(cpu, dot), PANEL * dot.arithmetic.depth
+    arithmetic, count, width = dot.arithmetic, chains(cpu), PANEL * dot.arithmetic.depth
     totals = _array("totals", (tasks, index(count * PANEL)), arithmetic.accumulator)
     a, b = (_array(name, (index(width),), operand_storage(getattr(arithmetic, name))) for name in "ab")
-    if isinstance(dot, TileDot):  # its operands and sums are the zeros that shaping leaves in the registers
-        products = tirx.SeqStmt([amx.multiply(dot, sums, *divmod(sums, 2)) for sums in range(amx.MOST_SUMS)])
-        shape = amx.shape_registers(2 * amx.LINES, 2, index(2 * amx.LINES))
-        whole = tirx.stmt_seq(shape, serial(turn, repeats, products), amx.release_registers())
-        return _library(cpu, [totals, a, b, repeats], task, whole)
     held = _array("held", (index(count * PANEL),), arithmetic.accumulator, "local")
     vectors, operand = [_vector(index(chain * PANEL), PANEL) for chain in range(count)], _vector(index(0), width)
     updates = [tirx.BufferStore(held, dot.emit(held[v], a[operand], b[operand]), [v]) for v in vectors]

@@ -23,7 +23,7 @@ from .kernel_code import this_machine
 from .runtime.library import entry_point, open_kernels
 from .signatures import Operator
 from .targets import resolve
-from .targets.cpu import Cpu, Dot, TileDot
+from .targets.cpu import Cpu, Dot
 
 Call = Callable[[], object]
 Weight = TypeVar("Weight")
@@ -70,7 +70,7 @@ def race(calls: Mapping[str, Call], seconds: float, rounds: int = 5) -> dict[str
 
 
 @cache
-def _probe(cpu: Cpu, dot: Dot | TileDot | None) -> Callable[..., None]:
+def _probe(cpu: Cpu, dot: Dot | None) -> Callable[..., None]:
     build = partial(probes.peak_probe, cpu, dot) if dot else partial(probes.read_probe, cpu)
     return entry_point(library_cache.load(("probe", cpu.name, dot and dot.name), build, open_kernels), "probe")
 
@@ -90,13 +90,12 @@ class Floor:
         dot, tasks = cpu.dot_for(self._matmul), 1 << (get_num_threads() * _TASKS_PER_THREAD - 1).bit_length()
         read, peak, memory, arithmetic = _probe(cpu, None), _probe(cpu, dot), _cold_memory(), dot.arithmetic
         sums = np.zeros((tasks, 16), np.uint32)
-        totals = np.zeros((tasks, probes.chains(cpu, dot) * PANEL), arithmetic.accumulator)
+        totals = np.zeros((tasks, probes.chains(cpu) * PANEL), arithmetic.accumulator)
         a, b = (np.zeros(PANEL * arithmetic.depth, operand_storage(name)) for name in (arithmetic.a, arithmetic.b))
-        repeats = _PROBE_REPEATS // 4 if arithmetic.reach else _PROBE_REPEATS
-        self._operations = 2 * totals.size * (arithmetic.reach or arithmetic.depth) * repeats / arithmetic.pieces
+        self._operations = 2 * totals.size * arithmetic.depth * _PROBE_REPEATS
         self.probes: dict[str, Call] = {
             "read": lambda: read(next(memory).reshape(tasks, -1, 16), sums),
-            "peak": lambda: peak(totals, a, b, repeats),
+            "peak": lambda: peak(totals, a, b, _PROBE_REPEATS),
         }
 
     def bandwidth(self, times: Mapping[str, float]) -> float:

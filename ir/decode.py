@@ -148,16 +148,6 @@ def to_operand(value: Expr, operand: str) -> Expr:
     return cast(value, operand)
 
 
-def pieces_of(value: Expr, count: int) -> list[Expr]:
-    """Float32 numbers that add up to `value`. All but the last have the eight leading bits of what is left."""
-    pieces = [cast(value, "float32")]
-    for _ in range(count - 1):
-        left = pieces.pop()
-        leading = bitcast(bitcast(left, "int32") & -0x10000, "float32")
-        pieces += [leading, select(left == leading, 0, left - leading)]  # infinity less itself would be NaN
-    return pieces
-
-
 def from_operand(value: Expr, operand: str, dtype: str) -> Expr:
     """An operand as a number of `dtype`. The 128 of int8+128 stays in, as it does in the instruction."""
     return cast(RULES[operand](value) if operand in ("bfloat16", *FP8) else value, dtype)

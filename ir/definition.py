@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -106,8 +106,7 @@ class Definition:
     """
 
     def __init__(self, matmul: Matmul, arithmetic: Arithmetic, on_gpu: bool = False) -> None:
-        self.matmul = replace(matmul, b=replace(matmul.b, reach=arithmetic.reach))
-        self.arithmetic, self.on_gpu = arithmetic, on_gpu
+        self.matmul, self.arithmetic, self.on_gpu = matmul, arithmetic, on_gpu
         self.rows, self.first = te.var("rows", "int64"), te.var("first", "int64")
         self.sizes = self.rows, self.first, *((matmul.ranks.count, matmul.ranks.rows) if matmul.ranks else ())
         self.block = arithmetic.block(matmul)
@@ -125,9 +124,9 @@ class Definition:
         # Rows an odd number of cache lines apart do not compete for cache sets.
         dtype = decode.operand_storage(self.arithmetic.a)
         line = max(32, 64 // decode.size_of(dtype))
-        lines = cdiv(self.blocks * self.block, line) | 1
-        row = (lines, self.arithmetic.pieces, line) if self.arithmetic.reach else (lines * line,)
-        shapes: dict[str, tuple[tuple[int, ...], str]] = {"a": (row, dtype)}
+        shapes: dict[str, tuple[tuple[int, ...], str]] = {
+            "a": (((cdiv(self.blocks * self.block, line) | 1) * line,), dtype)
+        }
         if (matmul.offset and not self._offset_folded) or self.arithmetic.b == "int8+128":
             shapes["row_sum"] = (self.blocks,), real
         if matmul.row_scale and not self._row_scale_folded:
@@ -188,8 +187,6 @@ class Definition:
             return _zero_unless(depth < matmul.k, number)
 
         def operand(i: Expr, depth: Expr) -> Expr:
-            if arithmetic.reach:
-                return cast(value(i, depth), arithmetic.real)
             return decode.from_operand(
                 a(i, depth) if self.on_gpu else out["a"][i, depth], arithmetic.a, arithmetic.real
             )
@@ -199,19 +196,10 @@ class Definition:
                 return _zero_unless(depth < matmul.k, x[i, depth])
             return decode.to_operand(value(i, depth), arithmetic.a)
 
-        def in_pieces(i: Expr, step: Expr, piece: Expr, lane: Expr) -> Expr:
-            depth = step * arithmetic.reach + lane
-            if arithmetic.pieces == 1:
-                return a(i, depth)
-            chosen, *others = decode.pieces_of(value(i, depth), arithmetic.pieces)
-            for number, other in enumerate(others, 1):
-                chosen = tirx.Select(piece == number, other, chosen)
-            return decode.to_operand(chosen, arithmetic.a)
-
         def reader(factor: Factor) -> Any:
             return lambda i, b: self._screened(inputs.read(factor, b * block, self.first + i), SAFE_SCALE_RANGE)
 
-        output("a", in_pieces if arithmetic.reach else a)
+        output("a", a)
         if "row_sum" in self.prepared:
             part, lane = _axis("part", block // PANEL), _axis("lane", PANEL)
             lane_sum = _compute(
@@ -280,13 +268,7 @@ class Definition:
                 w = w + offset[b, j]
             return te.sum(product(arithmetic, row["a"][i, q * depth + e], w), axis=axes)
 
-        def tile_dot(b: Expr, i: Expr, j: Expr) -> Expr:
-            steps, lines = block // arithmetic.reach, arithmetic.reach // depth
-            s, piece, q, e = terms = list(map(_axis, "spqe", (steps, arithmetic.pieces, lines, depth)))
-            a, w = row["a"][i, b * steps + s, piece, q * depth + e], weight[(b * steps + s) * lines + q, j * depth + e]
-            return te.sum(product(arithmetic, a, w), axis=terms)
-
-        dot = _compute("dot", (blocks, rows, columns), tile_dot if arithmetic.reach else block_dot)
+        dot = _compute("dot", (blocks, rows, columns), block_dot)
         b = _axis("b", blocks)
 
         def scaled_sum(i: Expr, j: Expr) -> Expr:
@@ -334,7 +316,11 @@ class Definition:
         def turn(word: Expr, unit: Expr) -> Expr:
             return turned_unit(layout, source, origin(word // words, unit // units), word % words, unit % units)
 
-        turned = _compute("turned", (k // layout.side_by_side, columns // PANEL * units), turn) if layout.transposed else None
+        turned = (
+            _compute("turned", (k // layout.side_by_side, columns // PANEL * units), turn)
+            if layout.transposed
+            else None
+        )
 
         def operand(q: Expr, lane: Expr) -> Expr:
             per_part, per_panel = layout.part // depth, PANEL * depth

@@ -21,8 +21,6 @@ class WeightLayout:
     n: int
     nz: bool = True
     transposed: bool = False
-    reach: int = 0
-    """The k that is multiplied at once, if that is more than a step."""
 
     def orient(self, depth: Expr, column: Expr) -> tuple[Expr, Expr]:
         """Which of a position along k and a column picks the line, and which runs along it."""
@@ -62,9 +60,9 @@ class WeightLayout:
     @property
     def in_whole_steps(self) -> bool:
         """Whether every step of every panel can be read in place and whole, with its padding multiplied by zero."""
-        if not self.format.finite and self.k % (self.reach or self.step):
-            return False
-        return self.nz or (self.k % self.step == 0 and self.n % PANEL == 0)
+        if self.nz:
+            return self.format.finite or self.k % self.step == 0
+        return self.k % self.step == 0 and self.n % PANEL == 0
 
     def step_origin(self, step: Expr, panel: Expr, tiled: bool) -> tuple[Expr, Expr, Expr]:
         """The (tile, line, unit) of the first element of a step of a panel, in storage that is `tiled` or is not."""

@@ -9,7 +9,7 @@ A factor that a mode lacks is None.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..formats.table import FORMATS, Format, cdiv, round_up
+from ..formats.table import FORMATS, Format, cdiv
 from .decode import Expr
 from .layout import WeightLayout
 
@@ -96,10 +96,6 @@ class Arithmetic:
     """Products that one lane sums in one instruction."""
     longest: int = 0
     """The most k in a block; 0 for 128 instructions, whose int32 sum is exact as a float32 too."""
-    reach: int = 0
-    """The k of an instruction that multiplies whole tiles; 0 for one that multiplies vectors."""
-    pieces: int = 1
-    """How many operands an element of A is the exact sum of."""
 
     @property
     def real(self) -> str:
@@ -110,7 +106,7 @@ class Arithmetic:
         """The k of one block."""
         longest = self.longest or 128 * self.depth
         if matmul.group == 0 or matmul.group >= matmul.k:
-            return min(longest, round_up(matmul.k, self.reach or 32))
+            return min(longest, cdiv(matmul.k, 32) * 32)
         return max(size for size in range(32, longest + 1, 32) if matmul.group % size == 0)
 
 

@@ -1,18 +1,20 @@
 """The CPU schedules of `prepare` and `multiply`."""
 
-from dataclasses import replace
+from typing import Any
 
 from ..arrays import CACHE_LINE
-from ..formats.table import cdiv
 from ..ir.definition import Definition, Padding
 from ..ir.layout import PANEL
-from ..targets import amx
-from ..targets.cpu import Cpu, Dot, TileDot
+from ..ir.matmul import WIDE
+from ..targets.cpu import Cpu, Dot
+from ..targets.intrinsics import decode_intrinsic, dot_intrinsic, turn_intrinsic
 from .nest import Nest, finish
-from .products import Site, place_products
 from .scheduled import Scheduled
 from .settings import Tiling
 from .stages import Loop, Stages
+
+_MOST_BROADCASTS = 20
+"""Going panel by panel keeps a part's values of A in registers."""
 
 
 def schedule_prepare(definition: Definition) -> Scheduled:
@@ -27,8 +29,6 @@ def schedule_prepare(definition: Definition) -> Scheduled:
         if name not in definition.prepared:
             sch.set_scope(block, 0, "local")
         if name == "a":
-            if definition.arithmetic.reach:
-                sch.unroll(sch.get_loops(block)[-2])
             stages.vectorize(sch.get_loops(block)[-1], 2 * PANEL)
         elif name.startswith("lane_"):
             lane, part = sch.get_loops(block)[-2:]
@@ -41,60 +41,93 @@ def schedule_prepare(definition: Definition) -> Scheduled:
     return Scheduled(sch.mod["main"], work=definition.rows * definition.matmul.k // 4)
 
 
-def _within_tile_registers(tiling: Tiling) -> Tiling:
-    """A register tile that is too wide for them becomes several strips."""
-    panels = min(tiling.panels, amx.MOST_SUMS // cdiv(tiling.rows, amx.LINES))
-    return replace(tiling, panels=panels, strips=min(tiling.panels * tiling.strips // panels, 256))
+def _in_pieces(sch: Any, line: Loop, lane: Loop, height: int, width: int) -> tuple[Loop, Loop, Loop]:
+    """The loops down and across pieces of that size, and the first loop of a piece."""
+    down, line = sch.split(line, [None, height])
+    across, lane = sch.split(lane, [None, width])
+    sch.reorder(down, across, line, lane)
+    return down, across, line if height > 1 else lane
 
 
-def schedule_multiply(
-    definition: Definition, cpu: Cpu, dot: Dot | TileDot, tiling: Tiling, fewest_rows: int = 1
-) -> Scheduled:
+def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling, fewest_rows: int = 1) -> Scheduled:
     """The loop nest of `tiling`, for calls of at least `fewest_rows` rows."""
-    layout, tiling = definition.matmul.b, _within_tile_registers(tiling) if isinstance(dot, TileDot) else tiling
+    layout, depth = definition.matmul.b, dot.arithmetic.depth
     stages = Stages(definition.multiply(Padding(tiling.task_rows, tiling.task_columns, tiling.blocks)))
     sch, var, blocks = stages.sch, stages.var, stages.blocks
+    dots_per_part = layout.part // depth
 
     # 1. Tile the sum over blocks. Its zeroing and the epilogue are cut into the same strips, and later join the tiles.
     i, j, b = sch.get_loops(blocks["total"])
-    row_block, tile, row = sch.split(i, [None, tiling.row_tiles, tiling.rows])
-    column_block, strip, panel, column = sch.split(j, [None, tiling.strips, tiling.panels, PANEL])
+    row_block, tile, total_row = sch.split(i, [None, tiling.row_tiles, tiling.rows])
+    column_block, strip, total_panel, column = sch.split(j, [None, tiling.strips, tiling.panels, PANEL])
     chunk, block = sch.split(b, [None, tiling.blocks])
-    sch.reorder(row_block, column_block, chunk, strip, tile, block, row, panel, column)
+    sch.reorder(row_block, column_block, chunk, strip, tile, block, total_row, total_panel, column)
     sch.vectorize(column)
     sch.set_scope(blocks["total"], 0, "local")
     sch.reverse_compute_at(blocks["y"], column_block, preserve_unit_loops=True)
     y_row, y_column = sch.get_loops(blocks["y"])[-2:]
     y_strip, y_panel = sch.split(stages.vectorize(y_column), [None, tiling.panels])
 
-    # 2. Decode the weights, and sum each block's products in registers.
-    products = place_products(Site(stages, definition, cpu, tiling, strip, tile, block, row, panel), dot)
+    # 2. Sum a block's products in registers.
+    row, j, q, *lane_depth = stages.place("dot", block, 3 + (depth > 1))
+    panel, column = sch.split(j, [None, PANEL])
+    step, part, q = sch.split(q, [None, layout.step // layout.part, dots_per_part])
+    by_panel = not tiling.buffered and dots_per_part * tiling.rows <= _MOST_BROADCASTS
+    sch.reorder(step, part, *((panel, q, row) if by_panel else (q, row, panel)), column, *lane_depth)
 
-    # 3. Bring each chunk's scales, and each strip's weights if they cannot be read in place, into the cache.
+    # 3. Decode weights once for all the tiles down a strip, or just before each use. Transposed ones are turned first.
+    decode_q, decode_lane = stages.place("b", strip if tiling.buffered else panel if by_panel else part, 2)
+    decode_part, decode_panel, decoded = _in_pieces(sch, decode_q, decode_lane, dots_per_part, PANEL * depth)
+    producers, line_stride = [(decode_part, part)], layout.shape[2]
+    if layout.transposed:
+        # Turning a long step takes half of the registers, so a large tile has it done beforehand.
+        beforehand = layout.format.bits > 4 and (tiling.buffered or tiling.rows * tiling.panels > cpu.registers // 2)
+        word, unit = stages.place("turned", strip if tiling.buffered or beforehand else step, 2)
+        turn_step, _, turning = _in_pieces(sch, word, unit, layout.step // layout.side_by_side, layout.panel_units)
+        producers += [(turn_step, step)] * (not beforehand)
+
+    # 4. Bring each chunk's scales, and each strip's weights if they cannot be read in place, into the cache.
     factor_blocks: dict[str, Loop] = {}
     for name in ("column_scale", "column_offset"):
         if name in blocks:
             factor_blocks[name], factor_column = stages.place(name, chunk, 2)
             stages.vectorize(factor_column)
-    line_stride = layout.shape[2]
     if "staged" in blocks:
         _, unit = stages.place("staged", strip, 2)
         contiguous = line_stride if layout.nz else CACHE_LINE * 8 // max(layout.format.bits, 8)
         line_stride = int(sch.get(unit).extent)
         stages.vectorize(unit, min(line_stride & -line_stride, contiguous))
 
-    # 4. Share out the tasks, then split off the zeroing, then tensorize. TVM allows no other order.
+    # 5. Share out the tasks, then split off the zeroing, then tensorize. TVM allows no other order.
     task = sch.fuse(row_block, column_block)
     sch.parallel(task)
-    sch.unroll(y_panel)
-    zeroing = sch.get_loops(sch.decompose_reduction(blocks["total"], chunk))
+    for loop in (total_row, total_panel, y_panel, row, panel, q, decode_panel):
+        sch.unroll(loop)
+    if dot.arithmetic is WIDE:
+        sch.vectorize(column)
+    zero_total = sch.get_loops(sch.decompose_reduction(blocks["total"], chunk))
+    zero_dot = sch.get_loops(sch.decompose_reduction(blocks["dot"], step))
+    if dot.arithmetic is not WIDE:
+        sch.vectorize(zero_dot[-1])
+        sch.tensorize(column, dot_intrinsic(dot))
+    if layout.transposed:
+        sch.tensorize(turning, turn_intrinsic(cpu, layout, line_stride))
+        line_stride = tiling.panels * layout.panel_units
+    sch.tensorize(decoded, decode_intrinsic(cpu, layout, dot.arithmetic, line_stride))
+    if dot.wrappers:
+        sch.annotate(task, "pragma_import_llvm", dot.wrappers)
+
     nest = Nest(
         task=var(task),
         chunk=var(chunk),
         strip=var(strip),
         tile=var(tile),
-        inner=products.tensorize(task, line_stride),
-        zeroing=list(map(var, zeroing[1:4])),
+        block=var(block),
+        step=var(step),
+        part=var(part),
+        rows=[var(zero_dot[-2 if by_panel else -3]), var(row), var(total_row)],
+        zeroing=list(map(var, zero_total[1:4])),
+        producers=[(var(producer), var(consumer)) for producer, consumer in producers],
         factor_blocks={name: var(loop) for name, loop in factor_blocks.items()},
         epilogue=(var(y_row), var(y_strip)),
     )

@@ -67,8 +67,6 @@ def _default_cpu_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
         return replace(tiling, strips=min(across, 2)) if up_to and layout.nz and layout.transposed else tiling
 
     bits, depth = layout.format.bits, arithmetic.depth
-    if arithmetic.reach:
-        return Schedule((streaming(16, 16, 2), blocked(0, 32, 2)))
     if layout.format.name == "hifloat8" and (layout.format.name, arithmetic.b) not in cpu.lookups:
         # Its rule is long enough to hide any latency, and each copy of it takes long to compile.
         return Schedule((blocked(0, 6, 2 if cpu.vector_bits == 512 else 1),))
@@ -85,7 +83,9 @@ def _default_cpu_schedule(matmul: Matmul, cpu: Cpu) -> Schedule:
     if not layout.nz:  # a strip should take whole cache lines
         return Schedule((streaming(5, 5, 4), blocked(24, 6, 4), blocked(0, 6, 4)))
     if wide_floats:  # one tile reads each weight once, and keeps none
-        one_tile = (blocked(10, 10, 2), replace(streaming(16, 16, 1), unroll=2)) if bits == 8 else (streaming(12, 12, 2),)
+        one_tile = (
+            (blocked(10, 10, 2), replace(streaming(16, 16, 1), unroll=2)) if bits == 8 else (streaming(12, 12, 2),)
+        )
         return Schedule((streaming(4, 4, 2), *one_tile, some, many))
     # Panels hide latency, but each is one more stream. Two will do where an instruction takes 64 bytes of weights.
     most = 5 if in_panels else 4

@@ -38,7 +38,6 @@ class Position:
     block: Expr
     part: Expr
     """Within the block."""
-    part_depth: int
 
 
 def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Callable[[Expr], Expr], int]:
@@ -80,14 +79,18 @@ def _bytes(definition: Definition, tiling: Tiling, depth: int) -> int:
 def weights_by_part(definition: Definition, tiling: Tiling, at: Position, shared: Share, fewest_tiles: int) -> Prefetch:
     """One part's share of the next slab, for when memory is the limit and must be kept evenly busy."""
     address, run = _next_slab(definition, tiling, at)
-    size = _bytes(definition, tiling, at.part_depth)
-    count, parts = cdiv(size, CACHE_LINE * fewest_tiles), definition.block // at.part_depth
+    size = _bytes(definition, tiling, definition.matmul.b.part)
+    count, parts = cdiv(size, CACHE_LINE * fewest_tiles), definition.block // definition.matmul.b.part
     done = ((at.tile * tiling.blocks + at.block) * parts + at.part) * shared(size)
     if run >= 8 * count * CACHE_LINE:  # few parts cross from one run to the next, so one division serves
         return Prefetch("w", count, lambda line: address(done) + line * CACHE_LINE)
-    together = gcd(count, max(run // CACHE_LINE, 1)) * CACHE_LINE
-    first = done // together * together
-    return Prefetch("w", count, lambda line: address(first + line * CACHE_LINE // together * together) + line * CACHE_LINE % together)
+    together = gcd(count, max(run // CACHE_LINE, 1))
+    first = done // (together * CACHE_LINE) * together
+    return Prefetch(
+        "w",
+        count,
+        lambda line: address((first + line // together * together) * CACHE_LINE) + line % together * CACHE_LINE,
+    )
 
 
 def weights_by_block(definition: Definition, tiling: Tiling, at: Position, shared: Share) -> Prefetch:
@@ -124,16 +127,10 @@ def results(definition: Definition, tiling: Tiling, at: Position, first_row: Exp
     """A tile's part of y in the next strip. A store that waits for memory holds up all those behind it."""
     size, width = size_of(definition.matmul.out.storage), tiling.panels * PANEL
     lines = cdiv(width * size, CACHE_LINE)
-    last_byte = (first_row * definition.matmul.n + at.column_block * tiling.task_columns + (at.strip + 2) * width) * size - 1
+    last_byte = (
+        first_row * definition.matmul.n + at.column_block * tiling.task_columns + (at.strip + 2) * width
+    ) * size - 1
     count = tirx.Select(at.chunk == cdiv(definition.blocks, tiling.blocks) - 1, rows * lines, index(0))
-    return Prefetch("y", count, lambda line: last_byte + line // lines * (definition.matmul.n * size) - line % lines * CACHE_LINE)
-
-
-def rows(definition: Definition, tiling: Tiling, at: Position, first_row: Expr) -> Prefetch:
-    """A strip's share of a tile's rows of A, for the same step of the next chunk. Tile registers take them faster
-    than the CPU fetches them unasked."""
-    (lines, pieces, _), _ = definition.prepared["a"]
-    share, steps = cdiv(tiling.rows, tiling.strips), definition.block // at.part_depth
-    step = (((at.chunk + 1) % cdiv(definition.blocks, tiling.blocks)) * tiling.blocks + at.block) * steps + at.part
-    first = ((first_row + at.strip * share) * lines + step) * pieces
-    return Prefetch("a", share * pieces, lambda line: (first + line // pieces * lines * pieces + line % pieces) * CACHE_LINE)
+    return Prefetch(
+        "y", count, lambda line: last_byte + line // lines * (definition.matmul.n * size) - line % lines * CACHE_LINE
+    )

@@ -40,8 +40,8 @@ class RowTile:
 
     loop: Var
     height: Expr
-    shorter: Expr
-    """How many tiles have one row less than `height`. They come first, so that any tile may read `height` rows."""
+    taller: Expr
+    """How many tiles have one more row than `height`."""
     row_loops: list[Var]
     padded_height: int
     heights: range
@@ -51,11 +51,11 @@ class RowTile:
 
     @property
     def first_row(self) -> Expr:
-        return self.loop * self.height - tirx.min(self.loop, self.shorter)
+        return self.loop * self.height + tirx.min(self.loop, self.taller)
 
     @property
     def own_rows(self) -> Expr:
-        return self.height - (self.loop < self.shorter).astype("int64")
+        return self.height + (self.loop < self.taller).astype("int64")
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,6 @@ class Overlap:
     consumer: Var
     iteration: Expr
     """The producer's iteration that an iteration of `consumer` needs."""
-    ahead_until: Expr = None
-    """If given, the producer runs one iteration ahead, and has this many."""
 
 
 @dataclass
@@ -85,8 +83,6 @@ class Scheduled:
     """What to fetch at the top of each iteration of a loop."""
     per_task: dict[Var, Expr] = field(default_factory=dict)
     """Values to compute once in each task. LLVM would not move a division out of a loop."""
-    around_task: tuple[Any, Any] | None = None
-    """The statements with which each task begins and ends."""
     in_memory: dict[Var, str] = field(default_factory=dict)
     """Buffers that LLVM must not move to registers for the length of a loop: it would only spill them."""
     aligned: list[str] = field(default_factory=list)

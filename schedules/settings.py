@@ -13,7 +13,7 @@ from ..signatures.all_gather import Gathering
 # A task's tiles are on its thread's stack.
 _RANGES = {
     "up_to": (0, checks.MAX_EXTENT),
-    "rows": (1, 32),
+    "rows": (1, 16),
     "panels": (1, 8),
     "blocks": (1, 16),
     "row_tiles": (1, 512),

@@ -23,19 +23,6 @@ class Dot:
     wrappers: str = ""
     """LLVM IR for an instruction whose types TVM cannot name."""
 
-    def serves(self, matmul: Matmul) -> bool:
-        return self.exact_for(matmul.a) and self.exact_for(matmul.b.format)
-
-
-@dataclass(frozen=True)
-class TileDot:
-    """An instruction that adds the product of two tile registers to a third. See `amx`."""
-
-    name: str
-    arithmetic: Arithmetic
-    instruction: str
-    serves: Callable[[Matmul], bool]
-
 
 def _multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
     return llvm(str(total.ty.dtype), "llvm.fmuladd", a, b, total)
@@ -61,16 +48,16 @@ class Cpu:
     """Further LLVM attributes, which ask nothing of the CPU."""
     vector_bits: int = 128
     registers: int = 16
-    dots: tuple[Dot | TileDot, ...] = ()
+    dots: tuple[Dot, ...] = ()
     """Instructions faster than `FMA`, best first."""
     lookups: dict[tuple[str, str], Lookup] = field(default_factory=dict)
     """By weight format and operand type: a table lookup that beats the format's decode rule."""
     base: "Cpu | None" = None
     """The target that this one adds nothing to but `dots`."""
 
-    def dot_for(self, matmul: Matmul) -> Dot | TileDot:
+    def dot_for(self, matmul: Matmul) -> Dot:
         """The best instruction that multiplies these formats exactly."""
-        return next(dot for dot in (*self.dots, FMA) if dot.serves(matmul))
+        return next(dot for dot in (*self.dots, FMA) if dot.exact_for(matmul.a) and dot.exact_for(matmul.b.format))
 
     def adds_nothing_for(self, matmul: Matmul) -> bool:
         """Whether `base` would give the same code."""

@@ -1,4 +1,4 @@
-"""x86-64: AVX2 and AVX-512, with and without their dot products, and AMX."""
+"""x86-64: AVX2 and AVX-512, with and without their dot products."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,7 +9,6 @@ from tvm import tirx
 from ..formats.table import FP4, FP8, Format
 from ..ir.decode import Expr, constant
 from ..ir.matmul import Arithmetic
-from . import amx
 from .cpu import Cpu, Dot
 from .vectors import by_register, llvm, shuffle, vector, view
 
@@ -128,12 +127,5 @@ AVX512_BF16 = replace(
         **{(name, "bfloat16"): _vpermi2b for name in (*FP8, "hifloat8")},
     },
 )
-AMX = replace(
-    AVX512_BF16,
-    name="x86-64-v4-amx",
-    base=AVX512_BF16,
-    features=(*AVX512_BF16.features, "amx-tile", "amx-bf16", "amx-int8"),
-    dots=amx.DOTS,
-)
 
-TARGETS = (AMX, AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2)
+TARGETS = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2)

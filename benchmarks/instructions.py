@@ -17,6 +17,10 @@ AVX2_ENVIRONMENT = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2",
 """For PyTorch and OpenVINO, from the start of the process."""
 
 
+def beyond_avx2() -> bool:
+    return this_machine().features > set(AVX2.features)
+
+
 def held_to_avx2() -> bool:
     return os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2"
 

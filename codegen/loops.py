@@ -69,19 +69,19 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
         body = replace_loops(
             body, tile.loop, lambda loop: rebuilt(loop, body=tirx.SeqStmt([before, _by_height(loop, tile), after]))
         )
-    for name, origin in scheduled.origins.items():
-        body = _counted_from(body, name, origin)
+    for name, place in scheduled.places.items():
+        body = _laid_out(body, name, place)
     for variable, factor in scheduled.unrolled.items():
         body = replace_loops(body, variable, partial(_unrolled, factor)) if factor > 1 else body
     return func.with_body(with_llvm(_KEEP_IN_MEMORY, body))
 
 
-def _counted_from(body: Stmt, name: str, origin: tuple[Expr, ...]) -> Stmt:
+def _laid_out(body: Stmt, name: str, place: Callable[[Expr, Expr], Expr]) -> Stmt:
     def moved(access: Any) -> Any:
         buffer = access.buffer if isinstance(access, tirx.BufferStore) else access.source
         if not str(buffer.name).startswith(name):
             return access
-        indices = [position - first for position, first in zip(access.indices, origin, strict=True)]
+        indices = [index(0), place(*access.indices)]
         return (
             tirx.BufferStore(buffer, access.value, indices)
             if isinstance(access, tirx.BufferStore)
@@ -91,7 +91,8 @@ def _counted_from(body: Stmt, name: str, origin: tuple[Expr, ...]) -> Stmt:
     return tvm_ffi.structural_map(body, ((tirx.BufferStore, ir.TensorLoad), moved))
 
 
-def _keep_in_memory(body: Stmt, name: str) -> Stmt:
+def _keep_in_memory(body: Stmt, name: str = "") -> Stmt:
+    """For the first buffer that `body` writes whose name starts so."""
     stores: list[Stmt] = []
     tvm_ffi.structural_walk(body, (tirx.BufferStore, stores.append))
     buffer = next(store.buffer for store in stores if str(store.buffer.name).startswith(name))
@@ -136,7 +137,8 @@ def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
     produced: dict[Expr, Stmt] = {}
 
     def take(overlap: Overlap, loop: Stmt) -> Stmt:
-        produced[overlap.consumer] = substitute(loop.body, overlap.producer, overlap.iteration)
+        one = substitute(loop.body, overlap.producer, overlap.iteration)
+        produced[overlap.consumer] = tirx.SeqStmt([one, _keep_in_memory(one)]) if overlap.through_memory else one
         return tirx.Evaluate(0)
 
     def give(loop: Stmt) -> Stmt:

@@ -130,7 +130,14 @@ def value_of(code: Expr, format: str, name: Callable[[Expr], Expr]) -> Expr:
     return _hifloat8(code, name) if format == "hifloat8" else RULES[format](code)
 
 
-OPERAND_STORAGE = {"bfloat16": "uint16", "int8+128": "uint8", **dict.fromkeys(FP8, "uint8")}
+GAINS = {f"float32*2^{power}": 2.0**power for power in (-28, -24, 24, 28)}
+"""Operand types that hold a multiple of the value. An integer at the top of a word converts to one with no shift."""
+OPERAND_STORAGE = {
+    "bfloat16": "uint16",
+    "int8+128": "uint8",
+    **dict.fromkeys(FP8, "uint8"),
+    **dict.fromkeys(GAINS, "float32"),
+}
 """Operand types that TVM does not compute in, and the type that carries their bits."""
 
 
@@ -145,11 +152,15 @@ def to_operand(value: Expr, operand: str) -> Expr:
     if operand == "int8+128":
         byte = cast(value, "uint8")
         return byte ^ constant(128, byte)
+    if operand in GAINS:
+        return cast(value, "float32") * GAINS[operand]
     return cast(value, operand)
 
 
 def from_operand(value: Expr, operand: str, dtype: str) -> Expr:
     """An operand as a number of `dtype`. The 128 of int8+128 stays in, as it does in the instruction."""
+    if operand in GAINS:
+        return cast(value * (1 / GAINS[operand]), dtype)
     return cast(RULES[operand](value) if operand in ("bfloat16", *FP8) else value, dtype)
 
 

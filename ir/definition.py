@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+import numpy as np
 from tvm import te, tirx
 
 from ..formats.table import E8M0, FP8, cdiv, round_up
@@ -219,20 +220,28 @@ class Definition:
         def outside(number: Expr, limits: tuple[float, float]) -> Expr:
             return cast(_outside(number, limits), "int32")
 
-        parts = []
+        parts: list[Any] = []
         if self._a_can_be_extreme:
             part, lane = _axis("part", cdiv(self.matmul.k, PANEL)), _axis("lane", PANEL)
+            least, most = (tirx.const(int(np.float32(limit).view(np.uint32)), "uint32") for limit in SAFE_RANGE)
+
+            def above_least(number: Expr) -> Expr:
+                """Floats are ordered as their bits are, and those below the least wrap round to the top."""
+                size = decode.bitcast(tirx.abs(cast(number, "float32")), "uint32")
+                return decode.select(size == 0, 0, size - least)
+
             lanes = _compute(
                 "lane_extreme",
                 (self.rows, PANEL),
-                lambda i, c: te.max(outside(value(i, part * PANEL + c), SAFE_RANGE), axis=part),
+                lambda i, c: te.max(above_least(value(i, part * PANEL + c)), axis=part),
             )
-            parts.append(_compute("a_extreme", (self.rows,), lambda i: te.max(lanes[i, lane], axis=lane)))
+            highest = _compute("a_extreme", (self.rows,), lambda i: te.max(lanes[i, lane], axis=lane))
+            parts.append(lambda i: cast(highest[i] > most - least, "int32"))
         for scales in (prepared[name] for name in ("row_scale", "row_factor") if name in prepared):
             b = _axis("b", int(scales.shape[1]))
             body = lambda i: te.max(outside(scales[i, b], SAFE_SCALE_RANGE), axis=b)  # noqa: B023, E731
             parts.append(_compute(f"{scales.name}_extreme", (self.rows,), body))
-        return lambda i, _: reduce(tirx.max, [part[i] for part in parts])
+        return lambda i, _: reduce(tirx.max, [part(i) for part in parts])
 
     def multiply(self, padding: Padding = Padding()) -> PrimFunc:
         """From prepared rows, B and the columns' factors to y."""

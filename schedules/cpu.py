@@ -13,8 +13,8 @@ from .scheduled import Scheduled
 from .settings import Tiling
 from .stages import Loop, Stages
 
-_MOST_BROADCASTS = 20
-"""Going panel by panel keeps a part's values of A in registers."""
+_OTHER_REGISTERS = 12
+"""Going panel by panel keeps a part's values of A in registers, beside this many."""
 
 
 def schedule_prepare(definition: Definition) -> Scheduled:
@@ -72,7 +72,9 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     row, j, q, *lane_depth = stages.place("dot", block, 3 + (depth > 1))
     panel, column = sch.split(j, [None, PANEL])
     step, part, q = sch.split(q, [None, layout.step // layout.part, dots_per_part])
-    by_panel = not tiling.buffered and dots_per_part * tiling.rows <= _MOST_BROADCASTS
+    by_panel = not tiling.buffered and (
+        tiling.rows == 1 or dots_per_part * tiling.rows <= cpu.registers - _OTHER_REGISTERS
+    )
     sch.reorder(step, part, *((panel, q, row) if by_panel else (q, row, panel)), column, *lane_depth)
 
     # 3. Decode weights once for all the tiles down a strip, or just before each use. Transposed ones are turned first.
@@ -80,8 +82,9 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     decode_part, decode_panel, decoded = _in_pieces(sch, decode_q, decode_lane, dots_per_part, PANEL * depth)
     producers, line_stride = [(decode_part, part)], layout.shape[2]
     if layout.transposed:
-        # Turning a long step takes half of the registers, so a large tile has it done beforehand.
-        beforehand = layout.format.bits > 4 and (tiling.buffered or tiling.rows * tiling.panels > cpu.registers // 2)
+        # Turning a long step takes 16 registers, so a large tile has it done beforehand.
+        large = tiling.buffered or tiling.rows * tiling.panels > cpu.registers // 2
+        beforehand = cpu.registers <= 16 or (layout.format.bits > 4 and large)
         word, unit = stages.place("turned", strip if tiling.buffered or beforehand else step, 2)
         turn_step, _, turning = _in_pieces(sch, word, unit, layout.step // layout.side_by_side, layout.panel_units)
         producers += [(turn_step, step)] * (not beforehand)
@@ -131,4 +134,4 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         factor_blocks={name: var(loop) for name, loop in factor_blocks.items()},
         epilogue=(var(y_row), var(y_strip)),
     )
-    return finish(sch.mod["main"], definition, tiling, nest, fewest_rows)
+    return finish(sch.mod["main"], definition, cpu, tiling, nest, fewest_rows)

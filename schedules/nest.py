@@ -8,6 +8,7 @@ from ..formats.table import cdiv
 from ..ir.decode import Expr
 from ..ir.definition import Definition, PrimFunc, index
 from ..ir.layout import PANEL
+from ..targets.cpu import Cpu
 from . import prefetch
 from .prefetch import Position, Share
 from .scheduled import ByRow, Overlap, Prefetch, RowTile, Scheduled, Var
@@ -36,7 +37,7 @@ class Nest:
     """Over its rows and strips."""
 
 
-def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, fewest_rows: int) -> Scheduled:
+def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nest: Nest, fewest_rows: int) -> Scheduled:
     matmul, step = definition.matmul, definition.matmul.b.step
     column_blocks, steps = cdiv(matmul.n, tiling.task_columns), definition.block // step
     parts = step // matmul.b.part
@@ -57,7 +58,9 @@ def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, f
         limits[nest.step] = steps_left - nest.block * steps
 
     done = {nest.step: nest.block * steps + nest.step, nest.part: nest.block * steps * parts + at.part}
-    overlaps = [Overlap(producer, user, done[user]) for producer, user in nest.producers if tiling.buffered]
+    overlaps = [
+        Overlap(producer, user, done[user], cpu.registers <= 16) for producer, user in nest.producers if tiling.buffered
+    ]
 
     only_tile = 0 < tiling.up_to <= tiling.rows
     heights = range(fewest_rows, tiling.up_to + 1) if only_tile else range(1, tiling.rows + 1)
@@ -88,13 +91,12 @@ def finish(func: PrimFunc, definition: Definition, tiling: Tiling, nest: Nest, f
         first_row = nest.task // column_blocks * tiling.task_rows + row_tile.first_row
         prefetches.append((nest.tile, prefetch.results(definition, tiling, at, first_row, row_tile.own_rows)))
     in_memory = {nest.block: "total"} if tiling.blocks > 1 else {}
-    # With one chunk, a tile's sums are finished before the next tile's begin.
-    origins = {"total": (row_tile.first_row, nest.strip * width)} if definition.blocks <= tiling.blocks else {}
+    # A tile's sums lie together. With one chunk they are finished before the next tile's begin, which reuse the place.
+    lines_before = nest.strip * tiling.task_rows if definition.blocks > tiling.blocks else -row_tile.first_row
+    places = {"total": lambda i, j: (lines_before + i - nest.strip) * width + j}
     unrolled = {nest.step: tiling.unroll}
     aligned = ["total", "staged", "column_", *["b_", "turned"] * tiling.buffered]
-    return Scheduled(
-        func, work, limits, row_tile, overlaps, prefetches, per_task, in_memory, aligned, origins, unrolled
-    )
+    return Scheduled(func, work, limits, row_tile, overlaps, prefetches, per_task, in_memory, aligned, places, unrolled)
 
 
 def _prefetches(

@@ -66,6 +66,8 @@ class Overlap:
     consumer: Var
     iteration: Expr
     """The producer's iteration that an iteration of `consumer` needs."""
+    through_memory: bool
+    """Whether the consumer loads what is produced. With few registers, LLVM would keep it in them and spill sums."""
 
 
 @dataclass
@@ -87,7 +89,7 @@ class Scheduled:
     """Buffers that LLVM must not move to registers for the length of a loop: it would only spill them."""
     aligned: list[str] = field(default_factory=list)
     """Buffers that are too large for registers, and should start at a cache line."""
-    origins: dict[str, tuple[Expr, ...]] = field(default_factory=dict)
-    """Buffers whose indices are counted from these, so that all iterations use the same few cache lines."""
+    places: dict[str, Callable[[Expr, Expr], Expr]] = field(default_factory=dict)
+    """Matrices with a layout of their own: from a row and a column to an offset."""
     unrolled: dict[Var, int] = field(default_factory=dict)
     """Loops that run this many iterations in one, where that divides their extent."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..formats.table import Format
 from ..ir.decode import Expr
+from ..ir.layout import WeightLayout
 from ..ir.matmul import WIDE, Arithmetic, Matmul
 from .vectors import llvm
 
@@ -20,6 +21,7 @@ class Dot:
     emit: Callable[[Expr, Expr, Expr], Expr]
     """From the accumulators, A's operands (the same in every lane) and B's, to the new accumulators."""
     exact_for: Callable[[Format], bool] = lambda format: True
+    suits: Callable[[WeightLayout], bool] = lambda layout: True
     wrappers: str = ""
     """LLVM IR for an instruction whose types TVM cannot name."""
 
@@ -57,7 +59,11 @@ class Cpu:
 
     def dot_for(self, matmul: Matmul) -> Dot:
         """The best instruction that multiplies these formats exactly."""
-        return next(dot for dot in (*self.dots, FMA) if dot.exact_for(matmul.a) and dot.exact_for(matmul.b.format))
+        return next(
+            dot
+            for dot in (*self.dots, FMA)
+            if dot.suits(matmul.b) and dot.exact_for(matmul.a) and dot.exact_for(matmul.b.format)
+        )
 
     def adds_nothing_for(self, matmul: Matmul) -> bool:
         """Whether `base` would give the same code."""

@@ -41,6 +41,7 @@ class Unpacker:
     def __init__(self, cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int) -> None:
         self.cpu, self.layout, self.arithmetic, self.line_stride = cpu, layout, arithmetic, line_stride
         self.statements: list[Expr] = []
+        self._by_bytes = arithmetic.b in decode.GAINS and not layout.format.integer
 
     def run(self, load: Load, store: Callable[[int, Expr], Expr]) -> list[Expr]:
         depth = self.arithmetic.depth
@@ -60,7 +61,7 @@ class Unpacker:
                 depths = range(line * together, (line + 1) * together)
                 yield _Window(data, depths, lambda k, column: column * 32 + k * format.bits)
             return
-        if format.bits == 4 and self.arithmetic.depth == 1 and self.cpu.vector_bits < 512:
+        if format.bits == 4 and self.arithmetic.depth == 1 and self.cpu.vector_bits < 512 and not self._by_bytes:
             # No shuffle crosses these vectors cheaply, but a load can repeat one word's eight nibbles for free.
             for line in range(self.layout.step):
                 words = [tirx.Broadcast(view(load(line, first, 4), "uint32"), 8) for first in (0, 4)]
@@ -74,7 +75,10 @@ class Unpacker:
 
     def _operands(self, window: _Window) -> Iterator[Expr]:
         format, operand, depth = self.layout.format, self.arithmetic.b, self.arithmetic.depth
-        if lookup := self.cpu.lookups.get((format.name, operand)):
+        if operand in decode.GAINS:
+            tops = self._looked_up_on_top(window) if self._by_bytes else self._on_top(window)
+            yield from (decode.cast(view(top, "int32"), "float32") for top in tops)
+        elif lookup := self.cpu.lookups.get((format.name, operand)):
             table = FORMATS[operand].encode(format.values)
             for word, shifts in self._fields(window, depth, bare=format.bits == 8):
                 yield view(lookup(self.bind(_lowered(word, shifts)), table), decode.operand_storage(operand))
@@ -86,6 +90,27 @@ class Unpacker:
                 yield shuffle(halves, (lane | 1 | lane % 2 * 2 * PANEL for lane in range(2 * PANEL)))
         else:
             yield from (decode.to_operand(value, operand) for value in self._values(window, depth))
+
+    def _on_top(self, window: _Window) -> Iterator[Expr]:
+        """Words with an integer code in their top bits, and zeros below."""
+        below = 32 - self.layout.format.bits
+        for word, shifts in self._fields(window, 1):
+            top = view(word, "int32") << vector([below - shift for shift in shifts], "int32")
+            yield top & decode.constant(-1 << below, top)
+
+    def _looked_up_on_top(self, window: _Window) -> Iterator[Expr]:
+        """The same for a 4-bit float. One lookup makes integer bytes of the codes of four vectors."""
+        format, operand = self.layout.format, self.arithmetic.b
+        table = (format.values * decode.GAINS[operand] / 2**24).astype("int8").view("uint8")
+        found: dict[tuple[Expr, ...], Expr] = {}
+        for word, shifts in self._fields(window, 1):
+            nibbles = [shift % 8 for shift in shifts]
+            if (key := (word, *nibbles)) not in found:
+                codes = view(_lowered(word, nibbles), "uint8")
+                found[key] = self.bind(self.cpu.lookups[format.name, "int8"](codes, table))
+            zero = 4 * PANEL
+            places = (place for lane, shift in enumerate(shifts) for place in (zero, zero, zero, 4 * lane + shift // 8))
+            yield shuffle([found[key], decode.constant(0, found[key])], places)
 
     def _values(self, window: _Window, depth: int) -> Iterator[Expr]:
         format = self.layout.format

@@ -8,8 +8,9 @@ from tvm import tirx
 
 from ..formats.table import FP4, FP8, Format
 from ..ir.decode import Expr, constant
+from ..ir.layout import WeightLayout
 from ..ir.matmul import Arithmetic
-from .cpu import Cpu, Dot
+from .cpu import FMA, Cpu, Dot
 from .vectors import by_register, llvm, shuffle, vector, view
 
 # TVM widens bfloat16 vectors to float32, so the bits travel as integers and become bfloat only in here.
@@ -82,21 +83,37 @@ def _vpermd(codes: Expr, table: np.ndarray) -> Expr:
     return llvm("uint32x16", "llvm.x86.avx512.permvar.si.512", vector(table, "uint32"), codes)
 
 
-def _vpermd_signed(codes: Expr, table: np.ndarray) -> Expr:
-    """Eight magnitudes by lookup. XOR with the code brings in its sign; the table undoes its other three bits."""
-    magnitudes = vector(table[:8] ^ (np.arange(8, dtype=np.uint32) << 28), "uint32")
-    found = by_register(256, lambda part: llvm("uint32x8", "llvm.x86.avx2.permd", magnitudes, part), codes)
-    return view(view(found, "int32") ^ (view(codes, "int32") << 28), "uint32")
+def _vpshufb(codes: Expr, table: np.ndarray) -> Expr:
+    twice = vector(np.tile(table, 2), "uint8")
+    return by_register(
+        256, lambda part: llvm("uint8x32", "llvm.x86.avx2.pshuf.b", twice, part), codes & constant(15, codes)
+    )
 
 
+_LONG_FMA = replace(FMA, name="fma256", arithmetic=replace(FMA.arithmetic, longest=256))
+"""A block's end costs as much as four of its steps, and AVX2's narrow strips leave room in the cache for long ones."""
+
+
+def _fma_on_top(bits: int) -> Dot:
+    """B is converted from the top of a word, which saves it a shift, and A is scaled down to match."""
+
+    def gains(layout: WeightLayout) -> bool:
+        # Bytes that are not transposed are widened as they are loaded.
+        return layout.format.finite and layout.format.bits == bits and (bits < 8 or layout.transposed)
+
+    arithmetic = replace(_LONG_FMA.arithmetic, a=f"float32*2^{bits - 32}", b=f"float32*2^{32 - bits}")
+    return replace(FMA, name=f"fma_on_top{bits}", arithmetic=arithmetic, suits=gains)
+
+
+_FLOAT_DOTS = _fma_on_top(4), _fma_on_top(8), _LONG_FMA
 AVX2 = Cpu(
     "x86-64-v3",
     machine="x86_64",
     model="x86-64-v3",
     features=("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
     vector_bits=256,
-    dots=(_vpmaddwd(256),),
-    lookups={(FP4, "float32"): _vpermd_signed},
+    dots=(_vpmaddwd(256), *_FLOAT_DOTS),
+    lookups={(FP4, "int8"): _vpshufb},
 )
 AVX512 = Cpu(
     "x86-64-v4",
@@ -110,7 +127,7 @@ AVX512 = Cpu(
     lookups={("int4", "float32"): _vpermd, (FP4, "float32"): _vpermd},
 )
 AVX2_VNNI = replace(
-    AVX2, name="x86-64-v3-vnni", features=(*AVX2.features, "avxvnni"), dots=(_vpdpbusd(256),), base=AVX2
+    AVX2, name="x86-64-v3-vnni", features=(*AVX2.features, "avxvnni"), dots=(_vpdpbusd(256), *_FLOAT_DOTS), base=AVX2
 )
 AVX512_VNNI = replace(
     AVX512, name="x86-64-v4-vnni", features=(*AVX512.features, "avx512vnni"), dots=(_vpdpbusd(512),), base=AVX512

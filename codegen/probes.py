@@ -9,6 +9,7 @@ from ..ir.decode import Expr, operand_storage
 from ..ir.definition import index
 from ..ir.layout import PANEL
 from ..targets.cpu import Cpu, Dot
+from ..targets.vectors import view
 from . import toolchain
 from .build import object_code
 from .loops import with_llvm
@@ -69,7 +70,11 @@ def peak_probe(cpu: Cpu, dot: Dot) -> bytes:
     a, b = (_array(name, (index(width),), operand_storage(getattr(arithmetic, name))) for name in "ab")
     held = _array("held", (index(count * PANEL),), arithmetic.accumulator, "local")
     vectors, operand = [_vector(index(chain * PANEL), PANEL) for chain in range(count)], _vector(index(0), width)
-    updates = [tirx.BufferStore(held, dot.emit(held[v], a[operand], b[operand]), [v]) for v in vectors]
+    # Integer products may be an instruction of their own, which LLVM would hoist unless they depend on the sums.
+    rows = [view(held[v], str(a.dtype)) if arithmetic.accumulator == "int32" else a[operand] for v in vectors]
+    updates = [
+        tirx.BufferStore(held, dot.emit(held[v], row, b[operand]), [v]) for v, row in zip(vectors, rows, strict=True)
+    ]
     body = [
         _on_stack(held),
         *(tirx.BufferStore(held, totals[task, v], [v]) for v in vectors),

@@ -64,8 +64,8 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
 
     only_tile = 0 < tiling.up_to <= tiling.rows
     heights = range(fewest_rows, tiling.up_to + 1) if only_tile else range(1, tiling.rows + 1)
-    height, taller = tirx.Var("height", "int64"), tirx.Var("taller", "int64")
-    per_task = {height: tirx.truncdiv(rows, tiles), taller: tirx.truncmod(rows, tiles)}
+    height, shorter = tirx.Var("height", "int64"), tirx.Var("shorter", "int64")
+    per_task = {height: tirx.truncdiv(rows + tiles - 1, tiles), shorter: height * tiles - rows}
     (zero_strip, zero_tile, zero_row), (y_row, y_strip) = nest.zeroing, nest.epilogue
     zeroing = ByRow(zero_row, {zero_strip: nest.strip, zero_tile: index(0)}, nest.chunk == 0)
     width = tiling.panels * PANEL
@@ -73,7 +73,7 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     epilogue = ByRow(
         y_row, {y_strip: nest.strip}, nest.chunk == cdiv(definition.blocks, tiling.blocks) - 1, whole_strip
     )
-    row_tile = RowTile(nest.tile, height, taller, nest.rows, tiling.rows, heights, zeroing, epilogue)
+    row_tile = RowTile(nest.tile, height, shorter, nest.rows, tiling.rows, heights, zeroing, epilogue)
     # Two instructions a cycle, and reading a weight costs about as much as four rows.
     work = (definition.rows + 4) * index(matmul.k * matmul.n // (2 * PANEL * definition.arithmetic.depth))
 

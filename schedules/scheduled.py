@@ -40,8 +40,8 @@ class RowTile:
 
     loop: Var
     height: Expr
-    taller: Expr
-    """How many tiles have one more row than `height`."""
+    shorter: Expr
+    """How many tiles have one row less than `height`. They come first, where decoding fills their idle cycles."""
     row_loops: list[Var]
     padded_height: int
     heights: range
@@ -51,11 +51,11 @@ class RowTile:
 
     @property
     def first_row(self) -> Expr:
-        return self.loop * self.height + tirx.min(self.loop, self.taller)
+        return self.loop * self.height - tirx.min(self.loop, self.shorter)
 
     @property
     def own_rows(self) -> Expr:
-        return self.height + (self.loop < self.taller).astype("int64")
+        return self.height - (self.loop < self.shorter).astype("int64")
 
 
 @dataclass(frozen=True)

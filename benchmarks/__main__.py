@@ -77,6 +77,22 @@ def sweep(seed: int, cases: int) -> None:
     _record("sweep", suite.run(seed, cases))
 
 
+@main.command()
+def cliffs() -> None:
+    """What one more row, an odd k or n, and the other orientation cost."""
+    from . import cliffs as suite
+
+    _record("cliffs", suite.run())
+
+
+@main.command()
+def loading() -> None:
+    """Quantising, packing, converting and loading, at two sizes."""
+    from . import loading as suite
+
+    _record("loading", suite.run())
+
+
 @main.command("slow-link")
 def slow_link() -> None:
     """How much of a slow transfer the fused call hides."""
@@ -90,7 +106,7 @@ def slow_link() -> None:
 
 @main.command()
 def costs() -> None:
-    """Compiling, packing, exporting, importing, memory, and a busy neighbour."""
+    """Compiling, tiny calls, exporting, importing, memory, and a busy neighbour."""
     from . import costs as suite
 
     _record("costs", suite.run())
@@ -136,17 +152,7 @@ def gpu_bundle(folder: Path, small: bool) -> None:
 @main.command("all")
 def everything() -> None:
     """Each of the benchmarks, in a process of its own."""
-    for name in (
-        "weight-quant",
-        "all-gather",
-        "sweep",
-        "cliffs",
-        "slow-link",
-        "costs",
-        "model",
-        "tuning",
-        "optimisers",
-    ):
+    for name in [name for name in main.commands if name not in ("gpu-bundle", "all", "tables")]:
         subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
 
 

@@ -9,7 +9,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
@@ -21,7 +20,8 @@ import torch
 import torch.distributed as dist
 
 import fractalmm as fm
-from fractalmm.measure import Call, Floor, cold_copies, rotation
+from fractalmm.measure import Call, Floor, cold_copies, rotation, seconds_of
+from fractalmm.samples import bytes_of
 
 from .all_gather_peers import matmuls, sent_by
 from .goal import check_peer, verdict
@@ -78,12 +78,7 @@ def join(folder: str) -> Any:
 
 def together(world: Any, call: Call, seconds: float = _TURN_SECONDS) -> float:
     """The slowest rank's median time, over as many calls as fit in about `seconds`."""
-
-    def timed() -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
+    timed = partial(seconds_of, call)
     world.Barrier()
     first = max(world.allgather(timed()))
     return float(max(world.allgather(statistics.median([timed() for _ in range(int(seconds / first))] or [first]))))
@@ -123,7 +118,7 @@ def _fastest_gather(world: Any, arrays: list[np.ndarray]) -> tuple[str, Callable
 def race(world: Any, op: fm.AllGatherMatmul, arguments: dict[str, Any], ours: Mapping[str, Call]) -> dict[str, Any]:
     """The fastest of `ours` beside the peers, on this rank's `arguments`."""
     x1, x2, x1_scale, x2_scale = (arguments[name] for name in ("x1", "x2", "x1_scale", "x2_scale"))
-    size, sent = weight_bytes(x2, x2_scale), sent_by(op.mode, x1, x1_scale)
+    size, sent = bytes_of({"x2": x2, "x2_scale": x2_scale}), sent_by(op.mode, x1, x1_scale)
     multiplies, m = matmuls(op.mode, op.x1, x2, x2_scale, cold_copies(size)), len(sent[0])
     if m > 4 * _SCREENED_ROWS and len(multiplies) > 1:  # a peer far behind on the first rows would take minutes
         first = [torch.from_numpy(array[:_SCREENED_ROWS].view(np.uint8)) for array in sent]
@@ -147,10 +142,6 @@ def race(world: Any, op: fm.AllGatherMatmul, arguments: dict[str, Any], ours: Ma
     }
 
 
-def weight_bytes(x2: fm.Packed, x2_scale: Any) -> int:
-    return int(x2.data.nbytes + (0 if x2_scale is None else x2_scale.nbytes))
-
-
 def _case(world: Any, mode: str, dtype: str, weight: Any, cold: Iterator[Any], m: int) -> dict[str, Any]:
     (k, n), rng = weight[0].shape, np.random.default_rng([m, world.rank])
     x1, x1_scale = fm.quantize_x1(rng.standard_normal((m, k), np.float32) * 8, dtype, mode, world)
@@ -170,7 +161,7 @@ def _rank(folder: str, cases: str) -> None:
     for name, (k, n) in product(modes, shapes):
         mode, dtype = name.split(":")
         weight = fm.quantize_x2(np.random.default_rng(world.rank).standard_normal((k, n), np.float32) / 64, dtype, mode)
-        cold = rotation(weight, weight_bytes(*weight))
+        cold = rotation(weight, bytes_of({"x2": weight[0], "x2_scale": weight[1]}))
         for m in rows:
             row = _case(world, mode, dtype, weight, cold, m)
             if world.rank == 0:

@@ -1,4 +1,4 @@
-"""What surrounds the kernels: compiling, packing, exporting, importing, memory, and a busy neighbour."""
+"""What surrounds the kernels: compiling, tiny calls, exporting, importing, memory, and a busy neighbour."""
 
 import os
 import statistics
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,12 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm.measure import race, rotation
+from fractalmm import samples
+from fractalmm.communicators.local import only_rank
+from fractalmm.measure import race, rotation, seconds_of
+
+from .sweep.cases import INTERFACES
+from .sweep.interfaces import all_gather_call, weight_quant_call
 
 Row = dict[str, Any]
 _X86 = ("x86-64-v3", "x86-64-v4", "x86-64-v4-bf16")
@@ -22,12 +27,6 @@ _X86 = ("x86-64-v3", "x86-64-v4", "x86-64-v4-bf16")
 
 def _row(what: str, value: float, unit: str, limit: float | None = None) -> Row:
     return {"what": what, "value": value, "unit": unit} | ({"limit": limit, "of goal": value / limit} if limit else {})
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def _printed_by(code: str, folder: str) -> float:
@@ -49,13 +48,6 @@ def compiling(folder: str) -> Iterator[Row]:
         ("compile AllGather, FP8 per_block", "AllGatherMatmul(4096, 4096, 'float8_e4m3fn', mode='per_block')"),
     ]:
         yield _row(what, _printed_by(timed.format(op), folder), "s", 3)
-
-
-def packing() -> Iterator[Row]:
-    stored = np.random.default_rng(0).standard_normal((14336, 4096), np.float32).astype("bfloat16")
-    codes = fm.unpack(fm.quantize(stored.T, "int4").packed)
-    yield _row("pack 4096 x 14336 int4", _seconds(lambda: fm.pack(codes, "int4")), "s", 1)
-    yield _row("quantize it from a transposed bfloat16 view", _seconds(lambda: fm.quantize(stored.T, "int4")), "s")
 
 
 def memory(folder: str) -> Iterator[Row]:
@@ -113,7 +105,9 @@ def exporting(folder: str) -> Iterator[Row]:
             operators[f"{mode}_{number}"] = fm.AllGatherMatmul(k, n, dtype, mode=mode)
     targets = _X86 if os.uname().machine == "x86_64" else ("cpu",)
     path = Path(folder, "kernels")
-    yield _row("export 20 operators for three targets", _seconds(lambda: fm.export(operators, path, targets)), "s", 60)
+    yield _row(
+        "export 20 operators for three targets", seconds_of(lambda: fm.export(operators, path, targets)), "s", 60
+    )
 
     first_call = """if True:
         import time, numpy as np, ml_dtypes, tvm_ffi
@@ -140,13 +134,23 @@ def _exported_over_compiled(function: Any, op: fm.WeightQuantMatmul, m: int) -> 
     return _row(f"exported over in-process time, {op.k} x {op.n}, m = {m}", times["exported"] / times["compiled"], "x")
 
 
-def tiny_call() -> Iterator[Row]:
-    w, x = fm.quantize(np.ones((64, 64)), "int4"), np.ones((1, 64), "bfloat16")
-    fm.weight_quant_matmul(x, w)
-    yield _row("a 64 x 64 call through NumPy", 1e6 * race({"": lambda: fm.weight_quant_matmul(x, w)}, 0.2)[""], "us")
+def tiny_calls() -> Iterator[Row]:
+    op, collective, rng = (
+        fm.WeightQuantMatmul(64, 64, "bfloat16", "int4"),
+        fm.AllGatherMatmul(64, 64, "bfloat16"),
+        np.random.default_rng(0),
+    )
+    arguments = samples.random_arguments(op, 1, rng)
+    calls = {name: weight_quant_call(op, name, arguments, 1) for name in INTERFACES}
+    calls["AllGather on one rank"] = all_gather_call(
+        collective, "function", samples.random_arguments(collective, 1, rng), only_rank(), 1
+    )
+    race(calls, 0.1)
+    for name, seconds in race(calls, 0.2).items():
+        yield _row(f"a 1 x 64 x 64 call: {name}", 1e6 * seconds, "us", 15 if name in ("npu", "QuantLinear") else 5)
 
 
 def run() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        for part in (compiling(folder), packing(), tiny_call(), memory(folder), busy_neighbour(), exporting(folder)):
+        for part in (compiling(folder), tiny_calls(), memory(folder), busy_neighbour(), exporting(folder)):
             yield from part

@@ -8,7 +8,7 @@ from tvm import tirx
 from ..arrays import CACHE_LINE
 from ..ir.decode import size_of
 from ..ir.definition import PrimFunc
-from .loops import with_llvm
+from .rewriting import with_llvm
 from .routines import Stmt, typed
 
 _NEXT_LINE = f"""

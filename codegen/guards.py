@@ -7,7 +7,7 @@ from tvm import ir, sym, tirx
 
 from ..ir.decode import Expr
 from ..ir.definition import PrimFunc, index
-from .loops import rebuilt, substitute, with_llvm
+from .rewriting import rebuilt, substitute, with_llvm
 from .routines import Stmt
 
 # LLVM 22 would vectorise a guarded loop with masked stores, and where a narrowing one has a single lane left, its

@@ -12,8 +12,8 @@ from ..targets.cpu import Cpu, Dot
 from ..targets.vectors import view
 from . import toolchain
 from .build import object_code
-from .loops import with_llvm
 from .module import to_llvm
+from .rewriting import with_llvm
 from .routines import Stmt, serial
 
 _PLENTY_OF_CYCLES = 1 << 40

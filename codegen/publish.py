@@ -5,7 +5,7 @@ import errno
 import os
 import re
 import shutil
-import tempfile
+import uuid
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 from wheel.wheelfile import WheelFile
 
 from ..errors import ArgumentError, FormatError
-from ..files import replacing
+from ..files import replacing, staging
 from ..runtime.package import MANIFEST, read_manifest
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -40,9 +40,8 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
         paths = {name: Path(directory, name).relative_to(folder).as_posix() for name in names}
         return [name for name, path in paths.items() if path in earlier or name == "__pycache__"]
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
-        staged = Path(scratch, folder.name)
+    with staging(folder.parent) as scratch:
+        staged = scratch / folder.name
         if earlier:
             shutil.copytree(folder, staged, symlinks=True, ignore=ours)
         for path, data in files.items():
@@ -72,7 +71,7 @@ def _swap(staged: Path, folder: Path) -> None:
     if (code := ctypes.get_errno()) != errno.EINVAL:
         raise OSError(code, os.strerror(code), str(folder))
     # NFS cannot exchange. The earlier export waits outside the scratch folder, so that no failure here deletes it.
-    aside = staged.parent.with_name(staged.parent.name + "-earlier")
+    aside = folder.with_name(f".{folder.name}-earlier-{uuid.uuid4().hex}")
     folder.rename(aside)
     try:
         staged.rename(folder)

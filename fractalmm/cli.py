@@ -18,7 +18,7 @@ from .exporting import export
 from .formats.packing import Packed
 from .formats.table import FLOATS
 from .formats.weights import WEIGHT_TYPES, QuantizedWeight
-from .kernel_code import STAGES, this_machine
+from .kernel_code import STAGES, is_gpu, this_machine
 from .operator_files import read_operators
 from .progress import progress_bar
 from .runtime.package import load, operator_from, read_manifest
@@ -213,7 +213,7 @@ def check(source: Path | None, targets: list[str], as_json: bool) -> None:
         from .targets import runnable
 
         targets = [cpu.name for cpu in runnable(this_machine().features)]
-    if not source and any(target.startswith("cuda") for target in targets):
+    if not source and any(map(is_gpu, targets)):
         operators = verification.GPU_SAMPLE_OPERATORS
     jobs = [(name, target) for target in targets or ["cpu"] for name in operators]
     results: list[dict[str, Any]] = []
@@ -227,7 +227,7 @@ def check(source: Path | None, targets: list[str], as_json: bool) -> None:
                 "error": None,
             }
             try:
-                verification.verify(operators[name], function, "cuda" if result["target"].startswith("cuda") else None)
+                verification.verify(operators[name], function, "cuda" if is_gpu(result["target"]) else None)
             except AssertionError as error:
                 result["error"] = str(error)
             results.append(result)

@@ -51,16 +51,18 @@ def rotation(weight: Weight, size: int) -> Iterator[Weight]:
     return cycle([copy.deepcopy(weight) for _ in range(cold_copies(size))])
 
 
+def seconds_of(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def median_seconds(call: Call, seconds: float) -> float:
     """The median time of as many calls as fit in `seconds`, and at least one."""
-    times, deadline = [], time.perf_counter() + seconds
-    while True:
-        start = time.perf_counter()
-        call()
-        end = time.perf_counter()
-        times.append(end - start)
-        if end > deadline:
-            return statistics.median(times)
+    deadline, times = time.perf_counter() + seconds, [seconds_of(call)]
+    while time.perf_counter() < deadline:
+        times.append(seconds_of(call))
+    return statistics.median(times)
 
 
 def race(calls: Mapping[str, Call], seconds: float, rounds: int = 5) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Random arguments for an operator, and what the reference makes of them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,11 @@ def random_weights(op: Operator, rng: np.random.Generator, coarse: bool = False)
         "quant_scale": _factors(rng, op.quant_scale, op.n, 2),
         "quant_offset": _factors(rng, "float32" if op.quant_offset else None, op.n, 9),
     }
+
+
+def bytes_of(weights: Mapping[str, Any]) -> int:
+    """The size of some arguments."""
+    return sum((w.data if isinstance(w, Packed) else w).nbytes for w in weights.values() if w is not None)
 
 
 def random_rows(op: Operator, m: int, rng: np.random.Generator, coarse: bool = False) -> dict[str, Any]:

@@ -93,11 +93,11 @@ class _Rules:
     def blocked(self, up_to: int, rows: int, panels: int) -> Tiling:
         """For many rows, where what counts is keeping the multipliers busy."""
         layout = self.layout
-        # Enough rows that decoding costs 1% or 2% of a task, and few enough that they stay in the L2 cache with its sums.
+        # Enough rows that decoding costs 1% or 2% of a task, and few enough that its sums stay in the L2 cache.
         task_rows, task_columns = (120, 128 if layout.transposed else 256) if self.is_narrow else (256, 128)
         tiles, across = cdiv(up_to or task_rows, rows), self._strips(panels, task_columns)
         # A burst for an instruction that takes more weights would flood the miss queues.
-        bursts = not up_to and (self.is_narrow or (layout.format.bits == 4 and self.arithmetic.depth <= 2))
+        bursts = not up_to and layout.format.bits == 4 and self.arithmetic.depth <= 2
         tiling = Tiling(up_to, rows, panels, self.blocks, tiles, across, buffered=True, bursts=bursts)
         strip_bytes = layout.k * panels * PANEL * layout.format.bits // 8
         if up_to and self.along_k and strip_bytes <= (_SHORT_STRIP_BYTES if layout.nz else _SLAB_BYTES):

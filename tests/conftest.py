@@ -3,6 +3,7 @@ from pathlib import Path
 
 import emulation
 import pytest
+from emulation import avx512
 from hypothesis import HealthCheck, settings
 
 import fractalmm as fm
@@ -13,6 +14,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+avx512.install()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from emulation import avx512
 
 import fractalmm as fm
 from fractalmm.kernel_code import this_machine
@@ -26,6 +27,9 @@ def lacking(target):
 
 
 def require(target):
+    """The name under which `target` runs here, if need be under emulation."""
+    if lacking(target) and CPUS[target].machine == "x86_64" and not lacking("x86-64-v3"):
+        return avx512.PREFIX + target
     if lacking(target):
         pytest.skip(f"this machine lacks {', '.join(lacking(target))}")
     return target

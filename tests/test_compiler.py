@@ -18,7 +18,7 @@ OP = fm.WeightQuantMatmul(576, 192, "bfloat16", "int4", 128)
     [
         ("x86-64-v4-bf16", "int4", [r"vdpbf16ps.*zmm", "vpermw", "prefetcht1"]),
         ("x86-64-v4", "int4", [r"vfmadd231ps.*zmm", r"vperm(d|ps).*zmm"]),
-        ("x86-64-v3", "mxfp4", [r"vfmadd231ps.*ymm", r"vperm(d|ps).*ymm"]),
+        ("x86-64-v3", "mxfp4", [r"vfmadd231ps.*ymm", r"vpshufb.*ymm"]),
         ("aarch64", "mxfp4", [r"fmla.*\.4s", "tbl", "prfm"]),
     ],
 )

@@ -1,6 +1,7 @@
 """Long runs, interruptions, and files that are not as they should be."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -128,7 +129,48 @@ def test_a_kill_just_before_the_end_leaves_what_was_stored(stored, call):
         {call}
     """
     assert subprocess.run(python_command(code), cwd=stored).returncode == -signal.SIGKILL
-    assert contents(stored) == before
+    assert contents(stored) == before and len(list(stored.glob(".*"))) == 1
+    fm.save_weights(stored / "other.safetensors", {})
+    assert list(stored.glob(".*")) == []
+
+
+def test_a_write_leaves_another_that_is_under_way_alone(tmp_path):
+    def slowly():
+        fm.save_weights(tmp_path / "inner", {})
+        yield "one", np.ones(1)
+
+    fm.save_weights(tmp_path / "outer", slowly())
+    assert fm.load_weights(tmp_path / "outer") == {"one": 1}
+
+
+def test_a_kill_while_storing_a_kernel_leaves_the_cache_usable(tmp_path):
+    call = "print(fm.weight_quant_matmul(np.ones((1, {0}), 'f'), constant_weight('int4', {0}, 1))[0, 0])"
+    start = "import os, numpy as np, fractalmm as fm; from support import constant_weight; "
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+    killed = f"{start}{call.format(32)}; os.replace = lambda *paths: os.kill(os.getpid(), 9); {call.format(64)}"
+    assert subprocess.run(python_command(killed), env=environment).returncode == -signal.SIGKILL
+    before = contents(tmp_path)
+    assert run_python(f"{start}{call.format(32)}; {call.format(64)}", env=environment).split() == ["32.0", "64.0"]
+    assert before.items() < contents(tmp_path).items()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: fm.WeightQuantMatmul(2**31, 16),
+        lambda: fm.AllGatherMatmul(16, 2**31),
+        lambda: fm.Packed(b"", "int4", (2**31, 2**31)),
+        lambda: fm.pack(np.broadcast_to(np.int8(0), (2**31, 2**31)), "int4"),
+        lambda: fm.quantize(np.broadcast_to(np.float16(0), (2**31, 2**20)), "int4"),
+        lambda: fm.quantize_x2(np.broadcast_to(np.float16(0), (2**20, 2**31)), "int8", "per_channel"),
+        lambda: fm.tune(OP, m=2**31),
+        lambda: fm.run_local(2**31, print),
+        lambda: fm.set_num_threads(2**31),
+    ],
+)
+def test_a_size_past_its_limit_is_refused_before_anything_is_allocated(call):
+    with pytest.raises(fm.ArgumentError, match="2147483648"):
+        call()
 
 
 @given(st.lists(st.tuples(st.integers(0, len(TOML)), st.integers(0, 9), st.binary(max_size=4)), max_size=3))

@@ -109,7 +109,7 @@ def test_a_row_has_the_same_bits_at_any_m_thread_count_and_schedule(target, x_ty
     op = fm.WeightQuantMatmul.like(x, w)
     kernel, other = (
         fm.compile(op, require(target)),
-        fm.compile(op, target, schedule=Schedule((Tiling(0, 3, 3, 5, 2, 2),))),
+        fm.compile(op, require(target), schedule=Schedule((Tiling(0, 3, 3, 5, 2, 2),))),
     )
     whole = kernel(x, w)
     reference.weight_quant_matmul(x, w).check(whole)

@@ -14,6 +14,7 @@ _MOST_WEIGHTS = 1 << 26
 _MOST_PRODUCTS = 1 << 33
 """These two keep a case to seconds."""
 _SHARED_INTERFACES = ("function", "kernel", "export", "two-phase", "npu")
+INTERFACES = (*_SHARED_INTERFACES, "C", "QuantLinear")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def _sizes(rng: random.Random, carried: bool) -> tuple[int, int, int]:
 
 
 def _weight_quant(rng: random.Random) -> tuple[Operator, int, str]:
-    interface = rng.choice((*_SHARED_INTERFACES, "C", "QuantLinear"))
+    interface = rng.choice(INTERFACES)
     weight, fields = rng.choice(("int4", "int8", FP4, "mxfp4")), dict[str, Any]()
     if weight != "mxfp4":
         group = {"group_size": rng.choice((32, 64, 128, 256))}

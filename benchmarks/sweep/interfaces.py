@@ -1,4 +1,4 @@
-"""A case as a call through one of the interfaces. Each call takes the next cold copy of the weights."""
+"""A case as a call through one of the interfaces. Each call takes the next copy of the weights."""
 
 import copy
 import ctypes
@@ -15,7 +15,7 @@ import torch
 import fractalmm as fm
 from fractalmm import aclnn
 from fractalmm.formats.table import FORMATS
-from fractalmm.measure import Call, cold_copies
+from fractalmm.measure import Call
 from fractalmm.signatures import Operator
 from fractalmm.torch import QuantLinear, npu_all_gather_quant_mm, npu_weight_quant_batchmatmul
 from fractalmm.torch.tensors import NzTensor, tensor_of
@@ -70,9 +70,9 @@ def _from_c(op: fm.WeightQuantMatmul, x: np.ndarray, weights: list[Any], extras:
     return call
 
 
-def weight_quant_call(op: fm.WeightQuantMatmul, interface: str, arguments: dict[str, Any]) -> Call:
+def weight_quant_call(op: fm.WeightQuantMatmul, interface: str, arguments: dict[str, Any], copies: int) -> Call:
     x, w, bias, quant_scale = (arguments[name] for name in ("x", "w", "bias", "quant_scale"))
-    weights = [copy.deepcopy(w) for _ in range(cold_copies(w.nbytes))]
+    weights = [copy.deepcopy(w) for _ in range(copies)]
     y, cold = np.empty((len(x), op.n), FORMATS[op.out].dtype), cycle(weights)
     if interface in ("function", "kernel"):
         function = fm.weight_quant_matmul if interface == "function" else fm.compile(op)
@@ -94,10 +94,9 @@ def weight_quant_call(op: fm.WeightQuantMatmul, interface: str, arguments: dict[
     return lambda: npu_weight_quant_batchmatmul(rows, *next(parts), quant_scale, None, bias, op.group_size)
 
 
-def all_gather_call(op: fm.AllGatherMatmul, interface: str, arguments: dict[str, Any], comm: Any, size: int) -> Call:
-    """`size` is the bytes of the weights."""
+def all_gather_call(op: fm.AllGatherMatmul, interface: str, arguments: dict[str, Any], comm: Any, copies: int) -> Call:
     x1, bias, x1_scale = (arguments[name] for name in ("x1", "bias", "x1_scale"))
-    weights = [copy.deepcopy((arguments["x2"], arguments["x2_scale"])) for _ in range(cold_copies(size))]
+    weights = [copy.deepcopy((arguments["x2"], arguments["x2_scale"])) for _ in range(copies)]
     if interface == "npu":
         weights = [(_tensor(x2), tensor_of(x2_scale)) for x2, x2_scale in weights]
         rows, label = _tensor(x1), "hifloat8" if op.x1 == "hifloat8" else None

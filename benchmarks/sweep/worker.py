@@ -8,6 +8,7 @@ import numpy as np
 import fractalmm as fm
 from fractalmm import samples
 from fractalmm.arrays import as_numpy
+from fractalmm.measure import cold_copies
 from fractalmm.runtime.package import record_of
 
 from ..all_gather import as_a_rank
@@ -27,18 +28,18 @@ def _weight_quant(op: fm.WeightQuantMatmul, case: Case) -> dict[str, Any]:
     from ..weight_quant import Field
 
     arguments = samples.random_arguments(op, case.m, np.random.default_rng(0))
-    call = weight_quant_call(op, case.interface, arguments)
+    call = weight_quant_call(op, case.interface, arguments, cold_copies(arguments["w"].nbytes))
     _check(case, call(), [arguments])
     return Field(arguments["w"], op.x).race(op, arguments["x"], call)
 
 
 def _all_gather(op: fm.AllGatherMatmul, case: Case, world: Any) -> dict[str, Any]:
-    from ..all_gather import race, weight_bytes
+    from ..all_gather import race
 
     weights = samples.random_weights(op, np.random.default_rng(0))
     each = [samples.random_rows(op, case.m, np.random.default_rng(rank)) | weights for rank in range(world.size)]
     own = each[world.rank]
-    call = all_gather_call(op, case.interface, own, world, weight_bytes(own["x2"], own["x2_scale"]))
+    call = all_gather_call(op, case.interface, own, world, cold_copies(samples.bytes_of(weights)))
     _check(case, call(), each, world.rank)
     return race(world, op, own, {"fractalmm": call})
 

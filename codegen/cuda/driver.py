@@ -13,7 +13,7 @@ from ...schedules.cuda.tiling import GpuTiling, Plan
 from ...schedules.settings import Schedule
 from ...targets.cuda import Gpu
 from ..dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
-from ..loops import substitute
+from ..rewriting import substitute
 from ..routines import Routine, Routines, Stmt, pointer
 from .lower import PARTIAL_SUMS, Kernel, kernels_of
 

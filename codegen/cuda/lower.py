@@ -14,11 +14,11 @@ from ...schedules.cuda.tiling import Plan
 from ...targets.cuda.instructions import WARP
 from ...targets.cuda.intrinsics import DECODE, MULTIPLY, Expansion
 from ...targets.declaration import Stmt
-from ..loops import rebuilt, replace_loops, substitute
+from ..rewriting import map_loops, rebuilt, substitute
 from .memory import Memory, accesses
 from .pipeline import Pipeline
 from .second_look import with_second_look
-from .statements import as_threads, find_loop, map_loops, only_if, plain_loops, sequence
+from .statements import as_threads, find_loop, only_if, plain_loops, sequence
 
 PARTIAL_SUMS = "total_rf"
 """What TVM calls the array between the two kernels of a split k."""
@@ -105,17 +105,15 @@ def _multiply(plan: Plan, nest: Nest, task: Stmt) -> Kernel:
     body = _expand_intrinsics(plan, memory, expansion, pipeline, chunk, task)
 
     if plan.tiling.warpgroups:  # a block's first wgmma overwrites its sums
-        body = replace_loops(body, nest.zeroed_dot, lambda loop: tirx.Evaluate(0))
+        body = map_loops(body, [nest.zeroed_dot], lambda loop: tirx.Evaluate(0))
     lanes = dict.fromkeys(nest.row_lanes, lane % 4) | dict.fromkeys(nest.column_lanes, lane // 4)
     body = as_threads(body, {variable: value.astype("int64") for variable, value in lanes.items()})
     if plan.definition.blocks % plan.blocks:
         inside = depth + nest.block * plan.definition.block < plan.matmul.k
-        body = replace_loops(body, nest.block, lambda loop: rebuilt(loop, body=only_if(inside, loop.body)))
+        body = map_loops(body, [nest.block], lambda loop: rebuilt(loop, body=only_if(inside, loop.body)))
     body = map_loops(body, nest.unrolled, lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))
     body = (
-        replace_loops(body, nest.results, lambda loop: with_second_look(plan, memory, loop))
-        if plan.parts == 1
-        else body
+        map_loops(body, [nest.results], lambda loop: with_second_look(plan, memory, loop)) if plan.parts == 1 else body
     )
     output = PARTIAL_SUMS if plan.parts > 1 else "y"
     body = map_loops(body, nest.runs, lambda loop: memory.widened(loop, output, plan.definition.rows))

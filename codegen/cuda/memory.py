@@ -11,7 +11,7 @@ from ...ir.decode import Expr, size_of
 from ...ir.definition import index
 from ...targets.cuda.instructions import C_TYPES, address, do
 from ...targets.declaration import Buffer, Stmt
-from ..loops import rebuilt, substitute
+from ..rewriting import rebuilt, substitute
 from .statements import sequence
 
 Position = Callable[..., Expr]

@@ -10,7 +10,7 @@ from tvm import tirx
 from ...schedules.cuda.nests import schedule_wide
 from ...schedules.cuda.tiling import Plan
 from ...targets.declaration import Stmt
-from ..loops import substitute
+from ..rewriting import substitute
 from .memory import Memory, accesses
 from .statements import find_loop, only_if, plain_loops
 

@@ -1,6 +1,6 @@
 """Finding, changing and building the statements of a kernel."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import tvm_ffi
 from tvm import s_tir, tirx
@@ -10,6 +10,7 @@ from ...ir.definition import PrimFunc
 from ...schedules.scheduled import Var
 from ...targets.declaration import Stmt
 from ..lower import run_passes
+from ..rewriting import map_loops
 
 
 def sequence(statements: Sequence[Stmt]) -> Stmt:
@@ -39,11 +40,6 @@ def find_loop(body: Stmt, variable: Var) -> Stmt:
     found: list[Stmt] = []
     tvm_ffi.structural_walk(body, (tirx.For, found.append))
     return next(loop for loop in found if loop.loop_var.same_as(variable))
-
-
-def map_loops(body: Stmt, variables: Iterable[Var], change: Callable[[Stmt], Stmt]) -> Stmt:
-    chosen = set(variables)
-    return tvm_ffi.structural_map(body, (tirx.For, lambda loop: change(loop) if loop.loop_var in chosen else loop))
 
 
 def as_threads(body: Stmt, values: Mapping[Var, Expr]) -> Stmt:

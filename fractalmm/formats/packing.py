@@ -160,6 +160,10 @@ def as_matrix(argument: str, value: Any) -> np.ndarray:
     matrix = np.array(value) if isinstance(value, list) else as_numpy(argument, value, constant=True)
     if matrix.ndim != 2:
         raise ArgumentError(f"{argument} has shape {matrix.shape}, but must be a matrix. Reshape it to two axes.")
+    if max(matrix.shape) > checks.MAX_EXTENT:
+        raise ArgumentError(
+            f"{argument} has shape {matrix.shape}, but no axis may be over {checks.MAX_EXTENT}. Split it."
+        )
     if not np.can_cast(matrix.dtype, np.float64):
         raise ArgumentError(f"{argument} is {matrix.dtype}, but must hold real numbers. Convert it to float32.")
     return matrix

@@ -10,6 +10,7 @@ from .. import checks, functions
 from ..compiler import check_operator
 from ..errors import ArgumentError
 from ..files import PathLike
+from ..kernel_code import is_gpu
 from ..progress import progress_bar
 from ..signatures import Operator
 from .report import Report
@@ -29,7 +30,7 @@ def tune(
     *,
     comm: Any = None,
 ) -> Report:
-    """Searches for `seconds` at each number of rows in `m`, going on from the trials in the folder `database`.
+    """Searches at each number of rows in `m`, for `seconds` in all, going on from the trials in `database`.
 
     With `comm`, all its ranks call this together, and the way that an AllGather's rows travel is tuned too.
     """
@@ -61,7 +62,7 @@ def tune_all(
     # Ranks may have different numbers of columns.
     team.agree({"m": sizes, "op": [replace(key.op, n=1) for key in keys], "target": keys[0].target})
     budget, reports = float(seconds), {}
-    with Workers(team.size == 1, target.startswith("cuda")) as workers, progress_bar("tuning", team.rank == 0) as bar:
+    with Workers(team.size == 1, is_gpu(target)) as workers, progress_bar("tuning", team.rank == 0) as bar:
 
         def progress() -> None:
             bar(round(time.monotonic() - start), round(budget))

@@ -1,7 +1,6 @@
 """Checks and times the candidates for one operator, on cold weights."""
 
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -13,8 +12,8 @@ from .. import reference, samples
 from ..arrays import as_array, moved, to_host
 from ..communicators.local import only_rank
 from ..compiler import compile
-from ..formats.packing import Packed
-from ..measure import Call, Floor, rotation
+from ..kernel_code import is_gpu
+from ..measure import Call, Floor, rotation, seconds_of
 from ..schedules.settings import Schedule
 from ..verification import call_alone, placed
 from .database import Key
@@ -40,11 +39,10 @@ class Bench:
 
     def __init__(self, key: Key, team: Team | None = None) -> None:
         self._op, self._target, self._team = key.op, key.target, team or Team(only_rank())
-        rng, self._on_gpu = np.random.default_rng(0), key.target.startswith("cuda")
+        rng, self._on_gpu = np.random.default_rng(0), is_gpu(key.target)
         self._where = "cuda" if self._on_gpu else "cpu"
         self._weights = samples.random_weights(key.op, rng, coarse=True)
-        stored = (value.data if isinstance(value, Packed) else value for value in self._weights.values())
-        self._weight_bytes = sum(value.nbytes for value in stored if value is not None)
+        self._weight_bytes = samples.bytes_of(self._weights)
         self._cold = rotation(placed(self._weights, self._where), self._weight_bytes)
         self._columns = samples.some_columns(key.op.n, _COLUMNS, rng)
         self._checked: set[tuple[Schedule | None, int]] = set()
@@ -98,7 +96,7 @@ class Bench:
 
     def _seconds(self, call: Call, count: int) -> float:
         if not self._on_gpu:
-            return _median_seconds(call, count)
+            return statistics.median(seconds_of(call) for _ in range(count))
         from ..gpu_timing import seconds_on_gpu
 
         return seconds_on_gpu(call, count, captured=self._team.size == 1)
@@ -118,12 +116,3 @@ class Bench:
                 probed = {name: self._seconds(probe, 5) for name, probe in self._floor.probes.items()}
                 times[-1, turn] = self._floor.seconds(race.m * self._team.size, self._weight_bytes, probed)
         return times
-
-
-def _median_seconds(call: Call, count: int) -> float:
-    def timed() -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    return statistics.median(timed() for _ in range(count))

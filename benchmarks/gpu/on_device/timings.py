@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from fractalmm import samples, verification
-from fractalmm.formats.packing import Packed
 from fractalmm.gpu_timing import floor_seconds, seconds_on_gpu
 from fractalmm.runtime.cuda.driver import device
 from fractalmm.runtime.package import load, operator_from
@@ -30,7 +29,7 @@ _ROUNDS = 5
 @cache
 def _cold_weights(op: Operator) -> tuple[list[dict[str, Any]], int]:
     weights = verification.placed(samples.random_weights(op, np.random.default_rng(0)), "cuda")
-    size = sum((w.data if isinstance(w, Packed) else w).nbytes for w in weights.values() if w is not None)
+    size = samples.bytes_of(weights)
     return [copy.deepcopy(weights) for _ in range(min(_COLD_BYTES // size + 2, _MOST_COPIES))], size
 
 

@@ -79,8 +79,8 @@ class GpuLibrary:
         with device:
             self._launch(table, y.stream, arguments, workspace)
 
-    def _from_host(self, table: tuple[Any, ...], stream: c_void_p, *arguments: Any) -> None:
-        """`_run` for flat NumPy arrays, through memory of its own."""
+    def _from_host(self, table: tuple[Any, ...], stream: c_void_p, *arguments: Any, workspace: int = 0) -> None:
+        """`_run` for flat NumPy arrays, through memory of its own, the workspace included."""
         scalars, arrays = arguments[: self.by_address.scalars], arguments[self.by_address.scalars :]
         with ExitStack() as stack:
             sizes = [*(array.nbytes for array in arrays), self._workspace_size(scalars)]

@@ -1,0 +1,102 @@
+"""Passes over the loop of register tiles, which share their rows evenly."""
+
+from functools import partial, reduce
+
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from ..ir.decode import Expr
+from ..ir.definition import index
+from ..schedules.scheduled import ByRow, Overlap, RowTile
+from .rewriting import keep_in_memory, map_loops, rebuilt, substitute
+from .routines import Stmt, serial
+
+
+def balanced(body: Stmt, tile: RowTile) -> Stmt:
+    """Starts each tile where the one before ends, instead of at a multiple of the padded height."""
+    if tile.padded_height == 1:
+        return body
+    first_row = tirx.Var("first_row", "int64")
+
+    def move(product: Expr) -> Expr:
+        if product.a.same_as(tile.loop) and int(product.b) % tile.padded_height == 0:
+            return first_row * (int(product.b) // tile.padded_height)
+        return product
+
+    def balance(loop: Stmt) -> Stmt:
+        moved = tvm_ffi.structural_map(loop.body, (tirx.Mul, move))
+        if any(map(tile.loop.same_as, tirx.analysis.undefined_vars(moved, []))):
+            raise AssertionError("a register tile's index is not a multiple of its height")
+        return rebuilt(loop, body=substitute(moved, first_row, tile.first_row))
+
+    return map_loops(body, [tile.loop], balance)
+
+
+def finish_row_tiles(body: Stmt, tile: RowTile, overlaps: list[Overlap]) -> Stmt:
+    """Moves decoding into the first tile, and into each its own zeroing and epilogue."""
+    if overlaps:
+        body = _overlapped(body, tile.loop, overlaps)
+    body, before = _taken_by_row(body, tile, tile.before)
+    body, after = _taken_by_row(body, tile, tile.after)
+    return map_loops(
+        body, [tile.loop], lambda loop: rebuilt(loop, body=tirx.SeqStmt([before, _by_height(loop, tile), after]))
+    )
+
+
+def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
+    produced: dict[Expr, Stmt] = {}
+
+    def take(overlap: Overlap, loop: Stmt) -> Stmt:
+        one = substitute(loop.body, overlap.producer, overlap.iteration)
+        produced[overlap.consumer] = tirx.SeqStmt([one, keep_in_memory(one)]) if overlap.through_memory else one
+        return tirx.Evaluate(0)
+
+    def give(loop: Stmt) -> Stmt:
+        return rebuilt(loop, body=tirx.SeqStmt([produced[loop.loop_var], loop.body]))
+
+    def peel(loop: Stmt) -> Stmt:
+        first = reduce(lambda tiles, consumer: map_loops(tiles, [consumer], give), produced, loop)
+        return tirx.SeqStmt([rebuilt(first, extent=index(1)), rebuilt(loop, min=index(1), extent=loop.extent - 1)])
+
+    for overlap in overlaps:
+        body = map_loops(body, [overlap.producer], partial(take, overlap))
+    return map_loops(body, [tile], peel)
+
+
+def _taken_by_row(body: Stmt, tile: RowTile, nest: ByRow) -> tuple[Stmt, Stmt]:
+    """`body` without `nest`, and one register tile's share of that."""
+    variables, taken = [nest.row, *nest.others], []
+
+    def take(loop: Stmt) -> Stmt:
+        if not any(map(loop.loop_var.same_as, variables)):
+            return loop
+        taken.append(loop.body)
+        return tirx.Evaluate(0)
+
+    rest, row = tvm_ffi.structural_map(body, (tirx.For, take)), tirx.Var("row", "int64")
+    share = taken[0]  # the innermost loop comes first
+    for variable, value in (nest.others | {nest.row: tile.first_row + row}).items():
+        share = substitute(share, variable, value)
+    checked = serial(row, tile.own_rows, share)
+    unchecked = tvm_ffi.structural_map(
+        checked, (s_tir.SBlockRealize, lambda block: s_tir.SBlockRealize(block.iter_values, True, block.block))
+    )
+    either = unchecked if nest.inside is None else tirx.IfThenElse(nest.inside, unchecked, checked)
+    return rest, tirx.IfThenElse(nest.when, either, None)
+
+
+def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
+    """One copy of a register tile for each number of rows, so that a short tile does no spare work."""
+
+    def with_height(height: int) -> Stmt:
+        def cut(loop: Stmt) -> Stmt:
+            return rebuilt(loop, extent=index(height)) if any(map(loop.loop_var.same_as, tile.row_loops)) else loop
+
+        return tvm_ffi.structural_map(tiles.body, (tirx.For, cut))
+
+    # Where there is a second tile, each is at least half full.
+    shortest, *taller = (height for height in tile.heights if int(tiles.min) == 0 or height >= tile.padded_height // 2)
+    chosen = with_height(shortest)
+    for height in taller:
+        chosen = tirx.IfThenElse(tile.own_rows >= height, with_height(height), chosen)
+    return chosen

@@ -1,0 +1,124 @@
+"""A call that looks like an earlier one skips the checks. It must still see all that has changed."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from support import constant_weight, random_weight
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import fractalmm as fm
+from fractalmm import aclnn, reference
+from fractalmm.communicators.transport import Link
+from fractalmm.runtime.weight_quant import WeightQuantCaller
+from fractalmm.torch import npu_weight_quant_batchmatmul
+from fractalmm.torch.tensors import NzTensor
+
+SIZE = 64
+
+
+@pytest.fixture
+def w():
+    return random_weight(np.random.default_rng(0), "int4", SIZE, SIZE, 32, "float16")
+
+
+def rows(m=3, seed=0):
+    return np.random.default_rng(seed).standard_normal((m, SIZE)).astype("float16")
+
+
+def checked(x, w, **optional):
+    expected = reference.weight_quant_matmul(np.asarray(x).copy(), w, optional.get("bias"))
+    expected.check(np.asarray(y := fm.weight_quant_matmul(x, w, **optional)))
+    return y
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_replay_reads_this_calls_arrays_and_gives_a_new_one(w, kind, monkeypatch):
+    first = checked(kind(rows()), w, bias=rows(1)[0])
+    monkeypatch.delattr(WeightQuantCaller, "__call__")
+    other = random_weight(np.random.default_rng(1), "int4", SIZE, SIZE, 32, "float16")
+    second = checked(kind(rows(seed=1)), other, bias=rows(1, 2)[0])
+    assert type(second) is type(first) and not np.shares_memory(np.asarray(first), np.asarray(second))
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_the_same_memory_in_another_form(w, kind):
+    x = rows(SIZE)
+    for view in (x, x.T, x[:5], x[::2][:5], x.view("bfloat16") if kind is np.asarray else x) * 2:
+        checked(kind(view), w)
+    with pytest.raises(fm.ArgumentError, match="x has shape"):
+        fm.weight_quant_matmul(kind(x.reshape(2 * SIZE, -1)), w)
+
+
+def test_out_that_overlaps_or_is_read_only_after_one_that_was_not(w):
+    memory = rows(300)
+    checked(memory[:200], w, out=np.empty((200, SIZE), "float16"))
+    checked(memory[:200], w, out=memory[100:])
+    memory.flags.writeable = False
+    with pytest.raises(fm.ArgumentError, match="out"):
+        fm.weight_quant_matmul(rows(200), w, out=memory[100:])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda w: pickle.loads(pickle.dumps(w))])
+def test_a_copy_of_a_weight_has_its_own_memory(duplicate):
+    w, x = constant_weight("int4", SIZE, SIZE), np.ones((1, SIZE), "float16")
+    assert (fm.weight_quant_matmul(x, w) == SIZE).all()
+    twin = duplicate(w)
+    w.packed.data[...], w.scale[...] = 0x22, 3
+    assert (fm.weight_quant_matmul(x, twin) == SIZE).all() and (fm.weight_quant_matmul(x, w) == 6 * SIZE).all()
+
+
+def test_pytorch_still_sees_the_calls_that_it_must(w):
+    x, weight, scale = torch.from_numpy(rows()), NzTensor.of(w.packed, torch.int32), torch.from_numpy(w.scale)
+
+    def npu(x):
+        return npu_weight_quant_batchmatmul(x, weight, scale, antiquant_group_size=32)
+
+    y, wanting = npu(x), x.clone().requires_grad_()
+    assert torch.equal(npu(x._neg_view()), -y)
+    with torch.no_grad():
+        assert torch.equal(fm.weight_quant_matmul(wanting, w), y)
+    with pytest.raises(fm.ArgumentError, match="requires a gradient"):
+        fm.weight_quant_matmul(wanting, w)
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        assert npu(mode.from_tensor(x)).shape == y.shape
+    for function in (npu, lambda x: fm.weight_quant_matmul(x, w)):
+        compiled = torch.compile(function, backend="eager")
+        assert torch.equal(compiled(x), y) and torch.equal(compiled(2 * x), npu(2 * x))
+
+
+def test_an_argument_that_changes_between_the_phases_is_refused(w):
+    x, y = rows(4), np.empty((4, SIZE), "float16")
+    arguments = x, w.packed, w.scale, None, None, None, None, 32, y
+    for changed, wanted in ((False, 0), (False, 0), (True, aclnn.ACLNN_ERR_PARAM_INVALID)):
+        _, size, executor = aclnn.weight_quant_batch_matmul_nz_get_workspace_size(*arguments)
+        if changed:
+            x.resize((2, 2 * SIZE))
+        assert aclnn.weight_quant_batch_matmul_nz(bytearray(size), size, executor, None) == wanted
+    assert "since phase 1" in aclnn.get_recent_err_msg()
+
+
+def test_ranks_that_replay_still_agree_first():
+    x2 = np.eye(SIZE, dtype="float16")
+
+    def rank(comm):
+        for seed in range(3):
+            y, gathered = fm.all_gather_matmul(rows(3, seed + comm.rank), x2, comm)
+            assert np.array_equal(y, np.vstack([rows(3, seed), rows(3, seed + 1)])) and np.array_equal(gathered, y)
+        with pytest.raises(fm.CollectiveError, match="m is 3 on rank 0 but 4 on rank 1"):
+            fm.all_gather_matmul(rows(3 + comm.rank), x2, comm)
+
+    fm.run_local(2, rank)
+
+
+def test_a_slow_link_is_timed_ever_more_rarely_and_a_fast_one_never_overlaps():
+    def plain_calls(link, seconds):
+        for call in range(100):
+            if not link.overlaps():
+                link.took(seconds)
+                yield call
+
+    assert list(plain_calls(Link(), 1.0)) == [1, 3, 12, 77]
+    assert list(plain_calls(Link(), 1e-4)) == list(range(1, 100))

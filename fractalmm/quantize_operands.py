@@ -8,13 +8,14 @@ from . import checks
 from .arrays import as_array, like, moved, to_host
 from .communicators.exchange import Exchange
 from .errors import ArgumentError
+from .formats.blocks import as_float32, for_each
 from .formats.packing import Packed, as_matrix, pack_codes
-from .formats.quantize import as_float32, covering_scale, finite_range, round_scaled
+from .formats.quantize import covering_scale, finite_range, round_scaled
 from .formats.table import E8M0, FORMATS, Format, cdiv, round_up
 from .formats.weights import MX_GROUP
 from .signatures.all_gather import OPERAND_TYPES, SCALE_BLOCK, check_mode
 
-_BAND_ELEMENTS = 1 << 18
+_BAND_ELEMENTS = 1 << 19
 """Lines are quantised a band at a time, which bounds the memory and stays in the cache."""
 
 
@@ -94,19 +95,23 @@ def _quantize_lines(lines: np.ndarray, format: Format, mode: str, extent: float 
     if mode == "per_tensor":
         low, high = _range(lines) if extent is None else (-extent, extent)
         scale = covering_scale(np.array([low]), np.array([high]), format, scale_type)
-        for band in _bands(lines):
-            codes[band] = round_scaled(as_float32(lines[band]), scale, format)
+        for_each(
+            _bands(lines), lambda band: np.copyto(codes[band], round_scaled(as_float32(lines[band]), scale, format))
+        )
         return codes, scale
     height, width = {"per_block": (SCALE_BLOCK, SCALE_BLOCK), "mx": (1, MX_GROUP)}.get(mode, (1, max(k, 1)))
     padded_k = round_up(max(k, 1), width * (2 if mode == "mx" else 1))
     scales = np.empty((cdiv(count, height), padded_k // width), np.float32)
-    for band in _bands(lines, height):
+
+    def round_band(band: slice) -> None:
         values = as_float32(lines[band])
         padded = np.pad(values, ((0, -len(values) % height), (0, padded_k - k)))
         blocks = padded.reshape(-1, height, padded_k // width, width)
         scale = covering_scale(*finite_range("dense", blocks, (1, 3)), format, scale_type)
         codes[band] = round_scaled(blocks, scale, format).reshape(padded.shape)[: len(values), :k]
         scales[band.start // height : band.stop // height] = scale[:, 0, :, 0]
+
+    for_each(_bands(lines, height), round_band)
     return codes, scales.astype(scale_type.dtype).reshape(count, padded_k // 64, 2) if mode == "mx" else scales
 
 

@@ -51,7 +51,8 @@ class _Rules:
         # Where blocks are short, the next one starts while the sums of a smaller tile are still being scaled.
         tall = 6 if self.block > 32 else 5 if layout.transposed else 4
         few = self.streaming(1, 1, 2), self.streaming(2, 2, 2), self.streaming(one_tile, one_tile, 1)
-        return *few, self.blocked(0, tall, 1)
+        # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.
+        return *(few if self.in_panels or layout.format.bits < 16 else few[-1:]), self.blocked(0, tall, 1)
 
     def _for_512_bits(self) -> tuple[Tiling, ...]:
         layout, streaming, blocked = self.layout, self.streaming, self.blocked
@@ -84,7 +85,8 @@ class _Rules:
         tiling = Tiling(up_to, rows, panels, 1 if layout.nz else self.blocks, cdiv(up_to, rows))
         if not self.along_k:
             return self._in_slabs(
-                replace(tiling, strips=self._strips(panels, 128 if layout.nz else 256)), _ACROSS_SLAB_BYTES
+                replace(tiling, strips=self._strips(panels, 128 if layout.nz and not self.is_narrow else 256)),
+                _ACROSS_SLAB_BYTES,
             )
         if layout.nz:
             tiling = replace(tiling, strips=cdiv(layout.format.tile_width, panels * PANEL))

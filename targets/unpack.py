@@ -31,7 +31,7 @@ class _Window:
 @dataclass
 class _Words:
     data: Expr
-    names: list[tuple[int, ...]]
+    names: list[tuple[int, int]]
     """The column of each lane, and which of that column's words it is."""
 
 

@@ -1,4 +1,5 @@
 import copy
+import os
 import pickle
 
 import numpy as np
@@ -80,3 +81,20 @@ def test_a_used_weight_can_be_copied_and_pickled():
     for other in (copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
         other.scale[:] = 2
         assert (fm.weight_quant_matmul(x, other) == 896).all()
+
+
+def test_threads_change_neither_the_result_nor_the_error(monkeypatch):
+    dense = np.random.default_rng(0).standard_normal((2100, 4200), np.float32).astype("bfloat16").T
+
+    def results():
+        w, (x2, scale) = fm.quantize(dense, "int4", offset=True), fm.quantize_x2(dense, "float8_e4m3fn", "per_block")
+        return [array.tobytes() for array in (*w.arrays, x2.data, scale)]
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4))
+    together = results()
+    broken = dense.copy()
+    broken[300, 0], broken[-1, -1] = np.inf, np.nan
+    with pytest.raises(fm.ArgumentError, match="dense holds inf"):
+        fm.quantize(broken, "int4")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(1))
+    assert results() == together

@@ -12,11 +12,12 @@ import numpy as np
 from .. import checks
 from ..arrays import aligned_zeros, as_array, as_numpy, data_address, dense, moved, to_host
 from ..errors import ArgumentError
+from .blocks import for_each
 from .table import FORMATS, TILE_HEIGHT, Format, cdiv
 
 LAYOUTS = ("nz", "nd")
 PACKABLE = tuple(name for name, format in FORMATS.items() if format.bits <= 16)
-_BLOCK = 256
+_BLOCK = 512
 """Matrices are packed in squares of this side, which stay in the cache even while they are transposed."""
 
 
@@ -136,7 +137,8 @@ def pack_codes(
     wanted = storage_shape(format, (rows, columns), checks.choice("layout", layout, LAYOUTS), transposed)
     packed = Packed(aligned_zeros(wanted, format.storage), format.name, (rows, columns), layout, transposed)
     source, width = source.T if transposed else source, format.tile_width
-    for line in range(0, source.shape[0], _BLOCK):
+
+    def pack_lines(line: int) -> None:
         for first in range(0, source.shape[1], _BLOCK):
             codes = encode(source[line : line + _BLOCK, first : first + _BLOCK])
             lines, length = codes.shape
@@ -152,6 +154,8 @@ def pack_codes(
                 words = units.reshape(lines, -1, wanted[-1]).view(np.uint64).transpose(1, 0, 2)
                 tiles = packed.data.reshape(wanted[0], -1, wanted[-1]).view(np.uint64)
                 tiles[first // width : first // width + len(words), line : line + lines] = words
+
+    for_each(range(0, source.shape[0], _BLOCK), pack_lines)
     return packed
 
 

@@ -1,16 +1,18 @@
 """Round-to-nearest quantisation of a dense weight."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from .. import checks
 from ..errors import ArgumentError
+from .blocks import as_float32, for_each
 from .packing import as_matrix, pack_codes
 from .table import E8M0, FLOATS, FORMATS, FP4, Format, cdiv
 from .weights import DEFAULT_GROUP, MX_GROUP, WEIGHT_TYPES, QuantizedWeight, check_scaling
 
-_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_ELEMENTS = 1 << 19
 """A block of this many float32 values stays in the cache through all the passes over it."""
 
 
@@ -47,30 +49,20 @@ def quantize(
     height = max(1, _BLOCK_ELEMENTS // (width * group)) * group
     whole = k // group * group
     starts = [*range(0, whole, height), *([whole] if whole < k else [])]
-    for first, last in zip(starts, [*starts[1:], k], strict=True):
-        groups = slice(first // group, cdiv(last, group))
-        for column in range(0, n, width):
-            where = np.s_[first:last, column : column + width]
-            block = as_float32(matrix[where])
-            grouped = block.reshape(groups.stop - groups.start, -1, block.shape[1])
-            low, high = finite_range("dense", grouped, axis=1)
-            scale, shift = _parameters(low, high, format, scale_type, offset)
-            scales[groups, where[1]], offsets[groups, where[1]] = scale[:, 0], shift[:, 0]
-            codes[where] = round_scaled(grouped, scale, format, shift if offset else None).reshape(block.shape)
+
+    def round_block(where: tuple[slice, slice]) -> None:
+        groups, block = slice(where[0].start // group, cdiv(where[0].stop, group)), as_float32(matrix[where])
+        grouped = block.reshape(groups.stop - groups.start, -1, block.shape[1])
+        low, high = finite_range("dense", grouped, axis=1)
+        scale, shift = _parameters(low, high, format, scale_type, offset)
+        scales[groups, where[1]], offsets[groups, where[1]] = scale[:, 0], shift[:, 0]
+        codes[where] = round_scaled(grouped, scale, format, shift if offset else None).reshape(block.shape)
+
+    bands = [slice(*edges) for edges in pairwise([*starts, k])]
+    for_each([(band, slice(first, first + width)) for band in bands for first in range(0, n, width)], round_block)
     packed = pack_codes(codes, format, "nz", checks.flag("transposed", transposed))
     rows = slice(None) if group_size else 0
     return QuantizedWeight(packed, scales[rows], offsets[rows] if offset else None, group_size)
-
-
-def as_float32(block: np.ndarray) -> np.ndarray:
-    """A C-ordered copy. A transposed block is converted in its own order first, and turned while it is in the cache."""
-    with np.errstate(over="ignore"):
-        if abs(block.strides[0]) >= abs(block.strides[1]):
-            return block.astype(np.float32, order="C")
-        # Lines a power of two apart would all compete for one cache set.
-        turned = np.empty((block.shape[1], len(block) + 16), np.float32)[:, : len(block)]
-        turned[...] = block.T
-        return turned.T.copy()
 
 
 def finite_range(argument: str, values: np.ndarray, axis: Any) -> tuple[np.ndarray, np.ndarray]:

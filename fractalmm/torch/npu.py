@@ -20,6 +20,7 @@ from .tensors import NzTensor, tensor_of
 
 _ND, _FRACTAL_NZ = 2, 29
 _CARRIED = {"int32": "int4", "float32": FP4, "float4_e2m1fn_x2": FP4}
+_ELEMENT_TYPES = {name: name for name in OPERAND_TYPES} | _CARRIED
 _BITS = {name: format.bits for name, format in FORMATS.items()}
 
 
@@ -40,7 +41,7 @@ def _element_type(argument: str, tensor: Any, label: Any = None) -> str:
             f"{argument} is {getattr(tensor, 'shape', type(tensor))}, but must be a tensor with two axes."
         )
     name = str(tensor.dtype if label is None else label).removeprefix("torch.")
-    return checks.choice(f"the dtype of {argument}", _CARRIED.get(name, name), OPERAND_TYPES)
+    return _ELEMENT_TYPES.get(name) or checks.choice(f"the dtype of {argument}", name, OPERAND_TYPES)
 
 
 def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None) -> _Operand:

@@ -8,15 +8,17 @@ import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
-from support import fenced, python_command, run_python
+from support import every_target, fenced, python_command, random_weight, run_on, run_python
 
 import fractalmm as fm
-from fractalmm import samples, verification
+from fractalmm import reference, samples, verification
+from fractalmm.formats.table import FORMATS
 from fractalmm.operator_files import read_operators
 from fractalmm.schedules.settings import Override, Tiling
 from fractalmm.signatures.all_gather import MODES
@@ -64,6 +66,40 @@ def test_the_collective_stays_within_its_arrays(mode):
     for at_end in (False, True):
         y = verification.call_alone(kernel, {name: fence(value, at_end) for name, value in arguments.items()})
         samples.expected_for(op, [arguments]).check(y)
+
+
+def _ends(values, rng):
+    """A sample in which a few are zero, subnormal, or near the ends of their type's range."""
+    info, values = ml_dtypes.finfo(values.dtype), values.copy()
+    ends = np.array([info.smallest_subnormal, info.smallest_normal, 1 / float(info.max), 0], values.dtype)
+    values.flat[rng.integers(0, values.size, 4)] = ends
+    return values
+
+
+@every_target
+@pytest.mark.parametrize("x_type", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(("weight", "transposed"), [("int4", False), ("int8", True), ("float4_e2m1fn", True)])
+def test_activations_at_every_exponent_and_tiny_scales(target, x_type, weight, transposed):
+    rng, info = np.random.default_rng(0), ml_dtypes.finfo(x_type)
+    offset = None if weight.startswith("float") else "float32"
+    w = random_weight(rng, weight, 70, 19, 32, "float32", offset, transposed)
+    w = fm.QuantizedWeight(w.packed, _ends(w.scale * np.float32(2**-12), rng), w.offset, 32)
+    exponents = np.arange(info.minexp - info.nmant, info.maxexp)
+    x = (rng.uniform(-1, 1, (len(exponents), 70)) * 2.0 ** exponents[:, None]).astype(x_type)
+    reference.weight_quant_matmul(x, w).check(run_on(target, x, w))
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "per_channel"])
+def test_a_collectives_nan_stays_in_its_row(mode):
+    op = fm.AllGatherMatmul(131, 33, MODES[mode][0], mode=mode)
+    kernel, arguments = fm.compile(op), samples.random_arguments(op, 9, np.random.default_rng(0))
+    clean = verification.call_alone(kernel, arguments)
+    if FORMATS[op.x1].integer:
+        arguments["x1_scale"][4] = np.nan
+    else:
+        arguments["x1"].data[4, -1] = FORMATS[op.x1].encode(np.float32([np.nan]))[0]
+    y = verification.call_alone(kernel, arguments)
+    assert np.isnan(y[4]).all() and np.array_equal(np.delete(y, 4, 0), np.delete(clean, 4, 0))
 
 
 @contextmanager

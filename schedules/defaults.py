@@ -1,6 +1,7 @@
 """The schedule that a kernel gets without tuning."""
 
 from dataclasses import replace
+from statistics import fmean
 
 from ..formats.table import cdiv
 from ..ir.layout import PANEL
@@ -19,6 +20,9 @@ _SHORT_STRIP_BYTES = 48 << 10
 _ACROSS_SLAB_BYTES = 32 << 10
 """The same for storage that does not run along k, whose pieces compete for a few of the cache's sets."""
 _FEWEST_TASKS = 8
+_TEAMS = (2, 4)
+_TASK_COST = 0.1
+"""What each task spends on fetching its rows, as a share of one strip's time."""
 
 
 def default_schedule(matmul: Matmul, target: Cpu | Gpu) -> Schedule:
@@ -96,7 +100,7 @@ class _Rules:
         """For many rows, where what counts is keeping the multipliers busy."""
         layout = self.layout
         # Enough rows that decoding costs 1% or 2% of a task, and few enough that its sums stay in the L2 cache.
-        task_rows, task_columns = (120, 128 if layout.transposed else 256) if self.is_narrow else (256, 128)
+        task_rows, task_columns = (128, 128 if layout.transposed else 256) if self.is_narrow else (256, 128)
         tiles, across = cdiv(up_to or task_rows, rows), self._strips(panels, task_columns)
         # A burst for an instruction that takes more weights would flood the miss queues.
         bursts = not up_to and layout.format.bits == 4 and self.arithmetic.depth <= 2
@@ -107,8 +111,20 @@ class _Rules:
         return replace(tiling, strips=min(across, 2)) if up_to and layout.nz and layout.transposed else tiling
 
     def _strips(self, panels: int, columns: int) -> int:
-        """As many as make `columns`, short of leaving threads without tasks."""
-        return max(1, min(columns, self.layout.n // _FEWEST_TASKS) // (panels * PANEL))
+        """Up to `columns`, short of leaving threads without tasks, or one with a task more than the others."""
+        most, total = (
+            max(1, min(columns, self.layout.n // _FEWEST_TASKS) // (panels * PANEL)),
+            cdiv(self.layout.n, panels * PANEL),
+        )
+
+        def cost(strips: int) -> float:
+            tasks, rest = divmod(total, strips)
+            longest = [
+                threads * (tasks // threads * strips + (strips if tasks % threads else rest)) for threads in _TEAMS
+            ]
+            return fmean(longest) / total + _TASK_COST / strips
+
+        return min(range(most, most // 2, -1), key=cost)
 
     def _in_slabs(self, tiling: Tiling, most_bytes: int) -> Tiling:
         depth = tiling.blocks * self.block

@@ -56,6 +56,8 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
         limits[nest.block] = definition.blocks - nest.chunk * tiling.blocks
     if cdiv(matmul.k, step) % steps:
         limits[nest.step] = steps_left - nest.block * steps
+    if (all_parts := cdiv(matmul.k, matmul.b.part)) % parts:
+        limits[nest.part] = all_parts - ((nest.chunk * tiling.blocks + nest.block) * steps + nest.step) * parts
 
     done = {nest.step: nest.block * steps + nest.step, nest.part: nest.block * steps * parts + at.part}
     overlaps = [

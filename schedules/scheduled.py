@@ -51,7 +51,7 @@ class RowTile:
 
     @property
     def first_row(self) -> Expr:
-        return self.loop * self.height - tirx.min(self.loop, self.shorter)
+        return self.loop * (self.height - 1) + tirx.max(self.loop - self.shorter, 0)
 
     @property
     def own_rows(self) -> Expr:

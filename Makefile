@@ -11,7 +11,7 @@ demo: .venv/.has-hub
 	$(BIN)/fractalmm demo $${MODEL:+"$$MODEL"}
 
 test: .venv/.has-test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/.has-lint tree
 	$(BIN)/ruff check .

@@ -3,6 +3,8 @@
 import json
 import re
 import statistics
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,26 @@ def _number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
+def _summary(rows: list[Row]) -> str:
+    met, ahead = sum(row["of goal"] <= 1 for row in rows), sum(row["speedup"] >= 1 for row in rows)
+    near = sum(1 < row["of goal"] < 1.1 for row in rows)
+    mean = statistics.geometric_mean(row["speedup"] for row in rows)
+    return (
+        f"{met} of {len(rows)} cases meet the goal, and {near} more miss it by under 10%. "
+        f"{ahead} are ahead of the best peer. The geometric mean of the speed-ups is {mean:.1f}x."
+    )
+
+
+def _against_rounding(rows: list[Row]) -> str:
+    times = [row["ms"] for row in rows if row["m"] <= 16]
+    beaten = {
+        peer: [ms["fractalmm"] < ms[name] for ms in times if (name := f"{peer}, int8 x") in ms]
+        for peer in ("ONNX Runtime", "llama.cpp")
+    }
+    counts = " and ".join(f"{peer} in {sum(won)} of {len(won)} cases" for peer, won in beaten.items())
+    return f"Up to m = 16, of the peers that round x to int8, we beat {counts}."
+
+
 def _against_goal(rows: list[Row], label: Callable[[Row], str]) -> str:
     cells: dict[tuple[str, str], list[str]] = {}
     for row in rows:
@@ -27,30 +49,17 @@ def _against_goal(rows: list[Row], label: Callable[[Row], str]) -> str:
             text if row["of goal"] <= 1 else f"*{text}*"
         )
     heading = ["", "k x n", *(f"m = {m}" for m in dict.fromkeys(row["m"] for row in rows))]
-    met, ahead = sum(row["of goal"] <= 1 for row in rows), sum(row["speedup"] >= 1 for row in rows)
-    near = sum(1 < row["of goal"] < 1.1 for row in rows)
-    mean = statistics.geometric_mean(row["speedup"] for row in rows)
-    summary = (
-        f"{met} of {len(rows)} cases meet the goal, and {near} more miss it by under 10%. "
-        f"{ahead} are ahead of the best peer. The geometric mean of the speed-ups is {mean:.1f}x."
-    )
-    return summary + "\n\n" + _table(heading, [[*key, *found] for key, found in cells.items()], labels=2)
+    return _summary(rows) + "\n\n" + _table(heading, [[*key, *found] for key, found in cells.items()], labels=2)
 
 
 def weight_quant(rows: list[Row]) -> str:
     first = [row for row in rows if all(row[key] == rows[0][key] for key in ("weight", "x", "k", "n"))]
     times = [[name, *(_number(row["ms"][name]) for row in first)] for name in first[0]["ms"]]
-    rounding = [
-        row["ms"]["ONNX Runtime, int8 x"] > row["ms"]["fractalmm"]
-        for row in rows
-        if row["m"] <= 16 and row["weight"] != "mxfp4"
-    ]
     bandwidths = [row["GB/s"] for row in rows]
     return "\n\n".join(
         [
             _against_goal(rows, lambda row: f"{row['weight']}, {row['x']}"),
-            f"Up to m = 16, {sum(rounding)} of the {len(rounding)} int4 and int8 cases also beat ONNX Runtime with its "
-            f"activations rounded to int8. Memory read at {min(bandwidths):.0f} to {max(bandwidths):.0f} GB/s.",
+            f"{_against_rounding(rows)} Memory read at {min(bandwidths):.0f} to {max(bandwidths):.0f} GB/s.",
             "The first line in milliseconds:",
             _table(["", *(f"m = {row['m']}" for row in first)], times),
         ]
@@ -61,6 +70,77 @@ def all_gather(rows: list[Row]) -> str:
     extra = [row["ms"]["fractalmm, Gloo"] - row["ms"]["fractalmm, MPI"] for row in rows if row["m"] == 1]
     gloo = f"At m = 1, a call over Gloo took {statistics.median(extra):.2f} ms longer than over MPI, at the median."
     return _against_goal(rows, lambda row: f"{row['mode']}, {row['dtype']}") + "\n\n" + gloo
+
+
+def _described(row: Row) -> str:
+    op = row["signature"]
+    if "mode" in op:
+        words = [f"{op['mode']} AllGather", op["x1"], "ND" * (op["layout"] == "nd")]
+    else:
+        words = [
+            op["weight"],
+            op["x"],
+            op["group_size"] and f"groups of {op['group_size']}",
+            op["offset"] and "offsets",
+        ]
+    return ", ".join(word for word in (*words, "transposed" * op["transposed"]) if word)
+
+
+def sweep(rows: list[Row]) -> str:
+    edges = (0.5, 0.8, 1, 1.1, 1.25, 1.5)
+    ways: list[Callable[[Row], str]] = [
+        lambda row: "all",
+        lambda row: f"AllGather, ranks: {row['ranks']}" if "mode" in row["signature"] else "weight-quantised",
+        lambda row: f"m {next(f'{low} to {high}' for low, high in ((1, 8), (9, 64), (65, 4096)) if row['m'] <= high)}",
+        lambda row: f"threads: {row['threads']}",
+        lambda row: f"`{row['target']}`",
+        lambda row: f"through {row['interface']}",
+    ]
+    lines = []
+    for way in ways:
+        for name in sorted(set(map(way, rows)), key=lambda name: (len(name), name)):
+            own = [row for row in rows if way(row) == name]
+            bins = Counter(bisect_left(edges, row["of goal"]) for row in own)
+            met, behind = statistics.fmean(row["of goal"] <= 1 for row in own), sum(row["speedup"] < 1 for row in own)
+            lines.append([name, *(str(bins[number]) for number in range(len(edges) + 1)), f"{met:.0%}", str(behind)])
+    ranked = sorted(rows, key=lambda row: -row["of goal"])
+    worst = [
+        [str(row["case"]), _described(row), row["interface"], "{m} x {k} x {n}".format(**row, **row["signature"])]
+        + [f"{row['ranks']} x {row['threads']}", _number(row["ms"]["fractalmm"]), f"{row['speedup']:.2f}x"]
+        + [f"{row['of floor']:.0%}", f"{row['of goal']:.2f}"]
+        for place, row in enumerate(ranked)
+        if place < 12 or row["speedup"] < 0.95
+    ]
+    heading = ["case", "", "through", "m x k x n", "ranks x threads", "ms", "speed-up", "floor", "over the goal"]
+    return "\n\n".join(
+        [
+            f"Seed {rows[0]['seed']}. {_summary(rows)} {_against_rounding(rows)}",
+            "Cases by their time over the goal's:",
+            _table(["", *(f"to {edge}" for edge in edges), "more", "meet it", "behind the peer"], lines),
+            "The worst twelve, and any other that is over 5% behind its peer:",
+            _table(heading, worst, labels=3),
+        ]
+    )
+
+
+def cliffs(rows: list[Row]) -> str:
+    worst: dict[str, dict[str, str]] = {}
+    for row in sorted(rows, key=lambda row: row["ratio"]):
+        text = f"{row['ratio'] - 1:+.0%} at m = {row['m']}"
+        worst.setdefault(row["case"], {})[row["change"]] = text if row["of goal"] <= 1 else f"*{text}*"
+    cases, changes = (list(dict.fromkeys(row[key] for row in rows)) for key in ("case", "change"))
+    summary = (
+        f"{sum(row['of goal'] <= 1 for row in rows)} of {len(rows)} comparisons are within 15%. The worst of each:"
+    )
+    return summary + "\n\n" + _table(["", *changes], [[case, *map(worst[case].__getitem__, changes)] for case in cases])
+
+
+def loading(rows: list[Row]) -> str:
+    cells: dict[str, list[str]] = {}
+    for row in rows:
+        cells.setdefault(row["step"], []).extend([f"{row['MB/s']:.0f}", f"{row['memory']:.2f}"])
+    heading = ["", "MB/s", "memory", "MB/s, ten times", "memory, ten times"]
+    return _table(heading, [[step, *found] for step, found in cells.items()])
 
 
 def slow_link(rows: list[Row]) -> str:
@@ -122,7 +202,10 @@ def model(rows: list[Row]) -> str:
     return _table(["", *names], lines)
 
 
-_TABLES = {table.__name__: table for table in (weight_quant, all_gather, slow_link, costs, model, tuning, optimisers)}
+_TABLES = {
+    table.__name__: table
+    for table in (sweep, cliffs, loading, weight_quant, all_gather, slow_link, costs, model, tuning, optimisers)
+}
 
 
 def rewrite(page: Path, results: Path) -> None:

@@ -37,6 +37,8 @@ def require(target):
 
 HOST_TARGETS = [name for name, cpu in CPUS.items() if cpu.machine == CPUS["portable"].machine]
 every_target = pytest.mark.parametrize("target", HOST_TARGETS)
+# A target with a base differs from it only in multiplying integers by integers.
+every_float_target = pytest.mark.parametrize("target", [name for name in HOST_TARGETS if not CPUS[name].base])
 
 
 def run_on(target, x, w, **optional):

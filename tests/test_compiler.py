@@ -1,12 +1,14 @@
 """What the compiler emits."""
 
 import re
+from itertools import product
 
 import numpy as np
 import pytest
 from support import constant_weight
 
 import fractalmm as fm
+from fractalmm.ir.operators import describe
 from fractalmm.schedules.settings import Schedule, Tiling
 from fractalmm.targets import CPUS
 
@@ -71,3 +73,14 @@ def test_a_missing_c_compiler_is_named(monkeypatch):
 def test_a_schedule_must_serve_every_number_of_rows(limits):
     with pytest.raises(fm.ArgumentError, match="must rise, and end with 0"):
         Schedule(tuple(Tiling(limit, 4, 1) for limit in limits))
+
+
+@pytest.mark.parametrize("target", [name for name, cpu in CPUS.items() if cpu.base])
+def test_a_target_with_a_base_multiplies_quantised_weights_as_that_does(target):
+    operators = (
+        fm.WeightQuantMatmul(64, 64, x, weight, transposed=transposed)
+        for x, weight, transposed in product(
+            ("float16", "bfloat16", "float32"), ("int4", "int8", "mxfp4"), (False, True)
+        )
+    )
+    assert all(CPUS[target].adds_nothing_for(describe(op)) for op in operators)

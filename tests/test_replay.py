@@ -70,6 +70,7 @@ def test_a_copy_of_a_weight_has_its_own_memory(duplicate):
     assert (fm.weight_quant_matmul(x, twin) == SIZE).all() and (fm.weight_quant_matmul(x, w) == 6 * SIZE).all()
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 def test_pytorch_still_sees_the_calls_that_it_must(w):
     x, weight, scale = torch.from_numpy(rows()), NzTensor.of(w.packed, torch.int32), torch.from_numpy(w.scale)
 

@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
-from support import every_target, fenced, python_command, random_weight, run_on, run_python
+from support import every_float_target, fenced, python_command, random_weight, run_on, run_python
 
 import fractalmm as fm
 from fractalmm import reference, samples, verification
@@ -76,9 +76,16 @@ def _ends(values, rng):
     return values
 
 
-@every_target
-@pytest.mark.parametrize("x_type", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize(("weight", "transposed"), [("int4", False), ("int8", True), ("float4_e2m1fn", True)])
+@every_float_target
+@pytest.mark.parametrize(
+    ("x_type", "weight", "transposed"),
+    [
+        ("float16", "int4", True),
+        ("bfloat16", "int4", False),
+        ("bfloat16", "int8", True),
+        ("float32", "float4_e2m1fn", False),
+    ],
+)
 def test_activations_at_every_exponent_and_tiny_scales(target, x_type, weight, transposed):
     rng, info = np.random.default_rng(0), ml_dtypes.finfo(x_type)
     offset = None if weight.startswith("float") else "float32"

@@ -11,7 +11,7 @@ from support import (
     HOST_TARGETS,
     bits,
     constant_weight,
-    every_target,
+    every_float_target,
     fenced,
     lacking,
     random_codes,
@@ -50,7 +50,7 @@ def calls(draw):
     return rng.standard_normal((max(ROWS), k)).astype(x), w, optional
 
 
-@every_target
+@every_float_target
 @settings(max_examples=25)
 @given(calls(), st.booleans())
 def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
@@ -70,7 +70,7 @@ def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
         assert np.array_equal(bits(out), bits(whole[:m]))
 
 
-@every_target
+@every_float_target
 @pytest.mark.parametrize("dtype", ["int8", "int4", FP4])
 @pytest.mark.parametrize(
     ("x_type", "transposed"), [("bfloat16", False), ("bfloat16", True), ("float32", False), ("float32", True)]
@@ -87,7 +87,7 @@ def test_every_code_is_decoded_exactly(target, dtype, x_type, transposed):
         assert np.array_equal(np.concatenate(rows).astype(float), codes)
 
 
-@every_target
+@every_float_target
 def test_small_integers_give_the_exact_answer(target):
     rng = np.random.default_rng(0)
     x, codes = rng.integers(-4, 5, (33, 300)), rng.integers(-8, 8, (300, 50))
@@ -98,7 +98,7 @@ def test_small_integers_give_the_exact_answer(target):
         assert np.array_equal(run_on(target, x.astype(x_type), w, bias=bias.astype("float32")), exact.astype(x_type))
 
 
-@every_target
+@every_float_target
 @pytest.mark.parametrize("x_type", ["bfloat16", "float32"])
 def test_a_row_has_the_same_bits_at_any_m_thread_count_and_schedule(target, x_type, threads):
     rng = np.random.default_rng(0)
@@ -120,7 +120,7 @@ def test_a_row_has_the_same_bits_at_any_m_thread_count_and_schedule(target, x_ty
     assert np.array_equal(bits(other(x, w)), bits(whole))
 
 
-@every_target
+@every_float_target
 @pytest.mark.parametrize("x_type", FLOATS)
 def test_nan_and_infinity_propagate_and_stay_in_their_rows(target, x_type):
     rng = np.random.default_rng(0)
@@ -133,7 +133,7 @@ def test_nan_and_infinity_propagate_and_stay_in_their_rows(target, x_type):
     assert np.isinf(y[4].astype(float)).any()
 
 
-@every_target
+@every_float_target
 @pytest.mark.parametrize("x_type", ["bfloat16", "float32"])
 def test_extreme_activations_that_the_scale_brings_back(target, x_type):
     w = constant_weight("int8", 64, 3, value=127, scale=[2.0**100, 1, 2.0**-20], scale_type="float32")
@@ -143,7 +143,7 @@ def test_extreme_activations_that_the_scale_brings_back(target, x_type):
     assert np.array_equal(run_on(target, x.astype(x_type), w), exact)
 
 
-@every_target
+@every_float_target
 def test_every_e8m0_scale(target):
     w = fm.QuantizedWeight(fm.pack(np.ones((1, 256)), FP4), np.arange(256, dtype=np.uint8)[None])
     y = run_on(target, np.ones((1, 1), "float32"), w)[0]
@@ -151,7 +151,7 @@ def test_every_e8m0_scale(target):
     assert np.isnan(y[255])
 
 
-@every_target
+@every_float_target
 def test_outputs_round_to_even_and_overflow(target):
     def through(x_type, scales, **optional):
         w = constant_weight("int8", 1, len(scales), scale=np.array(scales), scale_type="float32")

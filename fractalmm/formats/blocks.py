@@ -38,6 +38,6 @@ def _in_c_order(block: np.ndarray, dtype: type) -> np.ndarray:
     if abs(block.strides[0]) >= abs(block.strides[1]):
         return block.astype(dtype, order="C")
     # Lines a power of two apart would all compete for one cache set.
-    turned = np.empty((block.shape[1], len(block) + 32), dtype)[:, : len(block)]
+    turned: np.ndarray = np.empty((block.shape[1], len(block) + 32), dtype)[:, : len(block)]
     turned[...] = block.T
     return turned.T.copy()

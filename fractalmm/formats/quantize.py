@@ -12,8 +12,8 @@ from .packing import as_matrix, pack_codes
 from .table import E8M0, FLOATS, FORMATS, FP4, Format, cdiv
 from .weights import DEFAULT_GROUP, MX_GROUP, WEIGHT_TYPES, QuantizedWeight, check_scaling
 
-_BLOCK_ELEMENTS = 1 << 19
-"""A block of this many float32 values stays in the cache through all the passes over it."""
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 17, 1 << 19
+"""In elements. Large blocks leave the GIL free for longer, but the memory that they take should stay a small share."""
 
 
 def quantize(
@@ -45,8 +45,9 @@ def quantize(
     group = min(group_size or k, k)
     codes = np.empty((k, n), np.uint8)
     scales, offsets = (np.empty((cdiv(k, group), n), scale_type.dtype) for _ in range(2))
-    width = min(n, max(64, _BLOCK_ELEMENTS // max(group, 256)))
-    height = max(1, _BLOCK_ELEMENTS // (width * group)) * group
+    elements = min(max(matrix.size // 32, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    width = min(n, max(64, elements // max(group, 256)))
+    height = max(1, elements // (width * group)) * group
     whole = k // group * group
     starts = [*range(0, whole, height), *([whole] if whole < k else [])]
 

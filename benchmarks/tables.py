@@ -105,9 +105,11 @@ def sweep(rows: list[Row]) -> str:
             lines.append([name, *(str(bins[number]) for number in range(len(edges) + 1)), f"{met:.0%}", str(behind)])
     ranked = sorted(rows, key=lambda row: -row["of goal"])
     worst = [
-        [str(row["case"]), _described(row), row["interface"], "{m} x {k} x {n}".format(**row, **row["signature"])]
-        + [f"{row['ranks']} x {row['threads']}", _number(row["ms"]["fractalmm"]), f"{row['speedup']:.2f}x"]
-        + [f"{row['of floor']:.0%}", f"{row['of goal']:.2f}"]
+        [
+            *(str(row["case"]), _described(row), row["interface"], "{m} x {k} x {n}".format(**row, **row["signature"])),
+            *(f"{row['ranks']} x {row['threads']}", _number(row["ms"]["fractalmm"]), f"{row['speedup']:.2f}x"),
+            *(f"{row['of floor']:.0%}", f"{row['of goal']:.2f}"),
+        ]
         for place, row in enumerate(ranked)
         if place < 12 or row["speedup"] < 0.95
     ]

@@ -236,6 +236,7 @@ def test_a_dense_model_converts_and_loads(tmp_path, family):
 def test_converting_holds_about_two_tensors(tmp_path):
     matrix = np.ones((1024, 1024), np.float16)
     safetensors.numpy.save_file({f"layer{i}.weight": matrix for i in range(24)}, tmp_path / "in.safetensors")
+    fm.convert(tmp_path / "in.safetensors", tmp_path / "ours.safetensors")  # its imports are not what is measured
     tracemalloc.start()
     fm.convert(tmp_path / "in.safetensors", tmp_path / "ours.safetensors", "int8")
     peak = tracemalloc.get_traced_memory()[1]

@@ -106,7 +106,7 @@ def _prefetches(
 ) -> list[tuple[Var, Prefetch]]:
     matmul, found = definition.matmul, []
     if tiling.lookahead and tiling.bursts:
-        found.append((nest.block, prefetch.weights_by_block(definition, tiling, at, shared)))
+        found.append((nest.tile, prefetch.weights_by_tile(definition, tiling, at, shared)))
     elif tiling.lookahead:
         found.append((nest.part, prefetch.weights_by_part(definition, tiling, at, shared, fewest_tiles)))
     for name, block in nest.factor_blocks.items():

@@ -93,13 +93,11 @@ def weights_by_part(definition: Definition, tiling: Tiling, at: Position, shared
     )
 
 
-def weights_by_block(definition: Definition, tiling: Tiling, at: Position, shared: Share) -> Prefetch:
-    """One block's share of the next slab, which keeps the address arithmetic out of the innermost loop."""
+def weights_by_tile(definition: Definition, tiling: Tiling, at: Position, shared: Share) -> Prefetch:
+    """One register tile's share of the next slab, which keeps the address arithmetic out of the inner loops."""
     address, _ = _next_slab(definition, tiling, at)
-    count = shared(cdiv(_bytes(definition, tiling, definition.block), CACHE_LINE))
-    return Prefetch(
-        "w", count, lambda line: address(((at.tile * tiling.blocks + at.block) * count + line) * CACHE_LINE)
-    )
+    count = shared(cdiv(_bytes(definition, tiling, tiling.blocks * definition.block), CACHE_LINE))
+    return Prefetch("w", count, lambda line: address((at.tile * count + line) * CACHE_LINE))
 
 
 def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr) -> list[Prefetch]:

@@ -47,7 +47,7 @@ class Tiling:
     buffered: bool = False
     """Whether the first tile of a strip keeps the weights that it decodes for the others, or each decodes its own."""
     bursts: bool = False
-    """Whether prefetches are issued once a block, which takes fewer instructions, or evenly at every step."""
+    """Whether prefetches are issued once a register tile, which takes fewer instructions, or evenly at every step."""
     unroll: int = 1
     """Steps of k in the body of the innermost loop."""
 

@@ -71,7 +71,11 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     # 2. Sum a block's products in registers.
     row, j, q, *lane_depth = stages.place("dot", block, 3 + (depth > 1))
     panel, column = sch.split(j, [None, PANEL])
-    step, part, q = sch.split(q, [None, layout.step // layout.part, dots_per_part])
+    # Turning a long step takes 16 registers, so a large tile has it done beforehand, and then goes a part at a time.
+    large = tiling.buffered or tiling.rows * tiling.panels > cpu.registers // 2
+    beforehand = cpu.registers <= 16 or (layout.format.bits > 4 and large)
+    parts = 1 if beforehand else layout.step // layout.part
+    step, part, q = sch.split(q, [None, parts, dots_per_part])
     by_panel = not tiling.buffered and (
         tiling.rows == 1 or dots_per_part * tiling.rows <= cpu.registers - _OTHER_REGISTERS
     )
@@ -82,9 +86,6 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     decode_part, decode_panel, decoded = _in_pieces(sch, decode_q, decode_lane, dots_per_part, PANEL * depth)
     producers, line_stride = [(decode_part, part)], layout.shape[2]
     if layout.transposed:
-        # Turning a long step takes 16 registers, so a large tile has it done beforehand.
-        large = tiling.buffered or tiling.rows * tiling.panels > cpu.registers // 2
-        beforehand = cpu.registers <= 16 or (layout.format.bits > 4 and large)
         word, unit = stages.place("turned", strip if tiling.buffered or beforehand else step, 2)
         turn_step, _, turning = _in_pieces(sch, word, unit, layout.step // layout.side_by_side, layout.panel_units)
         producers += [(turn_step, step)] * (not beforehand)
@@ -128,6 +129,7 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         block=var(block),
         step=var(step),
         part=var(part),
+        parts=parts,
         rows=[var(zero_dot[-2 if by_panel else -3]), var(row), var(total_row)],
         zeroing=list(map(var, zero_total[1:4])),
         producers=[(var(producer), var(consumer)) for producer, consumer in producers],

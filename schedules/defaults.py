@@ -53,7 +53,7 @@ class _Rules:
         # The last few registers are for decoding, unless the load does that.
         one_tile = 6 if self.in_panels and layout.format.bits > 4 else 5
         # Where blocks are short, the next one starts while the sums of a smaller tile are still being scaled.
-        tall = 6 if self.block > 32 else 5 if layout.transposed else 4
+        tall = 6 if self.block > 32 else 4
         few = self.streaming(1, 1, 2), self.streaming(2, 2, 2), self.streaming(one_tile, one_tile, 1)
         # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.
         return *(few if self.in_panels or layout.format.bits < 16 else few[-1:]), self.blocked(0, tall, 1)

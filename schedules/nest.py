@@ -26,6 +26,8 @@ class Nest:
     block: Var
     step: Var
     part: Var
+    parts: int
+    """In one iteration of `step`."""
     rows: list[Var]
     """Over a register tile's rows."""
     zeroing: list[Var]
@@ -38,9 +40,8 @@ class Nest:
 
 
 def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nest: Nest, fewest_rows: int) -> Scheduled:
-    matmul, step = definition.matmul, definition.matmul.b.step
+    matmul, parts, step = definition.matmul, nest.parts, nest.parts * definition.matmul.b.part
     column_blocks, steps = cdiv(matmul.n, tiling.task_columns), definition.block // step
-    parts = step // matmul.b.part
     at = Position(
         nest.task % column_blocks, nest.chunk, nest.strip, nest.tile, nest.block, nest.step * parts + nest.part
     )

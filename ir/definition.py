@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from tvm import te, tirx
 
-from ..formats.table import E8M0, FP8, cdiv, round_up
+from ..formats.table import E8M0, FORMATS, FP8, cdiv, round_up
 from . import decode
 from .decode import Expr, cast, constant
 from .layout import PANEL, WeightLayout
@@ -213,27 +214,33 @@ class Definition:
             if factor:
                 output(name, reader(factor))
         if "extreme" in self.prepared:
-            output("extreme", self._extreme(out, value))
+            output("extreme", self._extreme(out, x, value))
         return out
 
-    def _extreme(self, prepared: dict[str, Tensor], value: Any) -> Any:
+    def _extreme(self, prepared: dict[str, Tensor], x: Tensor, value: Any) -> Any:
         def outside(number: Expr, limits: tuple[float, float]) -> Expr:
             return cast(_outside(number, limits), "int32")
 
         parts: list[Any] = []
         if self._a_can_be_extreme:
-            part, lane = _axis("part", cdiv(self.matmul.k, PANEL)), _axis("lane", PANEL)
-            least, most = (tirx.const(int(np.float32(limit).view(np.uint32)), "uint32") for limit in SAFE_RANGE)
+            # x is screened in its own width, which fills a vector with more of it.
+            format = FORMATS["float32"] if self._row_scale_folded else self.matmul.a
+            limits = ml_dtypes.finfo(format.dtype)
+            safe = np.clip(SAFE_RANGE, float(limits.smallest_subnormal), float(limits.max))
+            least, most = (tirx.const(int(bits), format.storage) for bits in format.encode(safe))
 
-            def above_least(number: Expr) -> Expr:
+            def above_least(i: Expr, depth: Expr) -> Expr:
                 """Floats are ordered as their bits are, and those below the least wrap round to the top."""
-                size = decode.bitcast(tirx.abs(cast(number, "float32")), "uint32")
-                return decode.select(size == 0, 0, size - least)
+                if self._row_scale_folded:
+                    bits = decode.bitcast(value(i, depth), format.storage)
+                else:
+                    bits = _zero_unless(depth < self.matmul.k, x[i, depth])
+                size = bits & constant((1 << format.bits - 1) - 1, bits)
+                return decode.select(size == constant(0, size), 0, size - least)
 
+            part, lane = _axis("part", cdiv(self.matmul.k, PANEL)), _axis("lane", PANEL)
             lanes = _compute(
-                "lane_extreme",
-                (self.rows, PANEL),
-                lambda i, c: te.max(above_least(value(i, part * PANEL + c)), axis=part),
+                "lane_extreme", (self.rows, PANEL), lambda i, c: te.max(above_least(i, part * PANEL + c), axis=part)
             )
             highest = _compute("a_extreme", (self.rows,), lambda i: te.max(lanes[i, lane], axis=lane))
             parts.append(lambda i: cast(highest[i] > most - least, "int32"))

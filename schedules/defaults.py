@@ -103,7 +103,8 @@ class _Rules:
         task_rows, task_columns = (128, 128 if layout.transposed else 256) if self.is_narrow else (256, 128)
         tiles, across = cdiv(up_to or task_rows, rows), self._strips(panels, task_columns)
         # A burst for an instruction that takes more weights would flood the miss queues.
-        bursts = not up_to and layout.format.bits == 4 and self.arithmetic.depth <= 2
+        most_bits = 8 if self.is_narrow and self.block == 32 else 4
+        bursts = not up_to and layout.format.bits <= most_bits and self.arithmetic.depth <= 2
         tiling = Tiling(up_to, rows, panels, self.blocks, tiles, across, buffered=True, bursts=bursts)
         strip_bytes = layout.k * panels * PANEL * layout.format.bits // 8
         if up_to and self.along_k and strip_bytes <= (_SHORT_STRIP_BYTES if layout.nz else _SLAB_BYTES):

@@ -47,9 +47,13 @@ def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
     produced: dict[Expr, Stmt] = {}
 
     def take(overlap: Overlap, loop: Stmt) -> Stmt:
-        one = substitute(loop.body, overlap.producer, overlap.iteration)
-        produced[overlap.consumer] = tirx.SeqStmt([one, keep_in_memory(one)]) if overlap.through_memory else one
-        return tirx.Evaluate(0)
+        if not overlap.through_memory:
+            produced[overlap.consumer] = substitute(loop.body, overlap.producer, overlap.iteration)
+            return tirx.Evaluate(0)
+        # It runs an iteration ahead, so that no load waits for a store. The last is done twice.
+        one = substitute(loop.body, overlap.producer, tirx.min(overlap.iteration + 1, loop.extent - 1))
+        produced[overlap.consumer] = tirx.SeqStmt([one, keep_in_memory(one)])
+        return rebuilt(loop, extent=index(1))
 
     def give(loop: Stmt) -> Stmt:
         return rebuilt(loop, body=tirx.SeqStmt([produced[loop.loop_var], loop.body]))

@@ -87,11 +87,11 @@ class _Rules:
         layout = self.layout
         # Scales that are converted a block at a time hide behind the multiplications.
         tiling = Tiling(up_to, rows, panels, 1 if layout.nz else self.blocks, cdiv(up_to, rows))
+        if self.is_narrow and layout.nz and layout.transposed and layout.format.bits == 16:
+            return tiling  # turning waits for its loads, unless they are of one strip, still in the nearest cache
         if not self.along_k:
-            return self._in_slabs(
-                replace(tiling, strips=self._strips(panels, 128 if layout.nz and not self.is_narrow else 256)),
-                _ACROSS_SLAB_BYTES,
-            )
+            strips = self._strips(panels, 128 if layout.nz and not self.is_narrow else 256)
+            return self._in_slabs(replace(tiling, strips=strips), _ACROSS_SLAB_BYTES)
         if layout.nz:
             tiling = replace(tiling, strips=cdiv(layout.format.tile_width, panels * PANEL))
         return self._in_slabs(tiling, _FLOAT_SLAB_BYTES if self.wide_floats else _SLAB_BYTES)

@@ -98,7 +98,7 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     lines_before = nest.strip * tiling.task_rows if definition.blocks > tiling.blocks else -row_tile.first_row
     places = {"total": lambda i, j: (lines_before + i - nest.strip) * width + j}
     unrolled = {nest.step: tiling.unroll}
-    aligned = ["total", "staged", "column_", *["b_", "turned"] * tiling.buffered]
+    aligned = ["total", "staged", "column_", *["b_"] * tiling.buffered, *["turned"] * (tiling.buffered or parts == 1)]
     return Scheduled(func, work, limits, row_tile, overlaps, prefetches, per_task, in_memory, aligned, places, unrolled)
 
 

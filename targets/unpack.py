@@ -1,5 +1,6 @@
 """From the stored bytes of one part of one panel to vectors of operands, in registers."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -12,7 +13,7 @@ from ..ir.decode import Expr
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
 from .cpu import Cpu
-from .vectors import concatenate, shuffle, vector, view
+from .vectors import concatenate, llvm, shuffle, vector, view
 
 Load = Callable[[int, int, int], Expr]
 """From a line, a first unit and a count, to that many storage units."""
@@ -61,8 +62,15 @@ class Unpacker:
                 depths = range(line * together, (line + 1) * together)
                 yield _Window(data, depths, lambda k, column: column * 32 + k * format.bits)
             return
-        if format.bits == 4 and self.arithmetic.depth == 1 and self.cpu.vector_bits < 512 and not self._by_bytes:
-            # No shuffle crosses these vectors cheaply, but a load can repeat one word's eight nibbles for free.
+        # No shuffle crosses narrow vectors cheaply, but a load can repeat 16 bytes, or one word, for free.
+        if self._by_bytes:
+            for first in range(0, self.layout.step, 2):
+                twice = concatenate([view(_lines(load, self.line_stride, first, 2, PANEL // 2), "float32")] * 2)
+                # Without the fence, LLVM would merge the repeat into the next shuffle.
+                data = self.bind(view(llvm("float32x8", "llvm.arithmetic.fence", twice), "uint8"))
+                yield _Window(data, range(first, first + 2), lambda k, c: c % 8 // 4 * 128 + (k * PANEL + c) * 4)
+            return
+        if format.bits == 4 and self.arithmetic.depth == 1 and self.cpu.vector_bits < 512:
             for line in range(self.layout.step):
                 words = [tirx.Broadcast(view(load(line, first, 4), "uint32"), 8) for first in (0, 4)]
                 data = view(concatenate(words), "uint8")
@@ -99,18 +107,25 @@ class Unpacker:
             yield top & decode.constant(-1 << below, top)
 
     def _looked_up_on_top(self, window: _Window) -> Iterator[Expr]:
-        """The same for a 4-bit float. One lookup makes integer bytes of the codes of four vectors."""
+        """The same for a 4-bit float. One lookup makes integer bytes of four half panels that need the same shifts."""
         format, operand = self.layout.format, self.arithmetic.b
         table = (format.values * decode.GAINS[operand] / 2**24).astype("int8").view("uint8")
-        found: dict[tuple[Expr, ...], Expr] = {}
-        for word, shifts in self._fields(window, 1):
-            nibbles = [shift % 8 for shift in shifts]
-            if (key := (word, *nibbles)) not in found:
-                codes = view(_lowered(word, nibbles), "uint8")
-                found[key] = self.bind(self.cpu.lookups[format.name, "int8"](codes, table))
-            zero = 4 * PANEL
-            places = (place for lane, shift in enumerate(shifts) for place in (zero, zero, zero, 4 * lane + shift // 8))
-            yield shuffle([found[key], decode.constant(0, found[key])], places)
+        halves = [
+            tuple(window.bit(k, first + column) for column in range(8))
+            for k, first in product(range(len(window.depths)), (0, 8))
+        ]
+        fours, tops = defaultdict(list), {}
+        for bits in halves:
+            fours[bits[0] // 256, tuple(bit % 8 for bit in bits)].append(bits)
+        for (_, shifts), four in fours.items():
+            words = shuffle([window.data], (bit // 8 for lane in zip(*four, strict=True) for bit in lane))
+            codes = view(_lowered(view(words, "uint32"), list(shifts)), "uint8")
+            found = self.bind(self.cpu.lookups[format.name, "int8"](codes, table))
+            for byte, bits in enumerate(four):
+                places = (place for lane in range(8) for place in (32, 32, 32, 4 * lane + byte))
+                tops[bits] = shuffle([found, decode.constant(0, found)], places)
+        for left, right in zip(halves[::2], halves[1::2], strict=True):
+            yield concatenate([tops[left], tops[right]])
 
     def _values(self, window: _Window, depth: int) -> Iterator[Expr]:
         format = self.layout.format

@@ -85,9 +85,7 @@ def _vpermd(codes: Expr, table: np.ndarray) -> Expr:
 
 def _vpshufb(codes: Expr, table: np.ndarray) -> Expr:
     twice = vector(np.tile(table, 2), "uint8")
-    return by_register(
-        256, lambda part: llvm("uint8x32", "llvm.x86.avx2.pshuf.b", twice, part), codes & constant(15, codes)
-    )
+    return llvm("uint8x32", "llvm.x86.avx2.pshuf.b", twice, codes & constant(15, codes))
 
 
 _LONG_FMA = replace(FMA, name="fma256", arithmetic=replace(FMA.arithmetic, longest=256))

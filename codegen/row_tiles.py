@@ -52,8 +52,11 @@ def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
             return tirx.Evaluate(0)
         # It runs an iteration ahead, so that no load waits for a store. The last is done twice.
         one = substitute(loop.body, overlap.producer, tirx.min(overlap.iteration + 1, loop.extent - 1))
-        produced[overlap.consumer] = tirx.SeqStmt([one, keep_in_memory(one)])
+        produced[overlap.consumer] = tvm_ffi.structural_map(one, (tirx.BufferStore, in_memory))
         return rebuilt(loop, extent=index(1))
+
+    def in_memory(store: Stmt) -> Stmt:
+        return tirx.SeqStmt([store, keep_in_memory(store)])
 
     def give(loop: Stmt) -> Stmt:
         return rebuilt(loop, body=tirx.SeqStmt([produced[loop.loop_var], loop.body]))

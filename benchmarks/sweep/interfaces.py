@@ -88,7 +88,10 @@ def weight_quant_call(op: fm.WeightQuantMatmul, interface: str, arguments: dict[
         return lambda: both(x, *next(parts), quant_scale, None, bias, op.group_size, y)
     rows, bias, quant_scale = map(tensor_of, (x, bias, quant_scale))
     if interface == "QuantLinear":
-        layers = cycle([QuantLinear(each, bias) for each in weights])
+        built = [QuantLinear(each, bias) for each in weights]
+        for layer in built:  # like each copy of a peer, it checks its weight and finds its kernel at its first call
+            layer(rows[:1])
+        layers = cycle(built)
         return lambda: next(layers)(rows)
     parts = cycle([(_tensor(each.packed), tensor_of(each.scale), tensor_of(each.offset)) for each in weights])
     return lambda: npu_weight_quant_batchmatmul(rows, *next(parts), quant_scale, None, bias, op.group_size)

@@ -15,6 +15,8 @@ _SLAB_BYTES = 256 << 10
 """The most that is prefetched at once: the L2 cache has to hold it beside the slab in use."""
 _FLOAT_SLAB_BYTES = 32 << 10
 """The same for 8-bit and 16-bit floats under a dot product, which are read in at most two streams."""
+_NARROW_SLAB_BYTES = 16 << 10
+"""The same with narrow vectors, where memory is the limit: a slab this small is still in the nearest cache."""
 _SHORT_STRIP_BYTES = 48 << 10
 """Up to here, a strip is better prefetched whole than a chunk at a time."""
 _ACROSS_SLAB_BYTES = 32 << 10
@@ -94,6 +96,8 @@ class _Rules:
             return self._in_slabs(replace(tiling, strips=strips), _ACROSS_SLAB_BYTES)
         if layout.nz:
             tiling = replace(tiling, strips=cdiv(layout.format.tile_width, panels * PANEL))
+        if self.is_narrow and layout.format.bits > 4:
+            return self._in_slabs(tiling, _NARROW_SLAB_BYTES)
         return self._in_slabs(tiling, _FLOAT_SLAB_BYTES if self.wide_floats else _SLAB_BYTES)
 
     def blocked(self, up_to: int, rows: int, panels: int) -> Tiling:

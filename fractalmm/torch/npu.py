@@ -10,6 +10,7 @@ from ..errors import ArgumentError
 from ..formats.packing import Packed, pack
 from ..formats.scale_words import trans_quant_param
 from ..formats.table import E8M0, FORMATS, FP4
+from ..runtime.replay import look_at
 from ..signatures.all_gather import OPERAND_TYPES
 from ..signatures.all_gather_arguments import mode_of
 from ..signatures.vendor import check_comm_mode, check_group_sizes, check_reserved
@@ -78,12 +79,14 @@ def npu_weight_quant_batchmatmul(
 ) -> Any:
     """An ND weight is tiled at each call. `npu_format_cast` does that once."""
     checks.integer("inner_precise", inner_precise, 0, 1)
-    data, *form = _weight("weight", weight, weight_dtype, x.shape[-1])
-    optional = antiquant_offset, bias, quant_scale, quant_offset
-    if not needs_the_op(x, data, antiquant_scale, *optional):
-        return ops.eager_weight_quant_matmul(x, data, antiquant_scale, *optional, *form, antiquant_group_size, None)
-    ops.refuse_tangents(x, antiquant_scale, *optional)
-    return ops.weight_quant_matmul(x, data, antiquant_scale, *optional, *form, antiquant_group_size)
+    operand = _weight("weight", weight, weight_dtype, x.shape[-1])
+    arrays, form = (x, operand.data, antiquant_scale, antiquant_offset, bias, quant_scale, quant_offset), operand[1:]
+    if needs_the_op(*arrays):
+        ops.refuse_tangents(x, *arrays[2:])
+        return ops.weight_quant_matmul(*arrays, *form, antiquant_group_size)
+    seen, addresses = look_at((*arrays, antiquant_group_size))  # `form` is our own, and needs no looking at
+    look = seen and (seen, form), addresses
+    return ops.eager_weight_quant_matmul(*arrays, *form, antiquant_group_size, None, look=look)
 
 
 def _all_gather(

@@ -68,7 +68,7 @@ def all_gather(modes: Any, shapes: Any, rows: Any) -> None:
 
 
 @main.command()
-@click.option("--seed", default=2027, show_default=True)
+@click.option("--seed", default=104, show_default=True)
 @click.option("--cases", default=200, show_default=True)
 def sweep(seed: int, cases: int) -> None:
     """Random cases of both operators, through every interface, beside their peers."""

@@ -86,13 +86,13 @@ def matmuls(mode: str, x1_type: str, x2: fm.Packed, x2_scale: Any, copies: int) 
         """`values` times scales that each cover an equal share of a row."""
         if mode == "per_tensor":
             return values
-        scales = scales.view(torch.float8_e8m0fnu if mode == "mx" else torch.float32).bfloat16().flatten(1)
+        scales = scales.view(torch.float8_e8m0fnu if mode == "mx" else torch.float32).to(values.dtype).flatten(1)
         return values.view(*scales.shape, -1).mul_(scales[..., None]).view(values.shape)
 
-    def dequantise(gathered: list[Any], x1_scale: Any) -> Any:
-        x, w = scaled(decode_rows(gathered[0]), gathered[-1]), next(weights)
+    def dequantise(dtype: Any, gathered: list[Any], x1_scale: Any) -> Any:
+        x, w = scaled(decode_rows(gathered[0]).to(dtype), gathered[-1]), next(weights)
         bands = [
-            torch.nn.functional.linear(x, scaled(decode(w[j : j + _BAND]), scale[j : j + _BAND]))
+            torch.nn.functional.linear(x, scaled(decode(w[j : j + _BAND]).to(dtype), scale[j : j + _BAND])).bfloat16()
             for j in range(0, n, _BAND)
         ]
         y = torch.cat(bands, 1) if len(bands) > 1 else bands[0]
@@ -105,12 +105,13 @@ def matmuls(mode: str, x1_type: str, x2: fm.Packed, x2_scale: Any, copies: int) 
     if x2.format.integer:
         # Without VNNI, _int_mm sums pairs of int8 products in 16 bits, which saturate.
         largest = torch.full((32, 64), 127 if x2.dtype == "int8" else 7, dtype=torch.int8)
-        if _int_mm(largest, largest)[0, 0] == 64 * int(largest[0, 0]) ** 2:
-            return {"_int_mm": partial(integers, _int_mm)}
-        return {"float32 matmul": partial(integers, _widened)}
-    return {"dequantise + matmul": dequantise} | (
-        {"_scaled_mm": scaled_mm} if mode == "per_tensor" and x2.dtype in FP8 else {}
-    )
+        exact = _int_mm(largest, largest)[0, 0] == 64 * int(largest[0, 0]) ** 2
+        found: dict[str, Multiply] = {"float32 matmul": partial(integers, _widened)}
+        return found | ({"_int_mm": partial(integers, _int_mm)} if exact else {})
+    found = {"dequantise + matmul": partial(dequantise, torch.bfloat16)}
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        found["dequantise + float32 matmul"] = partial(dequantise, torch.float32)
+    return found | ({"_scaled_mm": scaled_mm} if mode == "per_tensor" and x2.dtype in FP8 else {})
 
 
 def _plain(weight: Any, copies: int) -> dict[str, Multiply]:

@@ -1,13 +1,19 @@
 """The compiler from end to end: an operator at each stage from TE to a shared library."""
 
+import os
+import resource
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from ..errors import CompileError
 from ..ir.collective import gather_and_multiply
 from ..ir.definition import Definition
 from ..ir.matmul import Matmul
 from ..ir.operators import describe
+from ..process_state import keeping_interrupts
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
 from ..signatures import Operator
@@ -16,16 +22,28 @@ from . import toolchain
 from .driver import CpuDriver
 from .module import kernel_module, to_llvm
 
-ONE_AT_A_TIME = threading.Lock()
-"""TVM releases the GIL, and its registry of intrinsics has no lock."""
+_ONE_AT_A_TIME = threading.RLock()
+_HEADER_BYTES = 16 << 10
+
+
+@contextmanager
+def running_passes() -> Iterator[None]:
+    """TVM releases the GIL, and its registry of intrinsics has no lock."""
+    with _ONE_AT_A_TIME, keeping_interrupts():
+        yield
 
 
 def object_code(llvm: Any) -> bytes:
-    with toolchain.scratch_folder() as folder:
-        llvm.write_to_file(str(folder / "kernel.o"))
-        return (folder / "kernel.o").read_bytes()
+    """LLVM ends the process if a write fails. So it writes to memory, and only if the file is sure to be allowed."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit != resource.RLIM_INFINITY and limit < (most := len(llvm.inspect_source("asm")) + _HEADER_BYTES):
+        raise CompileError(f"compiling writes up to {most} bytes, but files are limited to {limit}. Raise `ulimit -f`.")
+    with open(os.memfd_create("kernel.o"), "rb") as file:
+        llvm.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        return file.read()
 
 
+@running_passes()
 def te_source(matmul: Matmul, definition: Definition | None) -> str:
     stages = {"all_gather_matmul": gather_and_multiply(matmul)} if matmul.ranks else {}
     if definition:
@@ -44,7 +62,7 @@ class Build:
 
     @cached_property
     def tir(self) -> Any:
-        with ONE_AT_A_TIME:
+        with running_passes():
             return kernel_module(self._matmul, self._driver, self.name)
 
     @property

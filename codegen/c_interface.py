@@ -6,6 +6,8 @@ from math import prod
 from pathlib import Path
 from string import Template
 
+import numpy as np
+
 from ..formats.table import FORMATS
 from ..signatures import AllGatherMatmul, Operator
 from ..signatures.all_gather import SCALE_BLOCK, scale_shapes
@@ -64,7 +66,7 @@ def _gathered_scale_bytes(op: Operator) -> str | None:
     if not isinstance(op, AllGatherMatmul) or not op.gathers_scale:
         return None
     per_row = prod(scale_shapes(op.mode, 1, op.k, op.n)[0] or ()) * (1 if op.mode == "mx" else 4)
-    rows = f"((m + {SCALE_BLOCK - 1}) / {SCALE_BLOCK})" if op.mode == "per_block" else "m"
+    rows = {"per_block": f"((m + {SCALE_BLOCK - 1}) / {SCALE_BLOCK})", "per_tensor": "1"}.get(op.mode, "m")
     return f"ranks * {rows} * {per_row}"
 
 
@@ -84,7 +86,7 @@ def _functions(function: str, op: Operator, variants: list[Variant]) -> str:
         return "m == 0" if op.n or name in ("x1", "gathered") else "1"
 
     def misaligned(name: str, dtype: str) -> str:
-        return f"(uintptr_t){name} % {max(FORMATS[dtype].bits // 8, 1)}"
+        return f"(uintptr_t){name} % {(FORMATS[dtype].dtype if dtype in FORMATS else np.dtype(dtype)).itemsize}"
 
     ranges = (
         "ranks < 1 || ranks > MOST || rank < 0 || rank >= ranks || chunk_rows < 0 || chunk_rows > MOST || " * collective

@@ -26,7 +26,10 @@ Loaded = TypeVar("Loaded")
 
 
 def folder() -> Path:
-    return platformdirs.user_cache_path("fractalmm")
+    try:
+        return platformdirs.user_cache_path("fractalmm")
+    except RuntimeError as error:
+        raise FileNotFoundError("there is no cache, as this user has no home. Set XDG_CACHE_HOME.") from error
 
 
 @cache
@@ -52,7 +55,10 @@ def load(key: object, build: Callable[[], bytes], opener: Callable[[Path], Loade
             with suppress(OSError):
                 os.utime(path)
             return opener(path)
-    library = build()
+    try:
+        library = build()
+    except OSError as error:
+        raise CompileError(f"the compiler's files could not be written or read: {error}") from error
     with suppress(OSError):
         return opener(_store(name, library))
     # Without the cache. Some machines forbid running code from memory-backed folders, and some have no other room.

@@ -7,12 +7,13 @@ from ..formats.table import round_up
 from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition, index
 from ..ir.matmul import WIDE, Matmul
-from ..schedules.cpu import schedule_multiply, schedule_prepare
+from ..schedules.cpu import schedule_find_nan, schedule_multiply, schedule_prepare
 from ..schedules.settings import TALLEST_TILE, Schedule, Tiling
 from ..targets.cpu import WIDE_FMA, Cpu
 from .dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
 from .flushing import add_flush_check, can_flush
 from .lower import lower
+from .overflow import flag_overflow
 from .routines import Routine, Routines, Stmt, pointer, serial, typed
 
 _SPARE_BYTES = 1856 * 1024
@@ -23,13 +24,12 @@ _SLAB_ROWS = 256
 _MOST_BYTES = 24 << 20
 """A larger workspace would be mapped, and its pages faulted in, anew at each call."""
 _WIDE_TILING = Tiling(up_to=1, rows=1, panels=1, lookahead=0)
+_FLAG_BYTES = 4
+"""The workspace starts with an int32 for each row of a slab, which says whether to compute it again in float64."""
 
 
 def _carve(definition: Definition, workspace: Expr, start: Expr, rows: Expr) -> tuple[dict[str, Expr], Expr]:
-    """The flags of extreme rows have a place of their own, before `start`."""
-    return carve(
-        {name: size for name, size in row_bytes_of(definition).items() if name != "extreme"}, workspace, start, rows
-    )
+    return carve(row_bytes_of(definition), workspace, start, rows)
 
 
 class CpuDriver:
@@ -41,18 +41,18 @@ class CpuDriver:
         self.matmul, self.cpu, self.schedule = matmul, cpu, schedule
         self.dot = cpu.dot_for(matmul)
         self.definition = Definition(matmul, self.dot.arithmetic)
-        self.wide = Definition(matmul, WIDE) if "extreme" in self.definition.prepared else None
+        self.wide = Definition(matmul, WIDE) if self.definition.can_overflow else None
         self.x_row_bytes = matmul.row_units * size_of(matmul.a.storage)
 
     def _slab_capacity(self, rows: Expr) -> Expr:
-        row_bytes = sum(row_bytes_of(self.definition).values())
+        row_bytes = sum(row_bytes_of(self.definition).values()) + _FLAG_BYTES
         most = min(round_up(_SLAB_BYTES // row_bytes, _SLAB_ROWS) or _SLAB_ROWS, _MOST_BYTES // row_bytes)
         affordable = (rows * self.x_row_bytes + _SPARE_BYTES) // row_bytes
         return tirx.max(tirx.min(tirx.min(affordable, index(most)), rows), index(1))
 
     def workspace_size(self, rows: Expr) -> Expr:
         slab = self._slab_capacity(rows)
-        flags = round_up(slab * 4, 64)
+        flags = round_up(slab * _FLAG_BYTES, 64)
         size = _carve(self.definition, pointer("workspace"), flags, slab)[1]
         return tirx.max(size, _carve(self.wide, pointer("workspace"), flags, index(1))[1]) if self.wide else size
 
@@ -60,11 +60,11 @@ class CpuDriver:
         names = ("first", "rows", "height", "slab", "start", "count")
         first, rows, height, slab, start, count = (tirx.Var(name, "int64") for name in names)
         given = parameters_of(self.matmul)
-        workspace, flags = given["workspace"], round_up(height * 4, 64)
+        workspace, flags = given["workspace"], round_up(height * _FLAG_BYTES, 64)
 
         def on_rows(definition: Definition, start: Expr, count: Expr, capacity: Expr) -> dict[str, Expr]:
             prepared = _carve(definition, workspace, flags, capacity)[0]
-            return on_range(self.matmul, given, start, count) | prepared | {"extreme": workspace}
+            return on_range(self.matmul, given, start, count) | prepared | {"overflowed": workspace}
 
         arguments = on_rows(self.definition, start, count, height)
         steps = [
@@ -74,13 +74,15 @@ class CpuDriver:
             # A nest for a single tile has code only for its own range of rows, so a short slab goes by its own.
             self._multiply(routines, arguments, tirx.Select(count <= TALLEST_TILE, count, rows)),
         ]
-        if can_flush(self.matmul, self.dot.arithmetic):
-            steps.append(add_flush_check(routines, self.matmul)(arguments))
         if self.wide:
-            row, extreme = tirx.Var("row", "int64"), tirx.decl_buffer((count,), "int32", "extreme", layout=None)
+            row, flagged = tirx.Var("row", "int64"), tirx.decl_buffer((count,), "int32", "overflowed", layout=None)
+            clear = serial(row, count, tirx.BufferStore(flagged, 0, [row]))
+            steps[2:2] = tirx.DeclBuffer(flagged, data=typed(workspace, "int32")), clear
+            if can_flush(self.matmul, self.dot.arithmetic):
+                steps.append(add_flush_check(routines, self.matmul)(arguments))
+            row = tirx.Var("row", "int64")
             again = _redo(routines, self.wide, self.cpu, on_rows(self.wide, start + row, index(1), index(1)))
-            steps.append(tirx.DeclBuffer(extreme, data=typed(workspace, "int32")))
-            steps.append(serial(row, count, tirx.IfThenElse(extreme[row] != 0, again, None)))
+            steps.append(serial(row, count, tirx.IfThenElse(flagged[row] != 0, again, None)))
         even_height = tirx.ceildiv(rows, tirx.ceildiv(rows, self._slab_capacity(rows)))
         slabs = [tirx.Bind(height, even_height), serial(slab, tirx.ceildiv(rows, height), tirx.SeqStmt(steps))]
         return routines.add(
@@ -91,18 +93,22 @@ class CpuDriver:
         """A call of the first loop nest that serves `rows` rows."""
         calls, fewest = [], 1
         for tiling in self.schedule.tilings:
-            scheduled = schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest)
-            calls.append(
-                (tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", lower(scheduled))(arguments))
-            )
+            nest = lower(schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest))
+            nest = flag_overflow(nest, self.matmul.n) if self.wide else nest
+            calls.append((tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", nest)(arguments)))
             fewest = tiling.up_to + 1
         return by_rows(rows, calls)
 
 
 def _redo(routines: Routines, wide: Definition, cpu: Cpu, arguments: dict[str, Expr]) -> Stmt:
-    """One row again, in float64."""
+    """One row again, in float64, unless it holds NaN: then its results are right already."""
+    has_nan = tirx.decl_buffer((1,), "int32", "has_nan", scope="local", layout=None)
+    arguments = arguments | {"has_nan": tirx.reinterpret("handle", has_nan.data)}
     stages = {
+        "find_nan": schedule_find_nan(wide),
         "prepare_wide": schedule_prepare(wide),
         "multiply_wide": schedule_multiply(wide, cpu, WIDE_FMA, _WIDE_TILING),
     }
-    return tirx.SeqStmt([routines.add_lowered(name, lower(stage))(arguments) for name, stage in stages.items()])
+    find_nan, *again = (routines.add_lowered(name, lower(stage))(arguments) for name, stage in stages.items())
+    unless_nan = tirx.IfThenElse(has_nan[0] == 0, tirx.SeqStmt(again), None)
+    return tirx.SeqStmt([tirx.AllocBuffer(has_nan), find_nan, unless_nan])

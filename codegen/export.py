@@ -32,6 +32,8 @@ _RUNTIME = (
     "checks.py",
     "arrays.py",
     "device_arrays.py",
+    "tensor_memory.py",
+    "process_state.py",
     "reference.py",
     "samples.py",
     "formats",

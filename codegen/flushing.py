@@ -1,8 +1,8 @@
 """Finds the rows where the bfloat16 dot product may have flushed something that matters.
 
-The instruction treats subnormal weights, products and sums as zero. For quantised weights, the range check on A rules
-that out. For bfloat16 weights it cannot, but it takes a tiny result, a row that is not all zeros, and a tiny weight,
-so looking at them in that order costs next to nothing.
+The instruction treats subnormal weights, products and sums as zero. The lift keeps all that matters normal, except
+for a subnormal bfloat16 weight. That takes a tiny result, a row that is not all zeros, and such a weight, so looking at
+them in that order costs next to nothing.
 """
 
 from math import prod
@@ -16,10 +16,8 @@ from .routines import Routine, Routines, Stmt, pointer, serial, typed
 
 _LANES = 32
 _MANTISSA_BITS, _BIAS = 7, 127
-_TINY_RESULT = (_BIAS - 40) << _MANTISSA_BITS
-"""From 2^-40 up, a result's error bound covers losing 2^-126 times the largest safe activation at every step."""
-_LEAST_EXPONENT_SUM = 2 * _BIAS - 126 + 2 * _MANTISSA_BITS
-"""From here up, the last bit of a product is a normal float32."""
+_TINY_RESULT = (_BIAS - 38) << _MANTISSA_BITS
+"""From 2^-38 up, a result's error bound covers losing 2^-126 times any activation that can be lifted, at every step."""
 _NONE = 0xFFFF
 
 
@@ -57,11 +55,11 @@ def _least_magnitude(routines: Routines) -> Routine:
 
 
 def add_flush_check(routines: Routines, matmul: Matmul) -> Routine:
-    """Adds `flag_flushed(rows, x, w, y, extreme)`, which marks further rows in `extreme`."""
+    """Adds `flag_flushed(rows, x, w, y, overflowed)`, which marks further rows in `overflowed`."""
     least_magnitude = _least_magnitude(routines)
     rows, row = tirx.Var("rows", "int64"), tirx.Var("row", "int64")
-    x, w, y, flags = map(pointer, ("x", "w", "y", "extreme"))
-    extreme = tirx.decl_buffer((rows,), "int32", layout=None)
+    x, w, y, flags = map(pointer, ("x", "w", "y", "overflowed"))
+    overflowed = tirx.decl_buffer((rows,), "int32", layout=None)
     of_y, of_x, of_w = (tirx.decl_buffer((1,), "int32", f"least_{name}", scope="local", layout=None) for name in "yxw")
 
     def find(least: Expr, values: Expr, first: Expr, count: int, drop: int) -> Stmt:
@@ -71,16 +69,15 @@ def add_flush_check(routines: Routines, matmul: Matmul) -> Routine:
     def only_if(condition: Expr, *steps: Stmt) -> Stmt:
         return tirx.IfThenElse(condition, tirx.stmt_seq(*steps), None)
 
-    x_exponent, w_exponent = ((least[0] + 1) >> _MANTISSA_BITS for least in (of_x, of_w))
-    flushes = tirx.any(w_exponent == 0, x_exponent + w_exponent < _LEAST_EXPONENT_SUM)
+    flushes = of_w[0] + 1 < 1 << _MANTISSA_BITS
     check_weights = only_if(
         of_x[0] != _NONE,
         only_if(of_w[0] < 0, find(of_w, w, index(0), prod(matmul.b.shape), drop=1)),
-        only_if(flushes, tirx.BufferStore(extreme, tirx.const(1, "int32"), [row])),
+        only_if(flushes, tirx.BufferStore(overflowed, tirx.const(1, "int32"), [row])),
     )
     check_row = only_if(of_y[0] < _TINY_RESULT, find(of_x, x, row, matmul.k, drop=1), check_weights)
     body = [
-        tirx.DeclBuffer(extreme, data=typed(flags, "int32")),
+        tirx.DeclBuffer(overflowed, data=typed(flags, "int32")),
         *map(tirx.AllocBuffer, (of_y, of_x, of_w)),
         tirx.BufferStore(of_w, tirx.const(-1, "int32"), [0]),
         serial(row, rows, tirx.SeqStmt([find(of_y, y, row, matmul.n, drop=0), check_row])),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..formats.packing import storage_shape
-from ..formats.table import FORMATS, cdiv
+from ..formats.table import FORMATS
 from ..signatures import AllGatherMatmul, Operator, WeightQuantMatmul
 from ..signatures.all_gather import scale_shapes
 
@@ -29,10 +29,10 @@ def arrays_of(op: Operator) -> list[Array]:
 
 
 def _weight_quant(op: WeightQuantMatmul) -> list[Array]:
-    scales = str((cdiv(op.k, op.group_size), op.n) if op.group_size else (1 if op.per_tensor else op.n,))
-    columns = f"({op.n},)"
+    scales, columns = str(op.scale_shape), f"({op.n},)"
     optional = [
         ("offset", op.offset, scales),
+        ("order", "int32" if op.order else None, f"({op.k},)"),
         ("bias", op.bias, columns),
         ("quant_scale", op.quant_scale, columns),
         ("quant_offset", "float32" if op.quant_offset else None, columns),
@@ -55,11 +55,10 @@ def _all_gather(op: AllGatherMatmul) -> list[Array]:
     ]
     if op.bias:
         arrays.append(Array("bias", "bias", op.bias, f"({op.n},)"))
-    if first and not op.gathers_scale:
-        arrays.append(Array("x1_scale", "x1_scale", scale_type, "(1,)"))
-    elif first:
-        shape = ", ".join(["ceil(m / 128)" if op.mode == "per_block" else "m", *map(str, first[1:])])
-        arrays.append(Array("x1_scale", "x1_scale_shard", scale_type, f"({shape})"))
+    if first:
+        rows = {"per_block": "ceil(m / 128)", "per_tensor": "1,"}.get(op.mode, "m")
+        parameter, shape = "x1_scale" + "_shard" * op.gathers_scale, ", ".join([rows, *map(str, first[1:])])
+        arrays.append(Array("x1_scale", parameter, scale_type, f"({shape})"))
     if second:
         order = ", with the first two axes swapped in memory" * op.scale_transposed
         arrays.append(Array("x2_scale", "x2_scale", "uint64" if op.packed_scale else scale_type, f"{second}{order}"))
@@ -72,7 +71,8 @@ def _all_gather(op: AllGatherMatmul) -> list[Array]:
 
 def docstring(op: Operator) -> str:
     if isinstance(op, WeightQuantMatmul):
-        summary = f"y = x @ ({'(weight + offset)' if op.offset else 'weight'} * scale){' + bias' * bool(op.bias)}"
+        x, weight = "x[:, order]" if op.order else "x", "(weight + offset)" if op.offset else "weight"
+        summary = f"y = {x} @ ({weight} * scale){' + bias' * bool(op.bias)}"
         summary += ", times quant_scale and rounded to int8." if op.quant_scale else "."
     else:
         summary = f"y = all_gather(x1) @ x2, in {op.mode} mode."

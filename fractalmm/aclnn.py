@@ -6,6 +6,7 @@ Phase 1 checks the arguments and compiles. Phase 2 reads the inputs, so they may
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ import numpy as np
 
 from . import checks
 from .arrays import CACHE_LINE, as_array, common_device
+from .device_arrays import on_gpu
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, UnsupportedDevice
 from .formats.packing import Packed
-from .formats.table import E8M0, FORMATS
+from .formats.table import E8M0, FORMATS, FP4
 from .formats.weights import QuantizedWeight
 from .functions import kernel_for
 from .kernel_code import best_gpu
@@ -28,6 +30,7 @@ from .runtime.weight_quant import WeightQuantCaller
 from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul
 from .signatures.all_gather_arguments import Bound, bind
 from .signatures.vendor import check_comm_mode, check_group_sizes, check_reserved, size_of_group
+from .tensor_memory import mark_written
 
 ACLNN_SUCCESS = 0
 ACLNN_ERR_PARAM_NULLPTR = 161001
@@ -118,9 +121,8 @@ class Executor:
         return aligned_address(workspace)
 
     def run(self, workspace: Any, size: Any, stream: Any) -> None:
-        address, stream = self._address(workspace, size), None if self._plan.device == "cpu" else stream
-        if stream is not None and not hasattr(stream, "cuda_stream") and not hasattr(stream, "ptr"):
-            raise ArgumentError(f"stream is a {type(stream).__name__}, but must be PyTorch's, CuPy's or None.")
+        address = self._address(workspace, size)
+        handle = None if stream is None or self._plan.device == "cpu" else _handle_of(stream)
         try:
             values = self._unused.pop()
         except IndexError:
@@ -128,11 +130,24 @@ class Executor:
         look = look_at(values)
         if look[0] != self._form:
             raise ArgumentError("an argument has changed its shape or type since phase 1. Call phase 1 again.")
-        if stream is None:
+        if handle is None:
             self._plan.run(*self._group, *values, look=look, workspace=address)
-        else:
-            with sys.modules["torch"].cuda.stream(stream) if hasattr(stream, "cuda_stream") else stream:
-                self._plan.run(*self._group, *values, look=look, workspace=address)
+            return
+        # Each library that has an argument may copy it, and must do that on the same stream.
+        arrays = (on_gpu(value.data if isinstance(value, Packed) else value) for value in values)
+        with ExitStack() as streams:
+            for array in {type(array): array for array in arrays if array is not None}.values():
+                streams.enter_context(array.on_stream(handle))
+            self._plan.run(*self._group, *values, look=look, workspace=address)
+
+
+def _handle_of(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", None))
+    if handle is None:
+        raise ArgumentError(f"stream is a {type(stream).__name__}, but must be a CUDA stream or None.")
+    return int(handle)
 
 
 def _first_phase(check: Callable[..., _Plan], values: tuple[Any, ...], *group: Any) -> tuple[int, int, Executor | None]:
@@ -186,6 +201,7 @@ def _check_weight_quant(*values: Any) -> _Plan:
     rows = _matrix("x", as_array("x", x))
     w = QuantizedWeight(weight, scale, offset, checks.integer("antiquant_group_size", group_size, 0))
     checks.dtype_name("x", rows.dtype, ("float16", "bfloat16"))
+    checks.dtype_name("weight", w.dtype, ("int8", "int4", FP4))
     op = WeightQuantMatmul.like(rows, w, bias, quant_scale, quant_offset)
     checks.dtype_name("antiquant_scale", op.scale, (op.x, E8M0))
     checks.dtype_name("antiquant_offset", op.offset or op.x, (op.x,))
@@ -267,7 +283,7 @@ def _check_all_gather(group: Any, *values: Any) -> _Plan:
     if amax_out is not None and as_array("amax_out", amax_out).size:
         raise ArgumentError("amax_out is reserved, and must be None or empty.")
     out_dtype = as_array("output", output).dtype
-    bound = bind(_matrix("x1", x1), x2, bias, x1_scale, x2_scale, out_dtype)
+    bound = bind(_matrix("x1", x1), x2, bias, x1_scale, x2_scale, out_dtype, local_scale=True)
     _check_as_the_vendor_does(bound, bias, {"x1_scale": x1_scale, "x2_scale": x2_scale})
     packed_sizes = checks.integer("group_size", group_size, 0, (1 << 48) - 1)
     check_group_sizes("group_size", [packed_sizes >> shift & 0xFFFF for shift in (32, 16, 0)], bound.op.mode)
@@ -289,6 +305,8 @@ def _run_all_gather(
     _, rows = caller(x1, x2, group, bias, x1_scale, x2_scale, op.out, storage is not None, None, y, workspace)
     if storage is not None:
         storage[...] = (rows.data if isinstance(rows, Packed) else as_array("gather_out", rows)).view(storage.dtype)
+        mark_written(storage)
+    mark_written(y)
 
 
 def all_gather_matmul_v2(workspace: Any, workspace_size: int, executor: Any, stream: Any) -> int:

@@ -10,8 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .device_arrays import DeviceArray, on_gpu
+from .device_arrays import DeviceArray, numpy_dtype, on_gpu
 from .errors import ArgumentError, UnsupportedDevice
+from .tensor_memory import view_of
 
 CACHE_LINE = 64
 _DLPACK_CPU = 1
@@ -24,7 +25,6 @@ _DLPACK_CODES = {
 }
 """The types that NumPy does not pass through DLPack. They cross as unsigned integers."""
 _DTYPES_BY_CODE = {code: dtype for dtype, code in _DLPACK_CODES.items()}
-_DTYPES_BY_TORCH_NAME = {f"torch.{dtype.name}": dtype for dtype in _DLPACK_CODES}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -147,11 +147,12 @@ def _without_gradient(argument: str, tensor: Any, constant: bool) -> Any:
 
 
 def _from_torch(argument: str, tensor: Any, constant: bool) -> np.ndarray:
-    torch, tensor = sys.modules["torch"], _without_gradient(argument, tensor, constant)
-    dtype = _DTYPES_BY_TORCH_NAME.get(str(tensor.dtype))
-    if dtype is None:
-        return tensor.numpy()
-    return tensor.view(torch.int16 if dtype.itemsize == 2 else torch.uint8).numpy().view(dtype)
+    tensor = _without_gradient(argument, tensor, constant)
+    if hasattr(tensor, "dense"):  # it stands for packed bytes
+        tensor = tensor.dense()
+    if tensor.is_nested or str(tensor.layout) != "torch.strided" or tensor.is_conj() or tensor.is_neg():
+        raise TypeError("it is nested, sparse, or a lazily negated view")
+    return view_of(tensor, numpy_dtype(tensor.dtype))
 
 
 def like(result: Any, template: Any) -> Any:

@@ -57,7 +57,7 @@ class Kernel:
 class WeightQuantKernel(Kernel):
     @cached_property
     def _caller(self) -> Replays:
-        return replayed(WeightQuantCaller(self.entry))
+        return replayed(WeightQuantCaller(self.entry, self.op.order))
 
     def __call__(
         self,
@@ -112,6 +112,13 @@ def compile(
     It takes the default schedule, with what `tune` has put in `database`, or else `schedule`.
     """
     check_operator("op", op)
+    if schedule is not None:
+        from .schedules.settings import Schedule
+
+        if not isinstance(schedule, Schedule):
+            raise ArgumentError(
+                f"schedule is a {type(schedule).__name__}, but must be a Schedule. Wrap a tiling: Schedule((tiling,))."
+            )
     if database is not None:
         from .tuning.database import Database
         from .tuning.lookup import schedule_here

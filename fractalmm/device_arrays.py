@@ -2,11 +2,15 @@
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+from .errors import ArgumentError
 
 ALIGNMENT = 16
 """Kernels copy this many bytes at a time."""
@@ -24,7 +28,6 @@ class DeviceArray(ABC):
     dtype: np.dtype[Any]
     ordinal: int
     """Of its GPU."""
-    pointer: int
     flags: Flags
 
     def __init__(self, native: Any) -> None:
@@ -115,6 +118,14 @@ class DeviceArray(ABC):
 
     @property
     @abstractmethod
+    def pointer(self) -> int: ...
+
+    @abstractmethod
+    def on_stream(self, handle: int) -> AbstractContextManager[Any]:
+        """Makes a stream, which may be another library's, this one's current stream."""
+
+    @property
+    @abstractmethod
     def strides(self) -> tuple[int, ...]: ...
 
     @property
@@ -137,7 +148,7 @@ class DeviceArray(ABC):
 
 
 @cache
-def _numpy_dtype(torch_dtype: Any) -> np.dtype[Any]:
+def numpy_dtype(torch_dtype: Any) -> np.dtype[Any]:
     return np.dtype(str(torch_dtype).removeprefix("torch."))
 
 
@@ -146,8 +157,18 @@ class TorchArray(DeviceArray):
         super().__init__(native)
         if native.is_neg():
             raise TypeError("it is a lazily negated view")
-        self.dtype, self.ordinal, self.pointer = _numpy_dtype(native.dtype), native.get_device(), native.data_ptr()
+        self.dtype, self.ordinal = numpy_dtype(native.dtype), native.get_device()
         self.flags = Flags(native.is_contiguous(), self.pointer % ALIGNMENT == 0)
+
+    @property
+    def pointer(self) -> int:
+        if not (address := self.native.data_ptr()) and self.size:
+            raise ArgumentError("a tensor's storage has been freed. Pass one that has its values.")
+        return int(address)
+
+    def on_stream(self, handle: int) -> AbstractContextManager[Any]:
+        cuda = sys.modules["torch"].cuda
+        return cuda.stream(cuda.get_stream_from_external(handle, self.ordinal))
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -173,8 +194,17 @@ class TorchArray(DeviceArray):
 class CupyArray(DeviceArray):
     def __init__(self, native: Any) -> None:
         super().__init__(native)
-        self.dtype, self.ordinal, self.pointer = native.dtype, native.device.id, native.data.ptr
+        self.dtype, self.ordinal = native.dtype, native.device.id
         self.flags = Flags(native.flags.c_contiguous, self.pointer % ALIGNMENT == 0)
+
+    @property
+    def pointer(self) -> int:
+        return int(self.native.data.ptr)
+
+    @contextmanager
+    def on_stream(self, handle: int) -> Iterator[None]:
+        with self.native.device, sys.modules["cupy"].cuda.ExternalStream(handle):
+            yield
 
     @property
     def strides(self) -> tuple[int, ...]:

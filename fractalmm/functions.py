@@ -4,6 +4,7 @@ import os
 from functools import cache
 from typing import Any
 
+from . import checks
 from .compiler import compile
 from .files import PathLike
 from .formats.weights import QuantizedWeight
@@ -22,10 +23,14 @@ def kernel_for(op: Operator, device: str, database: str | None) -> Any:
 
 
 @cache
-def callers(database: str | None) -> tuple[Replays, AllGatherCaller, WeightQuantCaller]:
-    """Both operators, and the first again for a front end that has `Replays` of its own."""
+def callers(database: str | None) -> tuple[Replays, dict[bool, AllGatherCaller], WeightQuantCaller]:
+    """Both operators, the second by `fast_accumulate`; and the first again, for a front end with its own `Replays`."""
+
+    def prepared(op: Operator, device: str) -> Any:
+        return kernel_for(op, device, database).prepared(op, device)
+
     checked = WeightQuantCaller(lambda op, device: kernel_for(op, device, database).entry(op, device))
-    all_gather = AllGatherCaller(lambda op, device: kernel_for(op, device, database).prepared(op, device))
+    all_gather = {fast: AllGatherCaller(prepared, fast_accumulate=fast) for fast in (False, True)}
     return replayed(checked), all_gather, checked
 
 
@@ -70,12 +75,14 @@ def all_gather_matmul(
     timeout: float | None = None,
     *,
     database: PathLike | None = None,
+    fast_accumulate: bool = False,
 ) -> tuple[Any, Any]:
     """Stacks every rank's (m, k) `x1` in rank order, and multiplies that by this rank's (k, n) `x2`.
 
     Every rank of `comm` calls it together, and gets `(y, gathered)`; `gathered` is None unless `gather_out`.
     The mode follows from x1's dtype and the scales. `timeout` bounds each wait for another rank, 300 s by default.
-    `database` is a folder that `tune` has written.
+    `database` is a folder that `tune` has written. `fast_accumulate` allows FP8 tensor cores, which lose bits.
     """
-    caller = _all_gather if database is None else callers(os.path.abspath(database))[1]
+    by_numerics = _all_gather if database is None else callers(os.path.abspath(database))[1]
+    caller = by_numerics[fast_accumulate is not False and checks.flag("fast_accumulate", fast_accumulate)]
     return caller(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout)

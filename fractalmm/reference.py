@@ -1,6 +1,7 @@
 """The operators in float64 NumPy, to check kernels against. It shares no decoding or indexing with them."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -52,9 +53,9 @@ class Expected:
             )
 
 
-def _expected(value: np.ndarray, magnitude: np.ndarray, k: int, dtype: Any) -> Expected:
+def _expected(value: np.ndarray, magnitude: np.ndarray, k: int, dtype: Any, truncation: float = 0) -> Expected:
     smallest = float(np.finfo(np.float32).smallest_subnormal)
-    return Expected(value, (k + 4) * 2.0**-24 * magnitude + smallest, np.dtype(dtype))
+    return Expected(value, ((k + 4) * 2.0**-24 + truncation) * magnitude + smallest, np.dtype(dtype))
 
 
 def _real(array: np.ndarray) -> np.ndarray:
@@ -126,7 +127,8 @@ def weight_quant_matmul(
 ) -> Expected:
     (k, n), x = w.shape, x if w.order is None else x[..., w.order]
     group, codes = np.arange(k) // (w.group_size or k), elements(w.packed, columns)
-    scale = _real(_per_column(np.atleast_2d(w.scale), n, columns))[group]
+    scales = w.scale.repeat(w.group_size, 1)[:, :n] if w.group_size and w.scale.shape[1] < n else w.scale
+    scale = _real(_per_column(np.atleast_2d(scales), n, columns))[group]
     offset = 0.0 if w.offset is None else _real(_per_column(np.atleast_2d(w.offset), n, columns))[group]
     added = 0.0 if bias is None else _real(bias).reshape(-1)[columns]
     with np.errstate(all="ignore"):
@@ -150,13 +152,16 @@ def all_gather_matmul(
     x2_scale: np.ndarray | None = None,
     out_dtype: Any = None,
     columns: Columns = _ALL,
+    fast_accumulate: bool = False,
 ) -> Expected:
-    """One rank's result, from every rank's x1 and x1_scale. For per_tensor, pass this rank's x1_scale for them all."""
+    """One rank's result, from every rank's x1 and x1_scale. For `local_scale`, pass this rank's scale for them all."""
     parts, b, (k, n) = [elements(shard) for shard in shards], elements(x2, columns), x2.shape
+    # FP8 tensor cores cut each term, and their running sum, 13 bits below the largest. They sum up to 128 terms.
+    product = partial(_scaled_product, truncation=(min(k, 128) + 4) * 2.0**-13 * fast_accumulate)
     rows, depth, columns = np.arange(len(parts[0]))[:, None], np.arange(k), np.arange(n)[columns]
     added = 0.0 if bias is None else _real(bias).reshape(-1)[columns]
     if x2_scale is None:
-        return _scaled_product(np.concatenate(parts), b, added, 1.0, out_dtype or shards[0].dtype)
+        return product(np.concatenate(parts), b, added, 1.0, out_dtype or shards[0].dtype)
     out_dtype = out_dtype or "bfloat16"
     firsts = [_real(_e8m0_if_bytes(scale)) for scale in x1_scales or [np.ones(1)] * len(parts)]
     second = _scale_words(x2_scale)[0] if x2_scale.itemsize == 8 else _real(_e8m0_if_bytes(x2_scale))
@@ -172,15 +177,15 @@ def all_gather_matmul(
         else:
             by_row = np.concatenate([np.broadcast_to(first.reshape(-1, 1), rows.shape) for first in firsts])
             factor = by_row * _per_column(second.reshape(-1), n, columns)
-            return _scaled_product(np.concatenate(parts), b, added, factor, out_dtype)
-    return _scaled_product(np.concatenate(parts), b, added, 1.0, out_dtype)
+            return product(np.concatenate(parts), b, added, factor, out_dtype)
+    return product(np.concatenate(parts), b, added, 1.0, out_dtype)
 
 
 def _e8m0_if_bytes(scale: np.ndarray) -> np.ndarray:
     return scale.view(ml_dtypes.float8_e8m0fnu) if scale.dtype == np.uint8 else scale
 
 
-def _scaled_product(a: np.ndarray, b: np.ndarray, added: Any, factor: Any, dtype: Any) -> Expected:
+def _scaled_product(a: np.ndarray, b: np.ndarray, added: Any, factor: Any, dtype: Any, truncation: float) -> Expected:
     with np.errstate(all="ignore"):
         magnitude = (_product(np.abs(a), np.abs(b)) + np.abs(added)) * np.abs(factor)
-        return _expected((_product(a, b) + added) * factor, magnitude, len(b), dtype)
+        return _expected((_product(a, b) + added) * factor, magnitude, len(b), dtype, truncation)

@@ -8,7 +8,7 @@ import numpy as np
 from . import reference
 from .formats.packing import Packed, storage_shape
 from .formats.scale_words import trans_quant_param
-from .formats.table import E8M0, FORMATS, FP8, cdiv
+from .formats.table import E8M0, FORMATS, FP8
 from .formats.weights import QuantizedWeight
 from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul
 from .signatures.all_gather import scale_shapes
@@ -22,7 +22,10 @@ def random_operand(
     transposed: bool = False,
     coarse: bool = False,
 ) -> Packed:
-    """Its padding is random too. `coarse` FP8 values have sums that even FP8 tensor cores keep exactly."""
+    """Its padding is random too. `coarse` FP8 values have sums that even FP8 tensor cores keep exactly.
+
+    With those, a kernel with `fast_accumulate` can be held to the usual bound: its own would hide a misplaced element.
+    """
     format = FORMATS[dtype]
     stored = storage_shape(format, shape, layout, transposed)
     units = rng.integers(0, 1 << max(format.bits, 8), stored, format.storage)
@@ -45,20 +48,20 @@ def _factors(rng: np.random.Generator, dtype: str | None, shape: Any, size: floa
     return trans_quant_param(values) if dtype == "uint64" else values.astype(dtype)
 
 
-def random_weights(op: Operator, rng: np.random.Generator, coarse: bool = False) -> dict[str, Any]:
+def random_weights(op: Operator, rng: np.random.Generator) -> dict[str, Any]:
     """The arguments of `op` that do not depend on m, by name."""
     bias = _factors(rng, op.bias, op.n, 1)
     if isinstance(op, AllGatherMatmul):
         scale = _factors(rng, "uint64" if op.packed_scale else op.scale_type, scale_shapes(op.mode, 1, op.k, op.n)[1])
         return {
-            "x2": random_operand(rng, op.x2, (op.k, op.n), op.layout, op.transposed, coarse),
+            "x2": random_operand(rng, op.x2, (op.k, op.n), op.layout, op.transposed, op.fast_accumulate),
             "bias": bias,
             "x2_scale": scale.swapaxes(0, 1).copy().swapaxes(0, 1) if op.scale_transposed else scale,
         }
-    shape = (cdiv(op.k, op.group_size), op.n) if op.group_size else (1 if op.per_tensor else op.n,)
     packed = random_operand(rng, op.weight, (op.k, op.n), "nz", op.transposed)
+    factors = _factors(rng, op.scale, op.scale_shape), _factors(rng, op.offset, op.scale_shape, 8)
     return {
-        "w": QuantizedWeight(packed, _factors(rng, op.scale, shape), _factors(rng, op.offset, shape, 8), op.group_size),
+        "w": QuantizedWeight(packed, *factors, op.group_size, rng.permutation(op.k) if op.order else None),
         "bias": bias,
         "quant_scale": _factors(rng, op.quant_scale, op.n, 2),
         "quant_offset": _factors(rng, "float32" if op.quant_offset else None, op.n, 9),
@@ -70,12 +73,12 @@ def bytes_of(weights: Mapping[str, Any]) -> int:
     return sum((w.data if isinstance(w, Packed) else w).nbytes for w in weights.values() if w is not None)
 
 
-def random_rows(op: Operator, m: int, rng: np.random.Generator, coarse: bool = False) -> dict[str, Any]:
+def random_rows(op: Operator, m: int, rng: np.random.Generator) -> dict[str, Any]:
     """The arguments of `op` that depend on m, by name."""
     if isinstance(op, WeightQuantMatmul):
         return {"x": rng.standard_normal((m, op.k), np.float32).astype(op.x)}
     return {
-        "x1": random_operand(rng, op.x1, (m, op.k), "nd", coarse=coarse),
+        "x1": random_operand(rng, op.x1, (m, op.k), "nd", coarse=op.fast_accumulate),
         "x1_scale": _factors(rng, op.scale_type, scale_shapes(op.mode, m, op.k, op.n)[0]),
     }
 

@@ -19,6 +19,7 @@ SAMPLE_OPERATORS: dict[str, Operator] = {
     "int4": WeightQuantMatmul(1040, 200, "bfloat16", "int4", 128, offset=True, bias=True),
     "int8": WeightQuantMatmul(577, 33, "float16", "int8", transposed=True, quant_scale=True),
     "mxfp4": WeightQuantMatmul(250, 130, "float32", "mxfp4"),
+    "fp8": WeightQuantMatmul(300, 145, "bfloat16", "float8_e4m3fn", 128, "float32", per_block=True, order=True),
     **{mode: AllGatherMatmul(300, 145, types[0], mode=mode, bias=True) for mode, types in MODES.items()},
 }
 GPU_SAMPLE_OPERATORS = SAMPLE_OPERATORS | {"mxfp4": WeightQuantMatmul(250, 130, "bfloat16", "mxfp4")}
@@ -47,9 +48,9 @@ def verify(op: Operator, function: Callable[..., Any], gpu: Any = None) -> None:
     """
     rng = np.random.default_rng(0)
     if gpu is not None:
-        weights = random_weights(op, rng, coarse=True)
+        weights = random_weights(op, rng)
         for m in GPU_ROWS:
-            arguments = random_rows(op, m, rng, coarse=True) | weights
+            arguments = random_rows(op, m, rng) | weights
             expected_for(op, [arguments]).check(to_host(as_array("y", call_alone(function, placed(arguments, gpu)))))
     elif isinstance(op, WeightQuantMatmul):
         arguments = random_arguments(op, max(ROWS), rng)

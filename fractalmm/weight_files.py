@@ -17,11 +17,11 @@ from .arrays import as_array, dense, to_host
 from .errors import ArgumentError, FormatError
 from .files import PathLike, replacing
 from .formats.packing import Packed
-from .formats.table import FORMATS
+from .formats.table import FORMATS, FP8
 from .formats.weights import QuantizedWeight
 
-VERSION = 2
-"""A file says 1 unless a weight has an `order`, which a reader of version 1 would ignore."""
+VERSION = 3
+"""A file says the least that it needs: 2 for a weight with an `order`, and 3 for an FP8 `QuantizedWeight`."""
 _KEY = "fractalmm"
 _ARRAY_TYPES = (
     *(name for name in FORMATS if name != "hifloat8"),
@@ -83,12 +83,16 @@ def save_weights(path: PathLike, weights: Mapping[str, Any] | Iterator[tuple[str
             spill.flush()
             memory = mmap.mmap(spill.fileno(), 0, access=mmap.ACCESS_READ)
             tensors = {key: np.ndarray(shape, dtype, memory, start) for key, (shape, dtype, start) in tensors.items()}
-        version = VERSION if any("order" in fields for fields in described.values()) else 1
+        version = max(map(_version_for, described.values()), default=1)
         metadata = {_KEY: json.dumps({"version": version, "weights": described, "crc32": _crc(described)})}
         try:
             safetensors.numpy.save_file(tensors, staged, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"{path} could not be written: {error}") from error
+
+
+def _version_for(fields: dict[str, Any]) -> int:
+    return VERSION if "group_size" in fields and fields["dtype"] in FP8 else 2 if "order" in fields else 1
 
 
 def _spilled(file: IO[bytes], array: np.ndarray) -> tuple[tuple[int, ...], np.dtype[Any], int]:

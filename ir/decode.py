@@ -9,6 +9,7 @@ from ..formats import hifloat8
 from ..formats.table import FORMATS, FP8
 
 Expr = Any
+INFINITY_BITS = 0x7F800000
 
 
 def lanes(value: Expr) -> int:
@@ -46,6 +47,21 @@ def select(condition: Expr, number: float, otherwise: Expr) -> Expr:
     return tirx.Select(condition, constant(number, otherwise), otherwise)
 
 
+def times(value: Expr, power_of_two: float) -> Expr:
+    """`value * power_of_two`. If `value` is itself such a product, the two factors become one, or none."""
+    factor = getattr(value.b, "value", None) if isinstance(value, tirx.Mul) else None
+    factor = factor.value if isinstance(factor, tirx.FloatImm) else factor
+    if isinstance(factor, float):
+        value, power_of_two = value.a, power_of_two * factor
+    return value if power_of_two == 1 else value * constant(power_of_two, value)
+
+
+def magnitude_bits(value: Expr) -> Expr:
+    """Of a float32, as an int32. They are ordered as magnitudes are, with NaN above `INFINITY_BITS`."""
+    bits = bitcast(value, "int32")
+    return bits & constant(0x7FFFFFFF, bits)
+
+
 def _signed(code: Expr, bits: int) -> Expr:
     """The low `bits` of `code` as a two's complement integer of the same width as `code`."""
     width = lane_bits(code)
@@ -75,9 +91,10 @@ def _as_half_fields(top: Expr, exponent_bits: int) -> Expr:
 
 
 def _e4m3(code: Expr) -> Expr:
+    # The shift leaves a copy of the sign in the exponent's top bit. Only NaN carries into that bit, and so sets it.
     top = _on_top(code, 8)
-    all_ones = constant(0x7F00, top)
-    return _half(select((top & all_ones) == all_ones, 0x7E00, _as_half_fields(top, 4))) * 2.0**8
+    fields = top >> constant(1, top)
+    return times(_half(fields ^ (fields + constant(0x80, top)) & constant(0x4000, top)), 2.0**8)
 
 
 def _hifloat8(code: Expr, name: Callable[[Expr], Expr] = lambda value: value) -> Expr:
@@ -130,8 +147,8 @@ def value_of(code: Expr, format: str, name: Callable[[Expr], Expr]) -> Expr:
     return _hifloat8(code, name) if format == "hifloat8" else RULES[format](code)
 
 
-GAINS = {f"float32*2^{power}": 2.0**power for power in (-28, -24, 24, 28)}
-"""Operand types that hold a multiple of the value. An integer at the top of a word converts to one with no shift."""
+GAINS = {f"float32*2^{power}": 2.0**power for power in (-28, -24, -8, 8, 24, 28)}
+"""Operand types that hold a multiple of the value. A weight decodes to one with a shift or a product less."""
 OPERAND_STORAGE = {
     "bfloat16": "uint16",
     "int8+128": "uint8",
@@ -153,7 +170,7 @@ def to_operand(value: Expr, operand: str) -> Expr:
         byte = cast(value, "uint8")
         return byte ^ constant(128, byte)
     if operand in GAINS:
-        return cast(value, "float32") * GAINS[operand]
+        return times(cast(value, "float32"), GAINS[operand])
     return cast(value, operand)
 
 
@@ -180,7 +197,7 @@ def rounded(value: Expr, format: str) -> Expr:
     """The bits of `value` rounded to an output format: to nearest, ties to even."""
     single = cast(value, "float32")
     bits = bitcast(single, "int32")
-    is_nan = (bits & 0x7FFFFFFF) > 0x7F800000  # TVM does not vectorise isnan
+    is_nan = magnitude_bits(single) > INFINITY_BITS  # TVM does not vectorise isnan
     if format == "int8":
         clamped = tirx.min(tirx.max(select(is_nan, 0, single), constant(-128, single)), constant(127, single))
         # Beside 1.5 * 2^23 a float32 has no fraction, so the sum rounds, and its low byte is the result.

@@ -1,28 +1,28 @@
 """The matmul in TE, in two functions: `prepare` decodes rows of A once, and `multiply` does the rest."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 from tvm import te, tirx
 
-from ..formats.table import E8M0, FORMATS, FP8, cdiv, round_up
+from ..formats.table import E8M0, FP8, cdiv, round_up
 from . import decode
-from .decode import Expr, cast, constant
+from .decode import Expr, cast, constant, times
 from .layout import PANEL, WeightLayout
 from .matmul import WIDE, Arithmetic, Factor, Matmul
 
 Tensor = Any
 PrimFunc = Any
 
-SAFE_RANGE = (2.0**-96, 2.0**60)
-"""Magnitudes in A whose products and block sums stay normal float32 numbers."""
-SAFE_SCALE_RANGE = (2.0**-60, 2.0**60)
-"""The same for a row's scale, which multiplies a block sum."""
+LIFT = 2.0**64
+"""A CPU computes this multiple of each sum, so that even a subnormal activation's products are normal float32s.
+
+Nothing can then go wrong unseen: what overflows stays infinite or NaN, and its row is computed again in `WIDE`.
+"""
+_SAFE_FACTORS = (2.0**-60, 2.0**60)
+"""A GPU multiplies x as it is, so there a factor outside this range becomes NaN, to the same effect."""
 
 
 def index(value: int) -> Expr:
@@ -95,16 +95,17 @@ class _Inputs:
             self.tensors[name] = _placeholder(name, shape, dtype)
         return self.tensors[name]
 
+    def code(self, factor: Factor, depth: Expr, position: Expr) -> Expr:
+        return self.declare(factor.argument, (factor.size,), factor.storage)[factor.index(depth, position)]
+
     def read(self, factor: Factor, depth: Expr, position: Expr) -> Expr:
-        tensor = self.declare(factor.argument, (factor.size,), factor.storage)
-        return cast(decode.RULES[factor.rule](tensor[factor.index(depth, position)]), self.real)
+        return cast(decode.RULES[factor.rule](self.code(factor, depth, position)), self.real)
 
 
 class Definition:
     """`matmul` in the given arithmetic, for the `rows` rows of A that start at row `first`.
 
-    `on_gpu`, each prepared value depends on x alone, so that no thread waits for another. Extreme rows are then not
-    flagged: a scale that would lose bits becomes NaN, and it is sums that are not finite which need `WIDE`.
+    `on_gpu`, each prepared value depends on x alone, so that no thread waits for another.
     """
 
     def __init__(self, matmul: Matmul, arithmetic: Arithmetic, on_gpu: bool = False) -> None:
@@ -113,11 +114,12 @@ class Definition:
         self.sizes = self.rows, self.first, *((matmul.ranks.count, matmul.ranks.rows) if matmul.ranks else ())
         self.block = arithmetic.block(matmul)
         self.blocks: int = cdiv(matmul.k, self.block)
-        self._screens = on_gpu and arithmetic is not WIDE
         # A power of two scales A exactly, once, instead of every block sum.
         self._row_scale_folded = matmul.row_scale is not None and matmul.row_scale.rule == E8M0
         # An offset times the row's sum would turn one infinite term into NaN.
         self._offset_folded = arithmetic is WIDE
+        self._screens = self.can_overflow and on_gpu
+        self._lift = LIFT if self.can_overflow and not on_gpu else 1.0
         self.prepared = self._prepared_shapes()
 
     def _prepared_shapes(self) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -135,27 +137,24 @@ class Definition:
             shapes["row_scale"] = (self.blocks,), real
         if matmul.row_factor:
             shapes["row_factor"] = (1,), real
-        if self.can_be_extreme and not self.on_gpu:
-            shapes["extreme"] = (1,), "int32"
         return shapes
 
     @property
-    def can_be_extreme(self) -> bool:
-        """Whether some rows may need `WIDE`."""
-        scaled = self.matmul.row_scale or self.matmul.row_factor
-        return self.arithmetic is not WIDE and (self._a_can_be_extreme or bool(scaled))
+    def can_overflow(self) -> bool:
+        """Whether some rows may need `WIDE`. Products of narrower types stay far inside float32's range."""
+        matmul = self.matmul
+        factors = matmul.row_scale, matmul.column_scale, matmul.offset, matmul.row_factor
+        types = {matmul.a.name, *(factor.rule for factor in factors if factor)}
+        return self.arithmetic is not WIDE and not types.isdisjoint(("bfloat16", "float32", E8M0))
 
     @property
     def a_is_x(self) -> bool:
         """Whether x already holds the operands."""
-        return self.arithmetic.a == self.matmul.a.name and not self._row_scale_folded
-
-    @property
-    def _a_can_be_extreme(self) -> bool:
-        return self.matmul.a.name in ("bfloat16", "float32") or self._row_scale_folded or bool(self.matmul.offset)
+        changed = self._row_scale_folded or self.matmul.order or self._lift != 1
+        return self.arithmetic.a == self.matmul.a.name and not changed
 
     def prepare(self) -> PrimFunc:
-        """Rows of A as operands, with what else depends on the row alone. `extreme` marks rows that need `WIDE`."""
+        """Rows of A as operands, with what else depends on the row alone."""
         inputs = _Inputs(self.arithmetic.real)
         return self._function(inputs, self._prepare(inputs).values())
 
@@ -164,11 +163,44 @@ class Definition:
         inputs = _Inputs(self.arithmetic.real)
         return self._function(inputs, [self._multiply(inputs, self._prepare(inputs), Padding())])
 
+    def find_nan(self) -> PrimFunc:
+        """`has_nan` marks the rows that hold NaN, or whose scales do. All their results are NaN in any arithmetic."""
+        matmul, inputs = self.matmul, _Inputs("float32")
+
+        def is_nan(i: Expr, depth: Expr) -> Expr:
+            number = cast(self._element(inputs, i, depth), "float32")
+            for factor in filter(None, (matmul.row_scale, matmul.row_factor)):
+                number = number * inputs.read(factor, depth, self.first + i)
+            return _zero_unless(depth < matmul.k, cast(decode.magnitude_bits(number) > decode.INFINITY_BITS, "int32"))
+
+        nan = _compute("nan", (self.rows, round_up(matmul.k, PANEL)), is_nan)
+        part, lane = _axis("part", cdiv(matmul.k, PANEL)), _axis("lane", PANEL)
+        lanes = _compute("lane_nan", (self.rows, PANEL), lambda i, c: te.max(nan[i, part * PANEL + c], axis=part))
+        return self._function(inputs, [_compute("has_nan", (self.rows,), lambda i: te.max(lanes[i, lane], axis=lane))])
+
     def _function(self, inputs: _Inputs, outputs: Iterable[Tensor]) -> PrimFunc:
         return te.create_prim_func([*self.sizes, *inputs.tensors.values(), *outputs])
 
-    def _screened(self, number: Expr, limits: tuple[float, float]) -> Expr:
-        return decode.select(_outside(number, limits), math.nan, number) if self._screens else number
+    def _screened(self, number: Expr) -> Expr:
+        if not self._screens:
+            return number
+        size, (least, most) = tirx.abs(number), _SAFE_FACTORS
+        return decode.select(tirx.any(tirx.all(size > 0, size < least), size > most), math.nan, number)
+
+    def _overflowing(self, factor: Expr) -> Expr:
+        """`factor`, or infinity if it is so large that it would undo the lift and bring back an earlier underflow."""
+        return factor if self._lift == 1 else factor * self._lift * (1 / self._lift)
+
+    def _element(self, inputs: _Inputs, i: Expr, depth: Expr) -> Expr:
+        """A[i, depth], without its scales."""
+        matmul = self.matmul
+        x = inputs.declare("x", (self.rows, matmul.row_units), matmul.a.storage)
+        if matmul.order is None:
+            return decode.element(x[i, depth // matmul.a.per_unit], matmul.a.name, depth)
+        # A caller in C may pass any order at all.
+        source, last = inputs.code(matmul.order, depth, i), tirx.const(matmul.k - 1, matmul.order.storage)
+        number = decode.element(x[i, cast(tirx.min(source, last), "int64")], matmul.a.name, depth)
+        return decode.select(source > last, math.nan, number)
 
     def _prepare(self, inputs: _Inputs) -> dict[str, Tensor]:
         matmul, arithmetic, rows, block = self.matmul, self.arithmetic, self.rows, self.block
@@ -180,13 +212,14 @@ class Definition:
                 out[name] = _compute(name, (rows, *self.prepared[name][0]), body)
 
         def value(i: Expr, depth: Expr) -> Expr:
-            number = decode.element(x[i, depth // matmul.a.per_unit], matmul.a.name, depth)
+            """The lift goes with the row's scale or factor, if it has one."""
+            number = self._element(inputs, i, depth)
             if self._row_scale_folded and matmul.row_scale:
-                scale = inputs.read(matmul.row_scale, depth, self.first + i)
+                scale = times(inputs.read(matmul.row_scale, depth, self.first + i), self._lift)
                 if self._screens:  # a block of zeros often has the least scale
-                    scale = tirx.Select(number == 0, scale, self._screened(scale, SAFE_SCALE_RANGE))
-                number = cast(number, arithmetic.real) * scale
-            return _zero_unless(depth < matmul.k, number)
+                    scale = tirx.Select(number == 0, scale, self._screened(scale))
+                return cast(number, arithmetic.real) * scale
+            return number if matmul.row_scale or matmul.row_factor else times(number, self._lift)
 
         def operand(i: Expr, depth: Expr) -> Expr:
             return decode.from_operand(
@@ -196,10 +229,11 @@ class Definition:
         def a(i: Expr, depth: Expr) -> Expr:
             if arithmetic.a in FP8:
                 return _zero_unless(depth < matmul.k, x[i, depth])
-            return decode.to_operand(value(i, depth), arithmetic.a)
+            number = decode.to_operand(value(i, depth), arithmetic.a)
+            return _zero_unless(depth < matmul.k, number)
 
-        def reader(factor: Factor) -> Any:
-            return lambda i, b: self._screened(inputs.read(factor, b * block, self.first + i), SAFE_SCALE_RANGE)
+        def reader(factor: Factor, lift: float) -> Any:
+            return lambda i, b: times(self._screened(inputs.read(factor, b * block, self.first + i)), lift)
 
         output("a", a)
         if "row_sum" in self.prepared:
@@ -210,54 +244,16 @@ class Definition:
                 lambda i, b, c: te.sum(operand(i, b * block + part * PANEL + c), axis=part),
             )
             output("row_sum", lambda i, b: te.sum(lane_sum[i, b, lane], axis=lane))
-        for name, factor in (("row_scale", matmul.row_scale), ("row_factor", matmul.row_factor)):
-            if factor:
-                output(name, reader(factor))
-        if "extreme" in self.prepared:
-            output("extreme", self._extreme(out, x, value))
+        if matmul.row_scale:
+            output("row_scale", reader(matmul.row_scale, self._lift))
+        if matmul.row_factor:
+            output("row_factor", reader(matmul.row_factor, 1))
         return out
-
-    def _extreme(self, prepared: dict[str, Tensor], x: Tensor, value: Any) -> Any:
-        def outside(number: Expr, limits: tuple[float, float]) -> Expr:
-            return cast(_outside(number, limits), "int32")
-
-        parts: list[Any] = []
-        if self._a_can_be_extreme:
-            # x is screened in its own width, which fills a vector with more of it.
-            format = FORMATS["float32"] if self._row_scale_folded else self.matmul.a
-            limits = ml_dtypes.finfo(format.dtype)
-            safe = np.clip(SAFE_RANGE, float(limits.smallest_subnormal), float(limits.max))
-            least, most = (tirx.const(int(bits), format.storage) for bits in format.encode(safe))
-
-            def above_least(i: Expr, depth: Expr) -> Expr:
-                """Floats are ordered as their bits are, and those below the least wrap round to the top."""
-                if self._row_scale_folded:
-                    bits = decode.bitcast(value(i, depth), format.storage)
-                else:
-                    bits = _zero_unless(depth < self.matmul.k, x[i, depth])
-                size = bits & constant((1 << format.bits - 1) - 1, bits)
-                return decode.select(size == constant(0, size), 0, size - least)
-
-            part, lane = _axis("part", cdiv(self.matmul.k, PANEL)), _axis("lane", PANEL)
-            lanes = _compute(
-                "lane_extreme", (self.rows, PANEL), lambda i, c: te.max(above_least(i, part * PANEL + c), axis=part)
-            )
-            highest = _compute("a_extreme", (self.rows,), lambda i: te.max(lanes[i, lane], axis=lane))
-            parts.append(lambda i: cast(highest[i] > most - least, "int32"))
-        for scales in (prepared[name] for name in ("row_scale", "row_factor") if name in prepared):
-            b = _axis("b", int(scales.shape[1]))
-            body = lambda i: te.max(outside(scales[i, b], SAFE_SCALE_RANGE), axis=b)  # noqa: B023, E731
-            parts.append(_compute(f"{scales.name}_extreme", (self.rows,), body))
-        return lambda i, _: reduce(tirx.max, [part(i) for part in parts])
 
     def multiply(self, padding: Padding = Padding()) -> PrimFunc:
         """From prepared rows, B and the columns' factors to y."""
         inputs, rows = _Inputs(self.arithmetic.real), round_up(self.rows, padding.rows)
-        row = {
-            name: inputs.declare(name, (rows, *shape), dtype)
-            for name, (shape, dtype) in self.prepared.items()
-            if name != "extreme"
-        }
+        row = {name: inputs.declare(name, (rows, *shape), dtype) for name, (shape, dtype) in self.prepared.items()}
         y = self._multiply(inputs, row, padding)
         return te.create_prim_func([self.rows, *inputs.tensors.values(), y])
 
@@ -267,14 +263,17 @@ class Definition:
         blocks, depth = round_up(self.blocks, padding.blocks), arithmetic.depth
         weight = self._weight(inputs, blocks * block, columns)
 
-        def by_block(name: str, factor: Factor | None) -> Tensor | None:
-            return factor and _compute(
-                name,
-                (blocks, columns),
-                lambda b, j: _zero_unless(tirx.all(b < self.blocks, j < matmul.n), inputs.read(factor, b * block, j)),
-            )
+        def by_block(name: str, factor: Factor | None, checked: Callable[[Expr], Expr]) -> Tensor | None:
+            def element(b: Expr, j: Expr) -> Expr:
+                assert factor
+                return _zero_unless(tirx.all(b < self.blocks, j < matmul.n), checked(inputs.read(factor, b * block, j)))
 
-        scale, offset = by_block("column_scale", matmul.column_scale), by_block("column_offset", matmul.offset)
+            return factor and _compute(name, (blocks, columns), element)
+
+        # A row's sum times a tiny offset is the one product that can underflow before it is scaled.
+        tiny_offsets = matmul.offset is not None and matmul.offset.rule != "float16"
+        scale = by_block("column_scale", matmul.column_scale, self._overflowing if tiny_offsets else lambda s: s)
+        offset = by_block("column_offset", matmul.offset, self._screened if tiny_offsets else lambda o: o)
         axes = [_axis("q", block // depth)] + ([_axis("e", depth)] if depth > 1 else [])
 
         def block_dot(b: Expr, i: Expr, j: Expr) -> Expr:
@@ -290,7 +289,8 @@ class Definition:
         def scaled_sum(i: Expr, j: Expr) -> Expr:
             term = cast(dot[b, i, j], arithmetic.real)
             if "row_sum" in row:
-                term = term + row["row_sum"][i, b] * (constant(-128, term) if offset is None else offset[b, j])
+                row_sum = self._screened(row["row_sum"][i, b]) if matmul.a.name == "bfloat16" else row["row_sum"][i, b]
+                term = term + row_sum * (constant(-128, term) if offset is None else offset[b, j])
             if "row_scale" in row:
                 term = term * row["row_scale"][i, b]
             return te.sum(term if scale is None else term * scale[b, j], axis=b)
@@ -298,13 +298,16 @@ class Definition:
         total = _compute("total", (rows, columns), scaled_sum)
 
         def epilogue(i: Expr, j: Expr) -> Expr:
-            value = total[i, j]
+            value = total[i, j] if matmul.row_factor else times(total[i, j], 1 / self._lift)
             if matmul.bias:
                 value = value + inputs.read(matmul.bias, 0, j)
             if matmul.row_factor:
-                value = value * row["row_factor"][i, 0]
+                value = times(value, self._lift) * row["row_factor"][i, 0]
             if matmul.column_factor:
-                value = value * inputs.read(matmul.column_factor, 0, j)
+                factor = inputs.read(matmul.column_factor, 0, j)
+                value = value * (self._overflowing(factor) if matmul.row_factor and matmul.bias else factor)
+            if matmul.row_factor:
+                value = times(value, 1 / self._lift)
             if matmul.shift:
                 value = value + inputs.read(matmul.shift, 0, j)
             return decode.rounded(value, matmul.out.name)
@@ -348,11 +351,6 @@ class Definition:
             return part_element(layout, self.arithmetic.b, turned, start, *within)
 
         return _compute("b", (k // depth, columns * depth), operand)
-
-
-def _outside(number: Expr, limits: tuple[float, float]) -> Expr:
-    size = tirx.abs(cast(number, "float32"))  # NaN compares false: it propagates in any arithmetic
-    return tirx.any(tirx.all(size > 0, size < limits[0]), size > limits[1])
 
 
 def _clamp(position: Expr, count: int, padded: int) -> Expr:

@@ -13,16 +13,17 @@ from ..formats.table import FORMATS, Format, cdiv
 from .decode import Expr
 from .layout import WeightLayout
 
-_ARGUMENT_ORDER = ("x1_scale", "x2_scale", "scale", "offset", "bias", "quant_scale", "quant_offset")
+_ARGUMENT_ORDER = ("x1_scale", "x2_scale", "scale", "offset", "order", "bias", "quant_scale", "quant_offset")
+_WORDS = {"packed_scale": "uint64", "packed_offset": "uint64", "index": "uint32"}
 
 
 @dataclass(frozen=True)
 class Factor:
-    """A scale, offset or bias: the argument that holds it, and where."""
+    """A scale, offset, bias or order: the argument that holds it, and where."""
 
     argument: str
     rule: str
-    """Its key in `decode.RULES`."""
+    """Its key in `decode.RULES`, or "index"."""
     size: Expr
     """Elements in the argument."""
     index: Callable[[Expr, Expr], Expr]
@@ -32,7 +33,7 @@ class Factor:
 
     @property
     def storage(self) -> str:
-        return "uint64" if self.rule.startswith("packed") else FORMATS[self.rule].storage
+        return _WORDS.get(self.rule) or FORMATS[self.rule].storage
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,12 @@ class Matmul:
     row_factor: Factor | None = None
     column_factor: Factor | None = None
     shift: Factor | None = None
+    order: Factor | None = None
+    """If set, A[i, p] is x[i, order[p]]."""
     ranks: "Ranks | None" = None
     """Set if A is the AllGather of each rank's rows."""
+    fast_accumulate: bool = False
+    """Whether a block's sum may keep fewer bits than a float32."""
 
     @property
     def k(self) -> int:
@@ -111,4 +116,4 @@ class Arithmetic:
 
 
 WIDE = Arithmetic("float64", "float64", "float64", 1)
-"""For rows so large or small that float32 would overflow or flush on the way to a result that it can hold."""
+"""For rows where float32 overflows on the way to a result that it can hold."""

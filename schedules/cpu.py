@@ -1,5 +1,6 @@
 """The CPU schedules of `prepare` and `multiply`."""
 
+from collections.abc import Container
 from typing import Any
 
 from ..arrays import CACHE_LINE
@@ -18,15 +19,24 @@ _OTHER_REGISTERS = 12
 
 
 def schedule_prepare(definition: Definition) -> Scheduled:
+    return _row_by_row(Stages(definition.prepare()), definition, definition.prepared)
+
+
+def schedule_find_nan(definition: Definition) -> Scheduled:
+    stages = Stages(definition.find_nan())
+    stages.sch.compute_inline(stages.blocks.pop("nan"))
+    return _row_by_row(stages, definition, ["has_nan"])
+
+
+def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str]) -> Scheduled:
     """Each row passes through all the stages while it is in the cache."""
-    stages = Stages(definition.prepare())
     sch = stages.sch
     rows = [sch.get_loops(block)[0] for name, block in stages.blocks.items() if name != "lane_sum"]
     if "lane_sum" in stages.blocks:
         stages.place("lane_sum", sch.get_loops(stages.blocks["row_sum"])[1], 2)
     row = sch.merge(*rows) if len(rows) > 1 else rows[0]
     for name, block in stages.blocks.items():
-        if name not in definition.prepared:
+        if name not in outputs:
             sch.set_scope(block, 0, "local")
         if name == "a":
             stages.vectorize(sch.get_loops(block)[-1], 2 * PANEL)

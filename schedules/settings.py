@@ -86,6 +86,11 @@ class Schedule:
     gathering: Gathering = field(default_factory=Gathering)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.tilings, tuple | list) or not all(hasattr(each, "up_to") for each in self.tilings):
+            raise ArgumentError(f"tilings is {self.tilings!r}, but must be a tuple of Tiling or of GpuTiling.")
+        if not isinstance(self.gathering, Gathering):
+            raise ArgumentError(f"gathering is a {type(self.gathering).__name__}, but must be a Gathering.")
+        vars(self).update(tilings=tuple(self.tilings))
         *limited, last = [tiling.up_to for tiling in self.tilings] or [-1]
         if last != 0 or limited != sorted(set(limited) - {0}):
             raise ArgumentError(

@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Sequence, Set
 
-from .. import checks
+from .. import checks, ir  # noqa: F401  (ir must be the first to import TVM)
 from ..errors import ArgumentError
 from . import arm, x86
 from .cpu import Cpu

@@ -1,11 +1,11 @@
 """What describes a CPU target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..formats.table import Format
+from ..formats.table import FP8, Format
 from ..ir.decode import Expr
 from ..ir.layout import WeightLayout
 from ..ir.matmul import WIDE, Arithmetic, Matmul
@@ -32,6 +32,15 @@ def _multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
 
 FMA = Dot("fma", Arithmetic("float32", "float32", "float32", 1), _multiply_add)
 WIDE_FMA = Dot("fma64", WIDE, _multiply_add)
+
+
+def for_e4m3(fma: Dot) -> Dot:
+    """B keeps the bias of the float16 that it is decoded through, which saves a product, and A is scaled to match."""
+    arithmetic = replace(fma.arithmetic, a="float32*2^8", b="float32*2^-8")
+    return replace(fma, name=f"{fma.name}_e4m3", arithmetic=arithmetic, suits=lambda b: b.format.name == FP8[0])
+
+
+_FMA_E4M3 = for_e4m3(FMA)
 
 Lookup = Callable[[Expr, np.ndarray], Expr]
 """From lanes with a code in their low bits, and the operand bits of each code, to lanes of operand bits."""
@@ -61,7 +70,7 @@ class Cpu:
         """The best instruction that multiplies these formats exactly."""
         return next(
             dot
-            for dot in (*self.dots, FMA)
+            for dot in (*self.dots, _FMA_E4M3, FMA)
             if dot.suits(matmul.b) and dot.exact_for(matmul.a) and dot.exact_for(matmul.b.format)
         )
 

@@ -42,7 +42,8 @@ class Unpacker:
     def __init__(self, cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int) -> None:
         self.cpu, self.layout, self.arithmetic, self.line_stride = cpu, layout, arithmetic, line_stride
         self.statements: list[Expr] = []
-        self._by_bytes = arithmetic.b in decode.GAINS and not layout.format.integer
+        self._from_top = decode.GAINS.get(arithmetic.b, 1) > 1
+        self._by_bytes = self._from_top and not layout.format.integer
 
     def run(self, load: Load, store: Callable[[int, Expr], Expr]) -> list[Expr]:
         depth = self.arithmetic.depth
@@ -83,7 +84,7 @@ class Unpacker:
 
     def _operands(self, window: _Window) -> Iterator[Expr]:
         format, operand, depth = self.layout.format, self.arithmetic.b, self.arithmetic.depth
-        if operand in decode.GAINS:
+        if self._from_top:
             tops = self._looked_up_on_top(window) if self._by_bytes else self._on_top(window)
             yield from (decode.cast(view(top, "int32"), "float32") for top in tops)
         elif lookup := self.cpu.lookups.get((format.name, operand)):

@@ -10,7 +10,7 @@ from ..formats.table import FP4, FP8, Format
 from ..ir.decode import Expr, constant
 from ..ir.layout import WeightLayout
 from ..ir.matmul import Arithmetic
-from .cpu import FMA, Cpu, Dot
+from .cpu import FMA, Cpu, Dot, for_e4m3
 from .vectors import by_register, llvm, shuffle, vector, view
 
 # TVM widens bfloat16 vectors to float32, so the bits travel as integers and become bfloat only in here.
@@ -103,7 +103,7 @@ def _fma_on_top(bits: int) -> Dot:
     return replace(FMA, name=f"fma_on_top{bits}", arithmetic=arithmetic, suits=gains)
 
 
-_FLOAT_DOTS = _fma_on_top(4), _fma_on_top(8), _LONG_FMA
+_FLOAT_DOTS = _fma_on_top(4), _fma_on_top(8), for_e4m3(_LONG_FMA), _LONG_FMA
 AVX2 = Cpu(
     "x86-64-v3",
     machine="x86_64",

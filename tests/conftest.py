@@ -63,7 +63,7 @@ def gpu(emulation_environment, monkeypatch):
         monkeypatch.setenv("EMULATED_CAPABILITY", str(capability))
         for cached in (driver.library, driver.device, functions.kernel_for):
             cached.cache_clear()
-        for caller in (functions.checked_weight_quant, functions._all_gather):
+        for caller in (functions.checked_weight_quant, *functions._all_gather.values()):
             caller._known.clear()
         aclnn._plans.clear()
         ops._all_gather_caller.cache_clear()

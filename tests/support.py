@@ -14,6 +14,7 @@ import pytest
 from emulation import avx512
 
 import fractalmm as fm
+from fractalmm.formats.table import FORMATS, FP8
 from fractalmm.kernel_code import this_machine
 from fractalmm.targets import CPUS
 
@@ -46,6 +47,8 @@ def run_on(target, x, w, **optional):
 
 
 def random_codes(rng, dtype, shape):
+    if dtype in FP8:
+        return rng.choice(FORMATS[dtype].values[np.abs(FORMATS[dtype].values) <= 448], shape)
     if dtype == FP4:
         return rng.choice(FP4_VALUES, shape)
     return rng.integers(*{"int8": (-128, 128), "int4": (-8, 8)}[dtype], shape)

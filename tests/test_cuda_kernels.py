@@ -53,6 +53,9 @@ def check(op, schedule, rows):
         fm.WeightQuantMatmul(301, 33, "bfloat16", "int8", per_tensor=True, transposed=True, quant_scale="uint64"),
         fm.WeightQuantMatmul(296, 70, "bfloat16", "mxfp4", bias="float32"),
         fm.WeightQuantMatmul(3, 1, "float16", FP4, 32),
+        fm.WeightQuantMatmul(300, 150, "bfloat16", FP8[0], 128, "float32", per_block=True),
+        fm.WeightQuantMatmul(288, 40, "float16", FP8[1], transposed=True),
+        fm.WeightQuantMatmul(264, 40, "float16", "int4", 64, offset=True, order=True),
     ],
     ids=lambda op: f"{op.weight}-{op.x}-{op.k}",
 )
@@ -125,23 +128,28 @@ def test_every_code_is_decoded_exactly_in_both_operands(dtype, mode):
         np.testing.assert_array_equal(found, FORMATS[dtype].values)
 
 
-@pytest.mark.parametrize(("x1", "x2", "transposed"), [(FP8[0], FP8[0], False), (FP8[0], FP8[1], True)])
-def test_fp8_tensor_cores(x1, x2, transposed):
-    op = fm.AllGatherMatmul(2090, 140, x1, x2, "per_block", "float32", transposed=transposed)
-    kernel = fm.compile(op, "cuda", schedule=Schedule((HOPPER,)))
-    assert f"f32.{x2[7:11]}.{x1[7:11]}" in kernel.source("cuda")
-    rng = np.random.default_rng(0)
-    arguments = samples.random_rows(op, 19, rng, coarse=True) | samples.random_weights(op, rng, coarse=True)
-    y = verification.call_alone(kernel, verification.placed(arguments, "cuda"))
-    samples.expected_for(op, [arguments]).check(y.cpu().numpy())
+@pytest.mark.parametrize(
+    ("x1", "x2", "transposed", "fast"),
+    [(FP8[0], FP8[0], False, False), (FP8[0], FP8[0], False, True), (FP8[0], FP8[1], True, True)],
+)
+def test_fp8_tensor_cores_are_asked_for_by_name_and_each_bound_holds(x1, x2, transposed, fast):
+    op = fm.AllGatherMatmul(2048, 128, x1, x2, "per_block", "float32", transposed=transposed, fast_accumulate=fast)
+    kernel = fm.compile(op, "cuda", schedule=Schedule((HOPPER,)) if fast else None)
+    assert (f"f32.{x2[7:11]}.{x1[7:11]}" in kernel.source("cuda")) == fast
+    given = samples.random_arguments(replace(op, fast_accumulate=False), 130, np.random.default_rng(0))
+    y = verification.call_alone(kernel, verification.placed(given, "cuda")).cpu().numpy()
+    operands = [given["x1"]], given["x2"], None, [given["x1_scale"]], given["x2_scale"], "float32"
+    reference.all_gather_matmul(*operands, fast_accumulate=fast).check(y)
+    assert reference.all_gather_matmul(*operands).misses(y).any() == fast
 
 
 def test_fp8_sums_move_to_float32_in_time():
     line, one = np.r_[256, np.full(4095, 1 / 8)].astype(FP8[0]), np.ones(1, np.float32)
     arguments = {"x1": np.tile(line, (25, 1)), "x2": fm.pack(np.tile(line, (16, 1)).T, FP8[0])}
-    run = on_gpu(arguments | {"x1_scale": one, "x2_scale": one}, out_dtype="float32")
-    assert (run(x1=arguments["x1"][:4]) == 65599.984375).all()
-    assert ((run() >= 65598) & (run() < 65599.984375)).all()
+    arguments |= {"x1_scale": one, "x2_scale": one}
+    assert (on_gpu(arguments, out_dtype="float32")() == 65599.984375).all()
+    y = on_gpu(arguments, out_dtype="float32", fast_accumulate=True)()
+    assert ((y >= 65598) & (y < 65599.984375)).all()
 
 
 def test_integer_sums_are_exact_and_do_not_wrap():

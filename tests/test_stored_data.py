@@ -82,11 +82,9 @@ def test_newer_and_foreign_files(tmp_path, monkeypatch):
     with pytest.raises(fm.FormatError, match=r"not one from save_weights"):
         fm.load_weights(tmp_path / "foreign")
     with monkeypatch.context() as patch:
-        patch.setattr(weight_files, "VERSION", 3)
-        fm.save_weights(
-            tmp_path / "newer", fm.load_weights(Path(__file__).parent / "samples" / "weights_v2.safetensors")
-        )
-    with pytest.raises(fm.FormatError, match="format version 3, and this release reads up to 2"):
+        patch.setattr(weight_files, "VERSION", 4)
+        fm.save_weights(tmp_path / "newer", fm.load_weights(SAMPLES / "weights_v3.safetensors"))
+    with pytest.raises(fm.FormatError, match="format version 4, and this release reads up to 3"):
         fm.load_weights(tmp_path / "newer")
 
 
@@ -146,3 +144,28 @@ def test_the_version_1_package(tmp_path):
 def test_a_version_2_weight_file_still_opens():
     w = fm.load_weights(Path(__file__).parent / "samples" / "weights_v2.safetensors")["w"]
     assert w.dequantize().tolist() == [[6, 8], [10, 12], [2, 4]]
+
+
+def test_the_version_3_weight_file():
+    w = fm.load_weights(SAMPLES / "weights_v3.safetensors")["w"]
+    assert w.dtype == "float8_e4m3fn" and w.dequantize().tolist() == [[0.5, 1.5], [1, -2]]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples have no code for this machine")
+@pytest.mark.parametrize(("version", "rows"), [(1, [[40, 40], [80, 80]]), (2, [[40, 80], [40, 80]])])
+def test_packages_with_a_per_tensor_scale_and_an_ordered_weight(version, rows, tmp_path):
+    """Version 1 gathers no such scale, and its kernels take no order."""
+    with tarfile.open(SAMPLES / f"package_v{version}_per_tensor.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    code = """
+        import numpy as np, fractalmm as fm, per_tensor
+        x1, x2, one = np.ones((1, 40), "float8_e4m3fn"), fm.pack(np.ones((40, 3)), "float8_e4m3fn"), np.ones(1, "f")
+        halves, order = np.ones((2, 3), "float16"), np.arange(40)[::-1]
+        w = fm.QuantizedWeight(fm.pack(np.arange(120).reshape(40, 3) % 16 - 8, "int4"), halves, halves, 32, order)
+        for package in (per_tensor, fm.load("per_tensor")):
+            assert np.array_equal(package.linear(np.eye(40, dtype="float16"), w), w.dequantize())
+        def on_rank(comm):
+            return package.gather(x1, x2, comm, None, one + comm.rank, one)[0][:, 0].astype(int).tolist()
+        print(fm.run_local(2, on_rank))
+    """
+    assert run_python(code, cwd=tmp_path) == str(rows)

@@ -22,6 +22,7 @@ from support import (
 
 import fractalmm as fm
 from fractalmm import reference
+from fractalmm.formats.table import FP8
 from fractalmm.schedules.settings import Schedule, Tiling
 
 FLOATS = ["float16", "bfloat16", "float32"]
@@ -36,11 +37,13 @@ def calls(draw):
         return options[rng.integers(len(options))]
 
     k, n = pick(1, 3, 31, 32, 65, 128, 250, 577, 1040), pick(1, 2, 15, 16, 33, 64, 130, 360, 1031)
-    x, dtype = pick(*FLOATS), pick("int8", "int4", FP4)
-    mode = pick("per_tensor", "per_channel", "per_group", "mx" if dtype == FP4 else "per_group")
-    group = {"per_group": pick(32, 64, 96, 128, 160, 512, 4096), "mx": 32}.get(mode, 0)
-    scale, offset = E8M0 if mode == "mx" else pick(*FLOATS), None if dtype == FP4 else pick(None, None, *FLOATS)
+    x, dtype = pick(*FLOATS), pick("int8", "int4", FP4, pick(*FP8))
+    mode = pick("per_tensor", "per_channel", "per_group", {FP4: "mx", **dict.fromkeys(FP8, "per_block")}.get(dtype, "per_group"))
+    group = {"per_group": pick(32, 64, 96, 128, 160, 512, 4096), "mx": 32, "per_block": pick(32, 128)}.get(mode, 0)
+    scale, offset = E8M0 if mode == "mx" else pick(*FLOATS), pick(None, None, *FLOATS) if "int" in dtype else None
     w = random_weight(rng, dtype, k, n, group, scale, offset, pick(False, True), mode == "per_tensor")
+    scales = w.scale[:, ::group] if mode == "per_block" else w.scale
+    w = fm.QuantizedWeight(w.packed, scales, w.offset, group, pick(None, None, rng.permutation(k)))
     optional = {"bias": pick(None, rng.standard_normal(n).astype(pick(x, "float32")).reshape(pick((n,), (1, n))))}
     if rng.random() < 0.4:
         shape = pick((1,), (n,), (1, n))
@@ -63,7 +66,7 @@ def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
         return None if array is None else fenced(array, at_end)
 
     packed = fm.Packed(fence(w.packed.data), w.dtype, w.shape, "nz", w.packed.transposed)
-    w = fm.QuantizedWeight(packed, fence(w.scale), fence(w.offset), w.group_size)
+    w = fm.QuantizedWeight(packed, fence(w.scale), fence(w.offset), w.group_size, fence(w.order))
     for m in ROWS:
         out = fence((~bits(whole[:m])).view(whole.dtype))
         kernel(fence(x[:m]), w, **{name: fence(value) for name, value in optional.items()}, out=out)
@@ -85,6 +88,23 @@ def test_every_code_is_decoded_exactly(target, dtype, x_type, transposed):
     for m in (1, 2, 7, 70):
         rows = [kernel(np.eye(70, dtype=x_type)[first : first + m], w) for first in range(0, 70, m)]
         assert np.array_equal(np.concatenate(rows).astype(float), codes)
+
+
+@every_float_target
+@pytest.mark.parametrize(("dtype", "x_type"), [(FP8[0], "bfloat16"), (FP8[0], "float32"), (FP8[1], "bfloat16")])
+def test_every_fp8_code_is_decoded_exactly(target, dtype, x_type):
+    values = np.arange(256, dtype=np.uint8).view(dtype)[None]
+    w = fm.QuantizedWeight(fm.pack(values, dtype), np.ones(1, "float32"))
+    np.testing.assert_array_equal(run_on(target, np.ones((1, 1), x_type), w).astype("f"), values.astype("f"))
+
+
+def test_fp8_scales_by_block():
+    scale = np.float32([[1, 2], [4, 8]])
+    w = fm.QuantizedWeight(fm.pack(np.ones((130, 129)), FP8[0]), scale, group_size=128)
+    assert w.dequantize()[[0, -1]][:, [0, -1]].tolist() == scale.tolist()
+    assert fm.weight_quant_matmul(np.ones(130, "float32"), w)[[0, 127, 128]].tolist() == [136, 136, 272]
+    with pytest.raises(fm.ArgumentError, match=r"scale has shape \(2, 2\).* needs \(2, 129\)\."):
+        fm.QuantizedWeight(fm.pack(np.ones((130, 129)), "int8"), scale, group_size=128)
 
 
 @every_float_target

@@ -11,7 +11,7 @@ from ...signatures import Operator
 from ...targets import PORTABLE
 from ...targets.cuda import Gpu
 from .. import toolchain as host_toolchain
-from ..build import ONE_AT_A_TIME, object_code, te_source
+from ..build import object_code, running_passes, te_source
 from ..module import kernel_module, to_llvm
 from . import toolchain
 from .driver import GpuDriver
@@ -40,7 +40,7 @@ class GpuBuild:
     @cached_property
     def _modules(self) -> tuple[Any, Any]:
         """The host's and the device's."""
-        with ONE_AT_A_TIME:
+        with running_passes():
             host = kernel_module(self._matmul, self._driver, "kernel", on_gpu=True)
         kernels = self._driver.kernels if self._driver else {}
         return host, device_module({name: kernel.func for name, kernel in kernels.items()}, self.target)

@@ -69,7 +69,7 @@ def _prepare(plan: Plan) -> dict[str, Kernel]:
         memory.lay_out(
             "a", lambda i, q: i // rows.rows * rows.rows * width + rows.offset(i % rows.rows, q * size) // size
         )
-    for name in ("x", "a"):
+    for name in ("a",) if plan.matmul.order else ("x", "a"):
         body = map_loops(body, scheduled.runs, lambda loop: memory.widened(loop, name, plan.definition.rows))  # noqa: B023
     return {"prepare": _elementwise(plan, memory, [find_loop(body, item) for item in scheduled.items])}
 

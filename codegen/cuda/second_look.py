@@ -1,41 +1,62 @@
-"""The pass that gives a result a second look, in float64, if its float32 sum was not finite."""
+"""The pass that gives a result a second look, in float64, if its float32 arithmetic overflowed."""
 
-import math
 from collections.abc import Callable
 from functools import reduce
 
 import tvm_ffi
 from tvm import tirx
 
-from ...schedules.cuda.nests import schedule_wide
+from ...ir.decode import Expr
+from ...ir.definition import index
+from ...schedules.cuda.nests import Elementwise, schedule_find_nan, schedule_wide
 from ...schedules.cuda.tiling import Plan
 from ...targets.declaration import Stmt
+from ..overflow import overflow_tests
 from ..rewriting import substitute
 from .memory import Memory, accesses
 from .statements import find_loop, only_if, plain_loops
 
 
-def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
-    """A thread with a sum that is not finite computes its `results` again in float64, where less overflows."""
-    if not plan.definition.can_be_extreme:
-        return results
-    wide = schedule_wide(plan.matmul)
+def _element(plan: Plan, memory: Memory, scheduled: Elementwise) -> Callable[..., Stmt]:
+    """From two indices to the body of a function's `items` loops, in terms of the kernel's own sizes."""
     own = {str(variable.name): variable for variable in plan.definition.sizes}
-    element = find_loop(plain_loops(wide.func), wide.items[1]).body
-    element = tvm_ffi.structural_map(element, (tirx.Var, lambda variable: own.get(str(variable.name), variable)))
-    memory.learn_ranges(element)
-    element = memory.apart(element)
-    doubt = memory.allocate("doubt", 1, "int32")
+    body = find_loop(plain_loops(scheduled.func), scheduled.items[1]).body
+    body = tvm_ffi.structural_map(body, (tirx.Var, lambda variable: own.get(str(variable.name), variable)))
+    memory.learn_ranges(body)
+    return lambda *at: reduce(lambda done, pair: substitute(done, *pair), zip(scheduled.items, at, strict=True), body)
+
+
+def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
+    """A thread computes those of its `results` again that are in doubt, unless their row holds NaN."""
+    if not plan.definition.can_overflow:
+        return results
+    wide, nan = (_element(plan, memory, schedule(plan.matmul)) for schedule in (schedule_wide, schedule_find_nan))
+    doubts, searched, depth = (
+        memory.allocate(*about) for about in (("doubts", 1, "uint64"), ("searched", 1, "int64"), ("depth", 1, "int64"))
+    )
+    loops: list[Stmt] = []
+    tvm_ffi.structural_walk(results, (tirx.For, loops.append))
+    number = reduce(lambda inner, loop: inner * loop.extent + loop.loop_var, loops, index(0))
+    bit, none = tirx.const(1, "uint64") << number.astype("uint64"), tirx.const(0, "uint64")
 
     def with_y(change: Callable[[Stmt], Stmt]) -> Stmt:
         return tvm_ffi.structural_map(results, (tirx.BufferStore, lambda s: change(s) if s.buffer.name == "y" else s))
 
     def watched(store: Stmt) -> Stmt:
-        finite = tirx.abs(accesses(store, "total_local")[0]) < math.inf
-        return tirx.SeqStmt([store, tirx.BufferStore(doubt, tirx.Select(finite, doubt[0], 1), [0])])
+        doubt = tirx.Select(overflow_tests(store)[1], bit, none)
+        return tirx.SeqStmt([store, tirx.BufferStore(doubts, doubts[0] | doubt, [0])])
+
+    def first_nan(row: Expr) -> Stmt:
+        """It leaves `depth` at k if there is none. A thread's results come row by row, so each is searched once."""
+        is_nan = accesses(nan(row, depth[0]), "nan")[0].value
+        step = tirx.Select(is_nan == 0, depth[0] + 1, index(plan.matmul.k + 1))
+        search = tirx.While(depth[0] < plan.matmul.k, tirx.BufferStore(depth, step, [0]))
+        start = tirx.BufferStore(searched, row, [0]), tirx.BufferStore(depth, index(0), [0])
+        return only_if(searched[0] != row, *start, search)
 
     def again(store: Stmt) -> Stmt:
-        return reduce(lambda body, pair: substitute(body, *pair), zip(wide.items, store.indices, strict=True), element)
+        redo = only_if(depth[0] == plan.matmul.k, memory.apart(wide(*store.indices)))
+        return only_if(doubts[0] & bit != none, first_nan(store.indices[0]), redo)
 
     def rolled(loop: Stmt) -> Stmt:
         variable = tirx.Var(str(loop.loop_var.name), "int64")
@@ -44,5 +65,5 @@ def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
             variable, loop.min, loop.extent, tirx.ForKind.SERIAL, body, annotations={"disable_unroll": True}
         )
 
-    second = tvm_ffi.structural_map(with_y(again), (tirx.For, rolled))
-    return tirx.SeqStmt([tirx.BufferStore(doubt, 0, [0]), with_y(watched), only_if(doubt[0] != 0, second)])
+    second = tirx.BufferStore(searched, index(-1), [0]), tvm_ffi.structural_map(with_y(again), (tirx.For, rolled))
+    return tirx.SeqStmt([tirx.BufferStore(doubts, none, [0]), with_y(watched), only_if(doubts[0] != none, *second)])

@@ -40,7 +40,7 @@ def operators_in(path: PathLike) -> dict[str, Operator]:
         bias = f"{layer}.bias" in weights
         op: Operator
         if isinstance(weight, QuantizedWeight):
-            op = WeightQuantMatmul.of(x, weight.traits, bias)
+            op = WeightQuantMatmul.of(x, weight, bias)
         elif isinstance(weight, Packed) and f"{key}_scale" in weights:
             op = AllGatherMatmul(
                 *weight.shape, weight.dtype, None, "per_block", x, bias, weight.layout, weight.transposed

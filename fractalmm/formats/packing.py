@@ -1,7 +1,7 @@
 """Matrices in forms that NumPy cannot hold: 4-bit pairs, hifloat8, FRACTAL_NZ."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import aligned_zeros, as_array, as_numpy, data_address, dense, moved, to_host
+from ..arrays import aligned_zeros, as_array, as_numpy, dense, moved, to_host
 from ..errors import ArgumentError
+from ..tensor_memory import ArrayHolder, addresses
 from .blocks import for_each
 from .table import FORMATS, TILE_HEIGHT, Format, cdiv
 
@@ -30,7 +31,7 @@ def storage_shape(format: Format, shape: tuple[int, int], layout: str, transpose
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Packed:
+class Packed(ArrayHolder):
     """A matrix's bytes, with what it takes to read them. It wraps `data` without a copy when that is contiguous.
 
     `shape` is logical, so (k, n) for a weight, and `transposed` describes only the order in memory.
@@ -52,7 +53,7 @@ class Packed:
             layout=checks.choice("layout", self.layout, LAYOUTS),
             transposed=checks.flag("transposed", self.transposed),
         )
-        vars(self).update(data=self._storage_of(self.data))
+        self._hold(data=self._storage_of(self.data))
 
     @property
     def format(self) -> Format:
@@ -89,9 +90,9 @@ class Packed:
         return f"Packed({self._description})"
 
     @cached_property
-    def look(self) -> tuple[str, list[int]] | None:
+    def look(self) -> tuple[str, Iterable[int]] | None:
         """For `runtime.replay`: all that decides which calls it fits, and its address."""
-        return (sys.intern(self._description), [data_address(self.data)]) if self.data.device == "cpu" else None
+        return (sys.intern(self._description), addresses(self._address("data"))) if self.data.device == "cpu" else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy has another address, so it leaves `look` behind.

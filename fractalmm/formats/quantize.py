@@ -24,17 +24,18 @@ def quantize(
     scale_dtype: Any = None,
     transposed: bool = False,
 ) -> QuantizedWeight:
-    """Rounds a (k, n) weight to "int8", "int4", "float4_e2m1fn" or "mxfp4". For a PyTorch layer, pass `weight.T`.
+    """Rounds a (k, n) weight to "int8", "int4", "float4_e2m1fn", "mxfp4", "float8_e4m3fn" or "float8_e5m2".
 
-    `group_size` defaults to 0 (a scale per column) for int8, 32 for mxfp4, and otherwise 128. Scales are bfloat16
-    unless `scale_dtype` says otherwise, and E8M0 for mxfp4. With `offset`, groups need not be centred on zero.
+    For a PyTorch layer, pass `weight.T`. `group_size` defaults to 0 (a scale per column) for 8 bits, 32 for mxfp4, and
+    otherwise 128. Scales are bfloat16 unless `scale_dtype` says otherwise, and E8M0 for mxfp4. With `offset`, groups
+    of integers need not be centred on zero.
     """
     name = checks.dtype_name("dtype", dtype, (*WEIGHT_TYPES, "mxfp4"))
     scale_types = (E8M0,) if name == "mxfp4" else ("bfloat16", *FLOATS)
     scale_type = FORMATS[checks.dtype_name("scale_dtype", scale_dtype or scale_types[0], scale_types)]
     format = FORMATS[FP4 if name == "mxfp4" else name]
     if group_size is None:
-        group_size = {"int8": 0, "mxfp4": MX_GROUP}.get(name, DEFAULT_GROUP)
+        group_size = MX_GROUP if name == "mxfp4" else DEFAULT_GROUP * (format.bits == 4)
     offset_type = scale_type.name if checks.flag("offset", offset) else None
     group_size = check_scaling(format.name, scale_type.name, offset_type, group_size)
     matrix = as_matrix("dense", dense)

@@ -1,6 +1,7 @@
 """A quantised weight: its FRACTAL_NZ codes, with the scales and offsets that give them their values."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_array, common_device, data_address, dense, moved, to_host
+from ..arrays import as_array, common_device, dense, moved, to_host
 from ..errors import ArgumentError
+from ..tensor_memory import ArrayHolder, addresses
 from .packing import Packed, unpack
-from .table import E8M0, FLOATS, FORMATS, FP4, cdiv
+from .table import E8M0, FLOATS, FORMATS, FP4, FP8, cdiv
 
-WEIGHT_TYPES = ("int8", "int4", FP4)
+WEIGHT_TYPES = ("int8", "int4", FP4, *FP8)
 SCALE_TYPES = (*FLOATS, E8M0)
 MX_GROUP = 32
 DEFAULT_GROUP = 128
@@ -29,17 +31,28 @@ def check_scaling(weight: str, scale: str, offset: str | None, group_size: Any) 
             f"scale is {E8M0}, which needs a {FP4} weight and group_size={MX_GROUP}, not {weight} and {group}. "
             "Convert the scale to float32, or change those."
         )
-    if offset and weight == FP4:
-        raise ArgumentError(f"offset is given, but a {FP4} weight takes none. Drop it, or use int4.")
+    if offset and not FORMATS[weight].integer:
+        raise ArgumentError(f"offset is given, but a {weight} weight takes none. Drop it, or use int4 or int8.")
     return group
 
 
+def check_order(order: Any, k: int) -> Any:
+    """A permutation of k rows, as int32."""
+    array = as_array("order", order)
+    checks.dtype_name("order", array.dtype, ("int32", "int64"))
+    rows = to_host(array)
+    if rows.shape != (k,) or rows.min() < 0 or rows.max() >= k or not np.bincount(rows, minlength=k).all():
+        raise ArgumentError(f"order must hold each number from 0 to {k - 1} once. Pass a permutation, or none.")
+    return dense(array) if array.dtype == np.int32 else array.astype(np.int32)
+
+
 @dataclass(frozen=True, eq=False, repr=False, init=False)
-class QuantizedWeight:
+class QuantizedWeight(ArrayHolder):
     """A (k, n) weight whose values are `(packed + offset) * scale`.
 
     `scale` has one element, one for each column, or a row for each group of `group_size` along k. Left out,
     `group_size` is 32 for E8M0 scales (uint8 is read as E8M0), 128 for other scales of several rows, and else 0.
+    An FP8 weight may instead have a scale for each square block whose side is `group_size`.
     With `order`, stored row p is the weight's row `order[p]`, so that a group may be any rows.
     """
 
@@ -70,21 +83,18 @@ class QuantizedWeight:
         group = check_scaling(packed.dtype, scale_type, offset_type, group_size)
         if group:
             why, way_out = f"k={k} with group_size={group}", "Pass one row per group, or change group_size."
-            checks.shape("scale", scale, ((cdiv(k, group), n),), why, way_out)
+            widths = (n, cdiv(n, group)) if packed.dtype in FP8 else (n,)
+            checks.shape("scale", scale, tuple((cdiv(k, group), width) for width in widths), why, way_out)
         else:
             why, way_out = f"n={n} with group_size=0", "Pass one scale per column or one in all, or set group_size."
             checks.shape("scale", scale, ((n,), (1, n), (1,), (1, 1)), why, way_out)
         if offset is not None:
             checks.shape("offset", offset, (scale.shape,), "scale", "Pass one offset for each scale.")
             offset = dense(offset)
-        if order is not None:
-            order = as_array("order", order)
-            checks.dtype_name("order", order.dtype, ("int32", "int64"))
-            if order.shape != (k,) or not np.array_equal(np.sort(to_host(order)), np.arange(k)):
-                raise ArgumentError(f"order must hold each number from 0 to {k - 1} once. Pass a permutation, or none.")
-            order = order.copy()
+        order = None if order is None else check_order(order, k)
         common_device({"weight": packed.data, "scale": scale, "offset": offset, "order": order})
-        vars(self).update(packed=packed, scale=dense(scale), offset=offset, group_size=group, order=order)
+        vars(self).update(packed=packed, group_size=group)
+        self._hold(scale=dense(scale), offset=offset, order=order)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -94,9 +104,14 @@ class QuantizedWeight:
     def dtype(self) -> str:
         return self.packed.dtype
 
-    @cached_property
+    @property
     def arrays(self) -> tuple[np.ndarray, ...]:
+        """The codes, the scale and any offset."""
         return self.packed.data, self.scale, *(() if self.offset is None else (self.offset,))
+
+    @property
+    def per_block(self) -> bool:
+        return self.group_size > 0 and self.scale.shape[1] < self.shape[1]
 
     @property
     def nbytes(self) -> int:
@@ -104,18 +119,23 @@ class QuantizedWeight:
 
     @cached_property
     def traits(self) -> tuple[tuple[str, Any], ...]:
-        """The fields of `WeightQuantMatmul` that the weight decides."""
+        """The fields of `WeightQuantMatmul` that the weight decides, but for `order`.
+
+        The runtime in an exported package reads this, so a field that an earlier release lacks is given only if set.
+        """
         k, n = self.shape
-        offset = None if self.offset is None else self.offset.dtype.name
         fields = {"k": k, "n": n, "weight": self.dtype, "group_size": self.group_size, "scale": self.scale.dtype.name}
-        per_tensor = self.group_size == 0 and self.scale.size < n
-        return *fields.items(), ("offset", offset), ("transposed", self.packed.transposed), ("per_tensor", per_tensor)
+        fields |= {"offset": None if self.offset is None else self.offset.dtype.name}
+        fields |= {"transposed": self.packed.transposed, "per_tensor": self.group_size == 0 and self.scale.size < n}
+        return *fields.items(), *[("per_block", True)] * self.per_block
 
     @cached_property
-    def look(self) -> tuple[str, list[int]] | None:
+    def look(self) -> tuple[str, Iterable[int]] | None:
         """For `runtime.replay`: all that decides which calls it fits, and its addresses."""
-        plain = self.order is None and self.packed.look
-        return (sys.intern(repr(self)), list(map(data_address, self.arrays))) if plain else None
+        if self.packed.look is None:
+            return None
+        own = (self._address(name) for name in ("scale", "offset", "order") if getattr(self, name) is not None)
+        return sys.intern(repr(self)), addresses(self.packed._address("data"), *own)
 
     def to(self, where: Any) -> "QuantizedWeight":
         """The same weight beside `where`: an array of PyTorch or CuPy, "cpu", or a PyTorch device such as "cuda"."""
@@ -128,6 +148,7 @@ class QuantizedWeight:
         real: Any = np.float64 if name == "float64" else np.float32
         values, group = unpack(self.packed).astype(real, order="C"), self.group_size or self.shape[0]
         scale, *offset = (np.atleast_2d(to_host(array)) for array in self.arrays[1:])
+        scale = scale.repeat(group, 1)[:, : self.shape[1]] if self.per_block else scale
         for row, first in enumerate(range(0, self.shape[0], group)):
             if offset:
                 values[first : first + group] += offset[0][row].astype(real)
@@ -140,4 +161,5 @@ class QuantizedWeight:
         return type(self), (self.packed, self.scale, self.offset, self.group_size, self.order)
 
     def __repr__(self) -> str:
-        return f"QuantizedWeight({', '.join(f'{name}={value!r}' for name, value in self.traits)})"
+        fields = *self.traits, *[("order", True)] * (self.order is not None)
+        return f"QuantizedWeight({', '.join(f'{name}={value!r}' for name, value in fields)})"

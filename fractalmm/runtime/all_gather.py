@@ -51,6 +51,7 @@ class AllGatherCaller:
     """Checks arguments and runs a kernel on them. `find` gives an operator's kernel, and is asked once for each.
 
     Arrays in another order than the `compiled` operator's are copied into it. `wrap` is applied to x1 and x2 first.
+    `numerics` are as for `bind`.
     """
 
     def __init__(
@@ -58,7 +59,9 @@ class AllGatherCaller:
         find: Callable[[AllGatherMatmul, str], tuple[Entry, Gathering]],
         compiled: AllGatherMatmul | None = None,
         wrap: Callable[[Any, Any], tuple[Any, Any]] = lambda x1, x2: (x1, x2),
+        **numerics: bool,
     ) -> None:
+        self._numerics = numerics
         self._find, self._compiled, self._wrap, self._finding = find, compiled, wrap, threading.Lock()
         self._known: dict[tuple[AllGatherMatmul, str], tuple[Entry, Gathering]] = {}
         self._plans = Plans[tuple[_Shape, Replay | None]]()
@@ -99,7 +102,7 @@ class AllGatherCaller:
             # All that can fail on one rank alone comes before the ranks agree, so that all hear of it.
             try:
                 wrapped = self._wrap(x1, x2)
-                bound = bind(*wrapped, bias, x1_scale, x2_scale, out_dtype, self._compiled)
+                bound = bind(*wrapped, bias, x1_scale, x2_scale, out_dtype, self._compiled, **self._numerics)
                 checks.flag("gather_out", gather_out)
                 entry, gathering = self._kernel(bound.op, bound.x1.device)
                 shape = _shape_of(bound, exchange.size, gathering, isinstance(wrapped[0], Packed))
@@ -134,7 +137,8 @@ class AllGatherCaller:
 
 def _shape_of(bound: Bound, ranks: int, gathering: Gathering, packed: bool) -> _Shape:
     op, m = bound.op, len(bound.x1)
-    facts = ("m", m), ("k", op.k), ("x1", op.x1), ("x2", op.x2), ("mode", op.mode), ("out_dtype", op.out)
+    mode = op.mode + " with local scales" * op.local_scale
+    facts = ("m", m), ("k", op.k), ("x1", op.x1), ("x2", op.x2), ("mode", mode), ("out_dtype", op.out)
     device = "the device", bound.x1.device.partition(":")[0]
     row_shape = ranks * bound.row_shape[0], *bound.row_shape[1:]
     return _Shape(op, m, (*facts, device), gathering.rows_per_chunk(m, ranks), row_shape, packed)

@@ -11,7 +11,7 @@ from ..arrays import as_array
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS
-from ..formats.weights import QuantizedWeight
+from ..formats.weights import QuantizedWeight, check_order
 from ..signatures import AllGatherMatmul, WeightQuantMatmul, if_same
 from ..signatures.all_gather import Gathering
 from .all_gather import AllGatherCaller
@@ -27,13 +27,15 @@ def _packed(value: Any) -> Packed | None:
 
 
 def weight_quant_function(op: WeightQuantMatmul, entry: Callable[[str], Entry]) -> Callable[..., Any]:
-    caller = WeightQuantCaller(lambda needed, device: if_same(op, needed, entry)(device))
+    caller = WeightQuantCaller(lambda needed, device: if_same(op, needed, entry)(device), op.order)
 
-    def checked(x: Any, weight: Any, scale: Any, offset: Any, *rest: Any) -> Any:
+    def checked(x: Any, weight: Any, scale: Any, offset: Any, order: Any, *rest: Any) -> Any:
         if scale is not None:
+            if op.order and order is None:
+                raise ArgumentError("order is missing, but the weight has one. Pass it, and x as it is.")
             packed = _packed(weight) or Packed(weight, op.weight, (op.k, op.n), "nz", op.transposed)
-            weight = QuantizedWeight(packed, scale, offset, op.group_size)
-        elif not hasattr(weight, "traits") or offset is not None:
+            weight = QuantizedWeight(packed, scale, offset, op.group_size, order)
+        elif not hasattr(weight, "traits") or offset is not None or order is not None:
             raise ArgumentError("scale is missing. Pass the weight's bytes and its scale, or a QuantizedWeight alone.")
         return caller(x, weight, *rest)
 
@@ -48,8 +50,11 @@ def weight_quant_function(op: WeightQuantMatmul, entry: Callable[[str], Entry]) 
         quant_scale: Any = None,
         quant_offset: Any = None,
         out: Any = None,
+        order: Any = None,
     ) -> Any:
-        return replays(x, weight, scale, offset, bias, quant_scale, quant_offset, out)
+        if order is not None:  # the one rule that depends on values, which a replay does not see
+            order = check_order(order, op.k)
+        return replays(x, weight, scale, offset, order, bias, quant_scale, quant_offset, out)
 
     return function
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import CACHE_LINE, data_address
+from ..process_state import import_without_hooks
 
 Entry = Callable[..., None]
 """A kernel as a function of its scalars and arrays. It allocates a `workspace` unless given the address of one."""
@@ -29,8 +30,7 @@ def already_loaded(name: str) -> ctypes.CDLL | None:
 
 def open_kernels(path: Path) -> ctypes.CDLL:
     # Kernels report errors through tvm-ffi. It imports PyTorch if it can, whose OpenMP must win over an older one.
-    import tvm_ffi  # noqa: F401
-
+    import_without_hooks("tvm_ffi")
     with suppress(OSError):
         ctypes.CDLL("libgomp.so.1")  # the system's, before the copy that an export carries
     return ctypes.CDLL(str(path))

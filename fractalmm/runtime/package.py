@@ -20,7 +20,7 @@ from .library import CpuEntry, Entry, open_kernels
 from .machine import Machine, unfit
 
 FORMAT = "fractalmm package"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 PUBLIC = ("ArgumentError", "CollectiveError", "Packed", "operators", "targets", "get_num_threads", "set_num_threads")
 """What an imported package has besides its operators."""
@@ -45,6 +45,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     if manifest.pop("digest", None) != digest_of(manifest):
         raise FormatError(f"{path} is damaged or was edited. Export the package again.")
+    if version == 1:  # its per_tensor kernels gather no scale
+        for record in manifest["operators"].values():
+            if record["signature"].get("mode") == "per_tensor":
+                record["signature"]["local_scale"] = True
     return dict(manifest)
 
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..arrays import as_numpy, data_address, like
+from ..tensor_memory import mark_written
 from .library import Entry, address_of, own_workspace
 
 Plan = TypeVar("Plan")
@@ -112,13 +113,18 @@ class Replay:
     def result(self, addresses: list[int], out: Any) -> Any:
         """`out`, or a new array whose address is appended; or None if this call must go the long way."""
         if out is None:
-            addresses.append(self.address(out := self.empty()))
-            return out if addresses[-1] else None  # one of PyTorch's modes may give a tensor without memory
+            addresses.append(self.address(y := self.empty()))
+        if not all(addresses):  # a tensor's storage may have been freed, and one of PyTorch's modes may give none
+            return None
+        if out is None:
+            return y
         first = addresses[-1]
         end = first + self.result_size
         for address, size in zip(addresses, self.sizes, strict=False):
             if address < end and first < address + size:
                 return None
+        if type(out) is not np.ndarray or out.base is not None:
+            mark_written(out)
         return out
 
 

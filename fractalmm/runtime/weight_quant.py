@@ -1,6 +1,7 @@
 """One call of a compiled weight-quantised matmul."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from ..arrays import common_device, dense, empty_beside, like
 from ..formats.table import FORMATS
 from ..signatures.weight_quant import WeightQuantMatmul, check_weight, check_x, epilogue_arrays, epilogue_types
+from ..tensor_memory import mark_written
 from .library import Entry
 from .outputs import can_write_directly, check_out
 from .replay import Launch, Replays
@@ -22,31 +24,35 @@ def _launch(entry: Entry, rows: int, inputs: list[Any], y: Any) -> None:
 class WeightQuantCaller:
     """Checks arguments and runs a kernel on them. `find` gives an operator's kernel for a device, and is asked once.
 
-    `w` is a `QuantizedWeight`, perhaps of another copy of the class.
+    `w` is a `QuantizedWeight`, perhaps of another copy of the class. If the kernels were compiled without
+    `order`, a weight's order is applied to a copy of x.
     """
 
-    def __init__(self, find: Callable[[WeightQuantMatmul, str], Entry]) -> None:
-        self._find = find
+    def __init__(self, find: Callable[[WeightQuantMatmul, str], Entry], kernels_take_order: bool = True) -> None:
+        self._find, self._kernels_take_order = find, kernels_take_order
         self._known: dict[tuple[Any, ...], tuple[Entry, WeightQuantMatmul, np.dtype[Any]]] = {}
 
     def __call__(
         self, x: Any, w: Any, bias: Any, quant_scale: Any, quant_offset: Any, out: Any, launch: Launch = _launch
     ) -> Any:
-        if w.order is not None:
-            x = _in_stored_order(x, w)
-        weight_shape, traits, arrays = w.shape, w.traits, w.arrays
-        rows = check_x(x, weight_shape)
-        epilogue = epilogue_arrays(weight_shape[1], bias, quant_scale, quant_offset)
+        rows, arrays, order = check_x(x, w.shape), w.arrays, w.order
+        epilogue = epilogue_arrays(w.shape[1], bias, quant_scale, quant_offset)
         key = (
-            traits,
+            w.traits,
+            order is None,
             *[None if array is None else (array.dtype, array.device) for array in (rows, arrays[0], *epilogue)],
         )
         known = self._known.get(key)
         if known is None:
             device = common_device(dict(zip(_NAMES, (rows, arrays[0], *epilogue), strict=True)))
-            op = WeightQuantMatmul.of(rows.dtype, traits, *epilogue_types(epilogue))
+            op = WeightQuantMatmul.of(rows.dtype, w, *epilogue_types(epilogue))
+            op = replace(op, order=op.order and self._kernels_take_order)
             known = self._known[key] = self._find(op, device), op, FORMATS[op.out].dtype
         entry, op, dtype = known
+        if op.order:
+            arrays = *arrays, order
+        elif order is not None:
+            rows = rows.take(order, -1)
 
         shape = (*rows.shape[:-1], op.n)
         destination = None if out is None else check_out("out", out, shape, dtype, rows)
@@ -60,14 +66,8 @@ class WeightQuantCaller:
             return like(y, x)
         if not in_place:
             destination[...] = y
+        mark_written(destination)
         return out
-
-
-def _in_stored_order(x: Any, w: Any) -> Any:
-    """x, for a weight that has an `order`."""
-    rows = check_x(x, w.shape)
-    common_device({"x": rows, "w": w.order})
-    return like(rows.take(w.order, -1), x)
 
 
 def replayed(caller: WeightQuantCaller) -> Replays:

@@ -52,6 +52,8 @@ class AllGatherMatmul:
     `x2` defaults to x1's dtype, `mode` to the first of `MODES` that takes it, and `out` to x1's dtype in plain mode
     and otherwise bfloat16. `bias` is None, a dtype, or True for the usual one. `layout` and `transposed` describe x2.
     `packed_scale` says that x2_scale holds 64-bit words, and `scale_transposed` that an mx one lies column by column.
+    With `local_scale`, a per_tensor x1_scale is not gathered, and each rank applies its own to all rows, as CANN does.
+    `fast_accumulate` allows FP8 tensor cores, whose sums are less exact. Both are dropped where they mean nothing.
     """
 
     k: int
@@ -65,6 +67,8 @@ class AllGatherMatmul:
     transposed: bool = False
     packed_scale: bool = False
     scale_transposed: bool = False
+    local_scale: bool = False
+    fast_accumulate: bool = False
 
     def __post_init__(self) -> None:
         x1 = checks.dtype_name("x1", self.x1, OPERAND_TYPES)
@@ -83,6 +87,8 @@ class AllGatherMatmul:
             bias=optional_dtype("bias", self.bias, bias_types[0], bias_types),
             layout=checks.choice("layout", self.layout, LAYOUTS),
             transposed=checks.flag("transposed", self.transposed),
+            local_scale=checks.flag("local_scale", self.local_scale) and mode == "per_tensor",
+            fast_accumulate=checks.flag("fast_accumulate", self.fast_accumulate) and x1 in FP8 and mode != "mx",
         )
 
     @property
@@ -93,16 +99,24 @@ class AllGatherMatmul:
     @property
     def gathers_scale(self) -> bool:
         """Whether x1_scale travels with x1."""
-        return self.mode in ("per_token", "per_block", "mx")
+        return self.mode not in ("plain", "per_channel") and not self.local_scale
 
     @classmethod
     def like(
-        cls, x1: Any, x2: Any, bias: Any = None, x1_scale: Any = None, x2_scale: Any = None, out_dtype: Any = None
+        cls,
+        x1: Any,
+        x2: Any,
+        bias: Any = None,
+        x1_scale: Any = None,
+        x2_scale: Any = None,
+        out_dtype: Any = None,
+        *,
+        fast_accumulate: bool = False,
     ) -> "AllGatherMatmul":
         """The operator that takes these arguments."""
         from .all_gather_arguments import bind
 
-        return bind(x1, x2, bias, x1_scale, x2_scale, out_dtype).op
+        return bind(x1, x2, bias, x1_scale, x2_scale, out_dtype, fast_accumulate=fast_accumulate).op
 
 
 @dataclass(frozen=True)

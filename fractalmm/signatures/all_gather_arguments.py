@@ -97,8 +97,18 @@ def _scale(argument: str, scale: np.ndarray | None, shape: Any, mode: str, words
 
 
 def bind(
-    x1: Any, x2: Any, bias: Any, x1_scale: Any, x2_scale: Any, out_dtype: Any, compiled: AllGatherMatmul | None = None
+    x1: Any,
+    x2: Any,
+    bias: Any,
+    x1_scale: Any,
+    x2_scale: Any,
+    out_dtype: Any,
+    compiled: AllGatherMatmul | None = None,
+    **numerics: bool,
 ) -> Bound:
+    """`numerics` are the operator's fields that no argument shows. A `compiled` operator brings its own."""
+    if compiled:
+        numerics = {"local_scale": compiled.local_scale, "fast_accumulate": compiled.fast_accumulate}
     format, shape, rows = _rows(x1)
     checks.dtype_name("x1", format.name, OPERAND_TYPES)
     x2_type, (k, n), layout, transposed, weight = _weight(x2, compiled)
@@ -129,5 +139,5 @@ def bind(
         else checks.dtype_name("out_dtype", out_dtype, FLOATS)
     )
     bias_type = None if bias is None else bias.dtype
-    op = _operator(k, n, format.name, x2_type, mode, out, bias_type, layout, transposed, packed, by_column)
+    op = _operator(k, n, format.name, x2_type, mode, out, bias_type, layout, transposed, packed, by_column, **numerics)
     return Bound(op, shape[:-1], dense(rows), dense(weight), bias, first, second)

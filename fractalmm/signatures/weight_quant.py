@@ -8,7 +8,7 @@ import numpy as np
 from .. import checks
 from ..arrays import as_array
 from ..errors import ArgumentError
-from ..formats.table import E8M0, FLOATS, FP4
+from ..formats.table import E8M0, FLOATS, FP4, FP8, cdiv
 from ..formats.weights import MX_GROUP, SCALE_TYPES, WEIGHT_TYPES, QuantizedWeight, check_scaling
 
 QUANT_SCALE_TYPES = ("float32", "int64", "uint64")
@@ -27,7 +27,9 @@ class WeightQuantMatmul:
 
     `x`, `weight` and `scale` are dtypes; `scale` defaults to x's, and `weight="mxfp4"` is short for fp4 with E8M0
     scales in groups of 32. `offset`, `bias` and `quant_scale` are None, a dtype, or True for the usual one.
-    With `group_size=0` there is a scale per column, or one in all if `per_tensor`. A `quant_scale` makes y int8.
+    With `group_size=0` there is a scale per column, or one in all if `per_tensor`. With `per_block`, an FP8 weight has
+    one for each square of side `group_size`. A `quant_scale` makes y int8. With `order`, the weight has one, and the
+    kernel applies it to x.
     """
 
     k: int
@@ -42,6 +44,8 @@ class WeightQuantMatmul:
     per_tensor: bool = False
     quant_scale: Any = None
     quant_offset: bool = False
+    per_block: bool = False
+    order: bool = False
 
     def __post_init__(self) -> None:
         x = checks.dtype_name("x", self.x, FLOATS)
@@ -55,6 +59,8 @@ class WeightQuantMatmul:
         n = checks.integer("n", self.n, 1)
         if checks.flag("per_tensor", self.per_tensor) and group_size:
             raise ArgumentError(f"per_tensor is set, but group_size is {group_size}. Choose one of the two.")
+        if checks.flag("per_block", self.per_block) and not (weight in FP8 and group_size):
+            raise ArgumentError("per_block is set, which needs an FP8 weight, and a group_size for the blocks' side.")
         if checks.flag("quant_offset", self.quant_offset) and not quant_scale:
             raise ArgumentError("quant_offset is given without quant_scale. Pass both, or neither.")
         vars(self).update(
@@ -68,6 +74,8 @@ class WeightQuantMatmul:
             bias=optional_dtype("bias", self.bias, x, (x, "float32")),
             transposed=checks.flag("transposed", self.transposed),
             per_tensor=bool(self.per_tensor) and n > 1,
+            per_block=bool(self.per_block) and n > 1,
+            order=checks.flag("order", self.order),
             quant_scale="uint64" if quant_scale == "int64" else quant_scale,
             # A packed scale holds its own offset.
             quant_offset=bool(self.quant_offset) and quant_scale == "float32",
@@ -78,22 +86,28 @@ class WeightQuantMatmul:
         """The dtype of y."""
         return "int8" if self.quant_scale else self.x
 
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        """Of the offset too."""
+        if not self.group_size:
+            return (1 if self.per_tensor else self.n,)
+        return cdiv(self.k, self.group_size), cdiv(self.n, self.group_size) if self.per_block else self.n
+
     @classmethod
     def like(
         cls, x: Any, w: QuantizedWeight, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
     ) -> "WeightQuantMatmul":
         """The operator that takes these arguments."""
         rows = check_x(x, check_weight(w).shape)
-        return cls.of(
-            rows.dtype, w.traits, *epilogue_types(epilogue_arrays(w.shape[1], bias, quant_scale, quant_offset))
-        )
+        return cls.of(rows.dtype, w, *epilogue_types(epilogue_arrays(w.shape[1], bias, quant_scale, quant_offset)))
 
     @classmethod
     def of(
-        cls, x: Any, traits: Any, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
+        cls, x: Any, w: QuantizedWeight, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
     ) -> "WeightQuantMatmul":
-        """The operator for a weight's traits and the dtypes of the other arguments."""
-        return cls(x=x, **dict(traits), bias=bias, quant_scale=quant_scale, quant_offset=quant_offset is not None)
+        """The operator for a weight and the dtypes of the other arguments."""
+        epilogue = {"bias": bias, "quant_scale": quant_scale, "quant_offset": quant_offset is not None}
+        return cls(x=x, **dict(w.traits), **epilogue, order=w.order is not None)
 
 
 def check_weight(w: Any) -> QuantizedWeight:

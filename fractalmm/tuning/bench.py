@@ -41,7 +41,7 @@ class Bench:
         self._op, self._target, self._team = key.op, key.target, team or Team(only_rank())
         rng, self._on_gpu = np.random.default_rng(0), is_gpu(key.target)
         self._where = "cuda" if self._on_gpu else "cpu"
-        self._weights = samples.random_weights(key.op, rng, coarse=True)
+        self._weights = samples.random_weights(key.op, rng)
         self._weight_bytes = samples.bytes_of(self._weights)
         self._cold = rotation(placed(self._weights, self._where), self._weight_bytes)
         self._columns = samples.some_columns(key.op.n, _COLUMNS, rng)
@@ -53,7 +53,7 @@ class Bench:
         return compile(self._op, self._target, schedule=schedule)
 
     def _random_rows(self, m: int) -> dict[str, Any]:
-        return samples.random_rows(self._op, m, np.random.default_rng(m), coarse=True)
+        return samples.random_rows(self._op, m, np.random.default_rng(m))
 
     def _call(self, schedule: Schedule | None, m: int) -> Call:
         kernel, rows = self._kernel(schedule), placed(self._rows(m), self._where)

@@ -3,6 +3,7 @@
 import re
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ..compiler import get_num_threads
@@ -45,6 +46,12 @@ def key_here(op: Operator, target: str) -> Key:
     return Key(op, resolved.name, _hardware(resolved))
 
 
+def _tuned_keys(choices: list[Choice], op: Operator) -> list[Key]:
+    """Oldest first. An order changes nothing that is tuned, so what was found without one serves where there is one."""
+    own = [choice.key for choice in choices if choice.key.op == op]
+    return own or (_tuned_keys(choices, replace(op, order=False)) if getattr(op, "order", False) else [])
+
+
 def schedule_of(choices: list[Choice], key: Key) -> Schedule:
     default = default_schedule(describe(key.op), resolve_target(key.target))
     return default.with_changes(choice.change for choice in choices if choice.key == key)
@@ -55,7 +62,8 @@ def schedule_here(choices: list[Choice], op: Operator, target: str) -> Schedule:
     resolved = resolve_target(target)
     if _lacking(resolved):
         return schedule_anywhere(choices, op, resolved)
-    key, tuned = key_here(op, target), [choice.key for choice in choices if choice.key.op == op]
+    tuned = _tuned_keys(choices, op)
+    key = key_here(tuned[-1].op if tuned else op, target)
     if tuned and key not in tuned:
         other = f"{tuned[-1].target} on {tuned[-1].hardware}"
         message = f"skipped the tuning of {op}: it is for {other}, and this is {key.target} on {key.hardware}."
@@ -65,7 +73,7 @@ def schedule_here(choices: list[Choice], op: Operator, target: str) -> Schedule:
 
 def schedule_anywhere(choices: list[Choice], op: Operator, target: Cpu | Gpu) -> Schedule:
     """For a kernel that will run elsewhere: what was found on the hardware that tuned it last."""
-    tuned = [choice.key for choice in choices if (choice.key.op, choice.key.target) == (op, target.name)]
+    tuned = [key for key in _tuned_keys(choices, op) if key.target == target.name]
     if len(set(tuned)) > 1:
         message = f"{op} was tuned for {target.name} on several machines. Skipped all but {tuned[-1].hardware}."
         warnings.warn(f"{message} Keep a database for each.", TuningWarning, stacklevel=3)

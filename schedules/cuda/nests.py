@@ -177,3 +177,9 @@ def schedule_wide(matmul: Matmul) -> Elementwise:
     loops = sch.get_loops(blocks["y"])
     stages.place("dot", stages.place("total", loops[1], 1)[0], 1)
     return Elementwise(sch.mod["main"], [stages.var(loop) for loop in loops])
+
+
+def schedule_find_nan(matmul: Matmul) -> Elementwise:
+    """`items` are the loops of the stage that tests each element of A."""
+    stages = Stages(Definition(matmul, WIDE, on_gpu=True).find_nan())
+    return Elementwise(stages.sch.mod["main"], list(map(stages.var, stages.sch.get_loops(stages.blocks["nan"]))))

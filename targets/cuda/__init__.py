@@ -6,9 +6,6 @@ from ...errors import ArgumentError
 from ...formats.table import E8M0, FP8
 from ...ir.matmul import Arithmetic, Matmul
 
-NATIVE_FP8_FROM = 2048
-"""The least k for FP8 tensor cores. They keep about 14 bits of a sum, which a shorter sum's error bound would show."""
-
 
 @dataclass(frozen=True)
 class Gpu:
@@ -33,7 +30,7 @@ class Gpu:
         return self.architecture == "sm_90a"
 
     def arithmetic(self, matmul: Matmul, warpgroups: bool, longest: int) -> Arithmetic:
-        """The narrowest operands that hold both formats exactly."""
+        """The narrowest operands that hold both formats exactly. FP8 tensor cores lose bits of a sum."""
         a, b = matmul.a.name, matmul.b.format.name
         if a == "float32":
             raise ArgumentError("x is float32, but must be float16 or bfloat16 on a GPU. Convert it, or use the CPU.")
@@ -41,7 +38,7 @@ class Gpu:
             return Arithmetic("int8", "int8", "int32", 1, longest)
         if a == "bfloat16" or (matmul.row_scale and matmul.row_scale.rule == E8M0):
             a = b = "bfloat16"
-        elif not (a in FP8 and warpgroups and matmul.k >= NATIVE_FP8_FROM):
+        elif not (a in FP8 and warpgroups and matmul.fast_accumulate):
             a = b = "float16"
         return Arithmetic(a, b, "float32", 1, longest)
 

@@ -48,6 +48,12 @@ class Stream:
     def __init__(self, device=None, priority=0):
         self.cuda_stream = self.ptr = next(self._handles)
 
+    @classmethod
+    def external(cls, handle, device=None):
+        stream = cls()
+        stream.cuda_stream = stream.ptr = handle
+        return stream
+
     def wait_stream(self, other):
         log.append((self, "waits for", other))
 
@@ -123,6 +129,7 @@ def patch_torch(patch):
     patch(torch.Tensor, "get_device", lambda self: 0)  # within a custom op, views lose their class
     stand_ins = {"Stream": Stream, "Event": Event, "CUDAGraph": Graph, "graph": _capture, "stream": _on_stream}
     stand_ins |= {"current_stream": lambda device=None: _streams[-1], "synchronize": lambda: None}
+    stand_ins |= {"get_stream_from_external": Stream.external}
     for name, value in stand_ins.items():
         patch(torch.cuda, name, value)
 
@@ -151,5 +158,7 @@ def cupy():
     def empty(shape, dtype):
         return _fenced_bytes(int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(shape).view(CupyArray)
 
-    cuda = types.SimpleNamespace(get_current_stream=lambda: _streams[-1])
+    cuda = types.SimpleNamespace(
+        get_current_stream=lambda: _streams[-1], ExternalStream=lambda handle: _on_stream(Stream.external(handle))
+    )
     return types.SimpleNamespace(ndarray=CupyArray, empty=empty, cuda=cuda)

@@ -25,9 +25,9 @@ def check(op: Operator, entry: Entry, first_rows: Sequence[int]) -> None:
     if op.n == 0:
         return
     rng = np.random.default_rng(0)
-    weights, columns = samples.random_weights(op, rng, coarse=True), samples.some_columns(op.n, _COLUMNS, rng)
+    weights, columns = samples.random_weights(op, rng), samples.some_columns(op.n, _COLUMNS, rng)
     for first, following in zip(first_rows, [*first_rows[1:], np.inf], strict=True):
-        arguments = samples.random_rows(op, int(min(first + _SPARE_ROWS, following - 1)), rng, coarse=True) | weights
+        arguments = samples.random_rows(op, int(min(first + _SPARE_ROWS, following - 1)), rng) | weights
         expected = samples.expected_for(op, [arguments], 0, columns)
         if isinstance(op, WeightQuantMatmul):
             y = WeightQuantCaller(lambda *_: entry)(**arguments, out=None)

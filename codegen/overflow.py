@@ -67,7 +67,9 @@ def flag_overflow(func: PrimFunc, columns: int) -> PrimFunc:
         found.append(store)
         (place,), (rare, in_doubt) = store.indices, overflow_tests(store)
         row = tirx.truncdiv(place.base if isinstance(place, tirx.Ramp) else place, columns)
-        flag = tirx.IfThenElse(tirx.all(flags[row] == 0, _in_any_lane(in_doubt)), tirx.BufferStore(flags, 1, [row]), None)
+        flag = tirx.IfThenElse(
+            tirx.all(flags[row] == 0, _in_any_lane(in_doubt)), tirx.BufferStore(flags, 1, [row]), None
+        )
         return tirx.SeqStmt([tirx.IfThenElse(_in_any_lane(rare), flag, None), store])
 
     body = tvm_ffi.structural_map(func.body, (tirx.BufferStore, watched))

@@ -148,9 +148,13 @@ def _without_gradient(argument: str, tensor: Any, constant: bool) -> Any:
 
 def _from_torch(argument: str, tensor: Any, constant: bool) -> np.ndarray:
     tensor = _without_gradient(argument, tensor, constant)
-    if hasattr(tensor, "dense"):  # it stands for packed bytes
-        tensor = tensor.dense()
-    if tensor.is_nested or str(tensor.layout) != "torch.strided" or tensor.is_conj() or tensor.is_neg():
+    if tensor._python_dispatch:  # it has no memory of its own, though it may stand for packed bytes
+        if not hasattr(tensor, "dense"):
+            raise TypeError(f"it is a {type(tensor).__name__}")
+        values = _from_torch(argument, tensor.dense(), constant)
+        values.flags.writeable = False
+        return values
+    if tensor.is_nested or str(tensor.layout) != "torch.strided" or tensor.is_neg():
         raise TypeError("it is nested, sparse, or a lazily negated view")
     return view_of(tensor, numpy_dtype(tensor.dtype))
 

@@ -19,12 +19,13 @@ class _TensorMemory:
     def __init__(self, tensor: Any) -> None:
         self.tensor, self.address = tensor.detach(), tensor.data_ptr()
         spans = ((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        self.size = (sum(spans) + 1) * tensor.itemsize if tensor.numel() else 0
+        self.size = (sum(spans) + 1) * tensor.itemsize
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
         tensor = self.tensor
-        if self.size and tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + self.size:
+        end = tensor.storage_offset() * tensor.itemsize + self.size
+        if not tensor.data_ptr() or tensor.untyped_storage().nbytes() < end:
             raise RuntimeError("its storage has been freed")
         return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (tensor.data_ptr(), False)}
 

@@ -6,6 +6,7 @@ from typing import Any
 from tvm import tirx
 
 from ..formats import hifloat8
+from ..formats.scale_words import SCALE_MASK
 from ..formats.table import FORMATS, FP8
 
 Expr = Any
@@ -92,9 +93,9 @@ def _as_half_fields(top: Expr, exponent_bits: int) -> Expr:
 
 def _e4m3(code: Expr) -> Expr:
     # The shift leaves a copy of the sign in the exponent's top bit. Only NaN carries into that bit, and so sets it.
-    top = _on_top(code, 8)
-    fields = top >> constant(1, top)
-    return times(_half(fields ^ (fields + constant(0x80, top)) & constant(0x4000, top)), 2.0**8)
+    wide = cast(_signed(code, 8), "int16")
+    fields = wide << constant(7, wide)
+    return times(_half(fields ^ (fields + constant(0x80, wide)) & constant(0x4000, wide)), 2.0**8)
 
 
 def _hifloat8(code: Expr, name: Callable[[Expr], Expr] = lambda value: value) -> Expr:
@@ -136,7 +137,7 @@ RULES: dict[str, Callable[[Expr], Expr]] = {
     "float4_e2m1fn": lambda code: _half(_as_half_fields(_on_top(code, 4), 2)) * 2.0**14,
     "int8": lambda code: _signed(code, 8),
     "int4": lambda code: _signed(code, 4),
-    "packed_scale": lambda word: bitcast(cast(word, "int32") & -0x2000, "float32"),
+    "packed_scale": lambda word: bitcast(cast(word, "int32") & SCALE_MASK, "float32"),
     "packed_offset": lambda word: _signed(cast(cast(word, "int64") >> 37, "int32"), 9),
 }
 """From an element's bits to its exact value, as an integer or a float32. Operand rules ignore any higher bits."""

@@ -14,7 +14,7 @@ from .settings import Schedule, Tiling
 _SLAB_BYTES = 256 << 10
 """The most that is prefetched at once: the L2 cache has to hold it beside the slab in use."""
 _FLOAT_SLAB_BYTES = 32 << 10
-"""The same for 8-bit and 16-bit floats under a dot product, which are read in at most two streams."""
+"""The same for 16-bit floats under a dot product, which are read in at most two streams."""
 _NARROW_SLAB_BYTES = 16 << 10
 """The same with narrow vectors, where memory is the limit: a slab this small is still in the nearest cache."""
 _SHORT_STRIP_BYTES = 48 << 10
@@ -40,8 +40,7 @@ class _Rules:
         short = self.block < 128 or self.is_narrow
         self.blocks = min(max(256 // self.block, 1) if short else 1, cdiv(layout.k, self.block))
         self.along_k, self.in_panels = layout.nz != layout.transposed, layout.nz and not layout.transposed
-        floats = layout.format.bits >= 8 and not layout.format.integer
-        self.wide_floats = self.in_panels and floats and self.arithmetic.depth == 2
+        self.wide_floats = self.in_panels and layout.format.bits == 16 and self.arithmetic.depth == 2
 
     def tilings(self) -> tuple[Tiling, ...]:
         name = self.layout.format.name
@@ -72,10 +71,7 @@ class _Rules:
         if not layout.nz:  # a strip should take whole cache lines
             return streaming(5, 5, 4), blocked(24, 6, 4), blocked(0, 6, 4)
         if self.wide_floats:  # one tile reads each weight once, and keeps none
-            one_tile = (
-                (blocked(10, 10, 2), replace(streaming(16, 16, 1), unroll=2)) if bits == 8 else (streaming(12, 12, 2),)
-            )
-            return streaming(4, 4, 2), *one_tile, some, many
+            return streaming(4, 4, 2), streaming(12, 12, 2), some, many
         # Panels hide latency, but each is one more stream. Two will do where an instruction takes 64 bytes of weights.
         most = 5 if self.in_panels else 4
         few = streaming(4, 4, 2) if bits * max(depth, 2) >= 32 else streaming(most, most, 4)

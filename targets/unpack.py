@@ -12,7 +12,7 @@ from ..ir import decode
 from ..ir.decode import Expr
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
-from .cpu import Cpu
+from .cpu import Cpu, Lookup
 from .vectors import concatenate, llvm, shuffle, vector, view
 
 Load = Callable[[int, int, int], Expr]
@@ -44,6 +44,8 @@ class Unpacker:
         self.statements: list[Expr] = []
         self._from_top = decode.GAINS.get(arithmetic.b, 1) > 1
         self._by_bytes = self._from_top and not layout.format.integer
+        narrow = layout.format.bits == 8 and arithmetic.real == "float32"
+        self._as_bfloat16 = cpu.lookups.get((layout.format.name, "bfloat16")) if narrow else None
 
     def run(self, load: Load, store: Callable[[int, Expr], Expr]) -> list[Expr]:
         depth = self.arithmetic.depth
@@ -77,7 +79,7 @@ class Unpacker:
                 data = view(concatenate(words), "uint8")
                 yield _Window(data, range(line, line + 1), lambda k, column: column * 32 + column % 8 * 4)
             return
-        count = self.layout.step if format.bits == 4 else self.arithmetic.depth
+        count = self.layout.step if format.bits == 4 or self._as_bfloat16 else self.arithmetic.depth
         for first in range(0, self.layout.step, count):
             data = self.bind(view(_lines(load, self.line_stride, first, count, PANEL // format.per_unit), "uint8"))
             yield _Window(data, range(first, first + count), lambda k, column: (k * PANEL + column) * format.bits)
@@ -87,9 +89,11 @@ class Unpacker:
         if self._from_top:
             tops = self._looked_up_on_top(window) if self._by_bytes else self._on_top(window)
             yield from (decode.cast(view(top, "int32"), "float32") for top in tops)
+        elif self._as_bfloat16:
+            yield from self._looked_up_in_pairs(window, self._as_bfloat16)
         elif lookup := self.cpu.lookups.get((format.name, operand)):
             table = FORMATS[operand].encode(format.values)
-            for word, shifts in self._fields(window, depth, bare=format.bits == 8):
+            for word, shifts in self._fields(window, depth):
                 yield view(lookup(self.bind(_lowered(word, shifts)), table), decode.operand_storage(operand))
         elif operand == "bfloat16" and format.name != operand:
             # Widening within 32-bit lanes and merging two vectors costs less than narrowing across lanes.
@@ -99,6 +103,23 @@ class Unpacker:
                 yield shuffle(halves, (lane | 1 | lane % 2 * 2 * PANEL for lane in range(2 * PANEL)))
         else:
             yield from (decode.to_operand(value, operand) for value in self._values(window, depth))
+
+    def _looked_up_in_pairs(self, window: _Window, lookup: Lookup) -> Iterator[Expr]:
+        """Four depths of an 8-bit float in one lookup. A float32 is the top half of a word, so it needs no other."""
+        table = FORMATS["bfloat16"].encode(self.layout.format.values * decode.GAINS.get(self.arithmetic.b, 1))
+        # Bytes are cheapest to widen within 128 bits, so each 16 codes are four columns, in two pairs of depths.
+        places = [
+            (2 * pair + e, first + c) for first, pair, c, e in product(range(0, PANEL, 4), (0, 1), range(4), (0, 1))
+        ]
+        found = self.bind(lookup(self.bind(shuffle([window.data], (window.bit(*at) // 8 for at in places))), table))
+        for pair in (0, 1):
+            both = shuffle([found], (lane for lane, (k, _) in enumerate(places) if k // 2 == pair))
+            if self.arithmetic.depth == 2:
+                yield both
+            else:
+                words = self.bind(view(both, "int32"))
+                yield view(words << decode.constant(16, words), "float32")
+                yield view(words & decode.constant(-1 << 16, words), "float32")
 
     def _on_top(self, window: _Window) -> Iterator[Expr]:
         """Words with an integer code in their top bits, and zeros below."""
@@ -141,15 +162,12 @@ class Unpacker:
             else:
                 yield decode.value_of(self.bind(_lowered(word, shifts)), format.name, self.bind)
 
-    def _fields(self, window: _Window, depth: int, bare: bool = False) -> Iterator[tuple[Expr, list[int]]]:
-        """Vectors of `16 * depth` lanes that each hold a code, with the bit at which it starts in each lane.
-
-        `bare` lanes are as wide as the code.
-        """
+    def _fields(self, window: _Window, depth: int) -> Iterator[tuple[Expr, list[int]]]:
+        """Vectors of `16 * depth` lanes that each hold a code, with the bit at which it starts in each lane."""
         bits, width = self.layout.format.bits, 32 // depth
         lanes = list(product(range(PANEL), range(depth)))
         starts = [[window.bit(q + e, column) for column, e in lanes] for q in range(0, len(window.depths), depth)]
-        if bare or bits == width or (bits >= 8 and not self.layout.transposed):
+        if bits == width or (bits >= 8 and not self.layout.transposed):
             width = bits
         # One shuffle gives each lane the codes of as many vectors as it has room for.
         while starts:

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from ..formats.table import FP4, FP8, Format
-from ..ir.decode import Expr, constant
+from ..ir.decode import Expr, constant, select
 from ..ir.layout import WeightLayout
 from ..ir.matmul import Arithmetic
 from .cpu import FMA, Cpu, Dot, for_e4m3
@@ -59,19 +59,17 @@ def _vpmaddwd(width: int) -> Dot:
 
 
 def _vpermi2b(codes: Expr, table: np.ndarray) -> Expr:
-    """Each byte of an 8-bit float's magnitude by lookup in 128 entries. The sign is copied."""
-    doubled = shuffle([codes], (byte // 2 for byte in range(64)))
-    found = doubled
-    for place in (0, 1):
-        first, second = (vector(half >> 8 * place & 0xFF, "uint8") for half in np.split(table[:128], 2))
-        looked_up = llvm("uint8x64", "llvm.x86.avx512.vpermi2var.qi.512", first, found, second)
-        found = shuffle([found, looked_up], (byte + 64 * (byte % 2 == place) for byte in range(64)))
-    words, original = view(found, "uint16"), view(doubled, "uint16")
-    signed = words | original & constant(0x8000, words)
-    if table[0x80] == 0x8000:
-        return signed
-    # HiFloat8 has NaN where the others have minus zero.
-    return tirx.Select(original == constant(0x8080, words), constant(int(table[0x80]), words), signed)
+    """From 64 codes of an 8-bit float. Each byte of a magnitude is looked up in 128 entries, and the sign is copied."""
+
+    def byte(shift: int) -> Expr:
+        first, second = (vector(half >> shift & 0xFF, "uint8") for half in np.split(table[:128], 2))
+        return llvm("uint8x64", "llvm.x86.avx512.vpermi2var.qi.512", first, codes, second)
+
+    low, high = byte(0), byte(8) | codes & constant(0x80, codes)
+    if table[0x80] != 0x8000:  # HiFloat8 has NaN where the others have minus zero
+        is_nan = codes == constant(0x80, codes)
+        low, high = (select(is_nan, int(table[0x80]) >> shift & 0xFF, b) for shift, b in ((0, low), (8, high)))
+    return view(shuffle([low, high], (place // 2 + place % 2 * 64 for place in range(128))), "uint16")
 
 
 def _vpermw(codes: Expr, table: np.ndarray) -> Expr:

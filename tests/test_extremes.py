@@ -45,7 +45,10 @@ def test_huge_scales_whose_blocks_cancel(run, x_type):
 
 
 def test_huge_and_tiny_offsets(run):
-    for offset, x, scale, expected in ((2.0**70, 2.0**59, 2.0**-40, 2.0**95), (2.0**-100, 2.0**-133, 2.0**120, 2.0**-107)):
+    for offset, x, scale, expected in (
+        (2.0**70, 2.0**59, 2.0**-40, 2.0**95),
+        (2.0**-100, 2.0**-133, 2.0**120, 2.0**-107),
+    ):
         w = constant_weight("int4", 64, 20, 32, 0, scale, offset, "float32")
         for m in (1, 9):
             assert (run({"x": np.full((m, 64), x, BF16), "w": w}).astype(float) == expected).all()

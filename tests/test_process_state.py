@@ -42,7 +42,8 @@ def test_compiling_and_exporting_change_nothing_and_ctrl_c_still_interrupts(tmp_
     signal.signal(signal.SIGINT, signal.default_int_handler)
     before = state()
     assert call() == 100
-    fm.export({{"a": fm.WeightQuantMatmul(70, 9), "b": fm.AllGatherMatmul(70, 9)}}, {str(tmp_path / "out")!r}, "portable")
+    operators = {{"a": fm.WeightQuantMatmul(70, 9), "b": fm.AllGatherMatmul(70, 9)}}
+    fm.export(operators, {str(tmp_path / "out")!r}, "portable")
     assert state() == before
 
     def rank(comm):

@@ -14,7 +14,7 @@ from fractalmm import aclnn, reference
 from fractalmm.communicators.transport import Link
 from fractalmm.runtime.weight_quant import WeightQuantCaller
 from fractalmm.torch import npu_weight_quant_batchmatmul
-from fractalmm.torch.tensors import NzTensor
+from fractalmm.torch.nz import NzTensor
 
 SIZE = 64
 

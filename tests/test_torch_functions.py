@@ -23,14 +23,14 @@ def test_the_signatures_are_torch_npus():
         parameters = inspect.signature(function).parameters.values()
         return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
-    gathering = "x1, x2, hcom, world_size, *, bias=None, x1_scale=None, x2_scale=None"
+    gathering = "input, x2, hcom, world_size, *, bias=None, x1_scale=None, x2_scale=None"
     assert [written(getattr(npu, name)) for name in npu.__all__ if name.startswith("npu_")] == [
         f"({gathering}, gather_index=0, gather_output=True, comm_turn=0, output_dtype=None, comm_mode=None)",
         f"({gathering}, quant_scale=None, block_size=0, gather_index=0, gather_output=True, comm_turn=0, "
         "group_sizes=None, amax_output=False, y_dtype=None, x1_dtype=None, x2_dtype=None, x1_scale_dtype=None, "
         "x2_scale_dtype=None, comm_mode=None)",
         "(weight, inner_k_tiles=0)",
-        "(input, acl_format, customize_dtype=None)",
+        "(input, acl_format, customize_dtype=None, input_dtype=None)",
         "(scale, offset=None, round_mode=0)",
         "(x, weight, antiquant_scale, antiquant_offset=None, quant_scale=None, quant_offset=None, bias=None, "
         "antiquant_group_size=0, inner_precise=0, weight_dtype=None)",
@@ -108,7 +108,7 @@ def test_all_gather_quant():
     codes = [torch.from_numpy(fm.pack(m.flatten(0, -2).numpy(), "hifloat8", "nd").data).view(m.shape) for m in (x1, x2)]
     labels = {"x1_dtype": npu.hifloat8, "x2_dtype": npu.hifloat8, "y_dtype": torch.float32}
     y, _, amax = on_two_ranks(npu.npu_all_gather_quant_mm, *codes, x1_scale=one, x2_scale=2 * one, **labels)
-    assert torch.equal(y, 2 * expected) and amax is None
+    assert torch.equal(y, 2 * expected) and amax.shape == (0,)
     scales = {"x1_scale": torch.full((3, 1, 2), 128, dtype=torch.uint8), "x1_scale_dtype": npu.float8_e8m0fnu}
     scales |= {"x2_scale": torch.ones(N, 1, 2).to(torch.float8_e8m0fnu).transpose(0, 1), "group_sizes": [1, 1, 32]}
     operands = x1.to(torch.float8_e4m3fn), x2.to(torch.float8_e5m2).T.contiguous().T

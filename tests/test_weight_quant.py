@@ -38,7 +38,9 @@ def calls(draw):
 
     k, n = pick(1, 3, 31, 32, 65, 128, 250, 577, 1040), pick(1, 2, 15, 16, 33, 64, 130, 360, 1031)
     x, dtype = pick(*FLOATS), pick("int8", "int4", FP4, pick(*FP8))
-    mode = pick("per_tensor", "per_channel", "per_group", {FP4: "mx", **dict.fromkeys(FP8, "per_block")}.get(dtype, "per_group"))
+    mode = pick(
+        "per_tensor", "per_channel", "per_group", {FP4: "mx", **dict.fromkeys(FP8, "per_block")}.get(dtype, "per_group")
+    )
     group = {"per_group": pick(32, 64, 96, 128, 160, 512, 4096), "mx": 32, "per_block": pick(32, 128)}.get(mode, 0)
     scale, offset = E8M0 if mode == "mx" else pick(*FLOATS), pick(None, None, *FLOATS) if "int" in dtype else None
     w = random_weight(rng, dtype, k, n, group, scale, offset, pick(False, True), mode == "per_tensor")

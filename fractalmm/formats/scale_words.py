@@ -8,7 +8,8 @@ from .. import checks
 from ..arrays import as_numpy, like
 from ..errors import ArgumentError
 
-_SCALE_MASK = 0xFFFFE000
+SCALE_MASK = -0x2000
+"""The bits of a float32 that a word keeps, as an int32."""
 _MARKER = 1 << 46
 _OFFSET_SHIFT = 37
 
@@ -30,4 +31,4 @@ def trans_quant_param(scale: Any, offset: Any = None, round_mode: int = 0) -> An
         nearest = np.where(bits & 0x7F800000, bits + 0xFFF + (bits >> 13 & 1), bits & 0x80000000)
         bits = np.where(np.isnan(scales), bits | 0x400000, nearest)
     whole = np.clip(np.rint(offsets), -256, 255).astype(np.int64)
-    return like(np.asarray(bits & _SCALE_MASK | _MARKER | (whole & 0x1FF) << _OFFSET_SHIFT), scale)
+    return like(np.asarray(bits & SCALE_MASK & 0xFFFFFFFF | _MARKER | (whole & 0x1FF) << _OFFSET_SHIFT), scale)

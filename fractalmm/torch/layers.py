@@ -1,30 +1,48 @@
 """Layers that stand in for nn.Linear."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import checks
 from ..arrays import as_array, to_host
+from ..checkpoints.saved import FORM_TYPES, form_of
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.quantize import quantize
 from ..formats.table import E8M0
-from ..formats.weights import QuantizedWeight
+from ..formats.weights import QuantizedWeight, check_order
 from ..quantize_operands import quantize_x2
-from ..signatures.all_gather import MODES, check_mode
+from ..signatures.all_gather import MODES, SCALE_BLOCK, check_mode
 from ..signatures.all_gather_arguments import mode_of
 from ..signatures.weight_quant import check_weight
 from . import ops
+from .dequantized import PARTS, Dequantized, Form, weight_of
 from .groups import Group
-from .shortcut import Shortcut, addresses_of, needs_the_op
-from .tensors import Dequantized, tensor_of
+from .tensors import tensor_of
 
-_CODES = ("int8", "int4", "float4_e2m1fn", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "hifloat8")
-"""A saved `form` names its type by a position here, so this only ever grows."""
+_STATE_VERSION = 2
+"""A `state_dict` holds it under `weight`, so that a dense layer refuses that state, and is not left as it was."""
+_FLOATS = torch.float16, torch.bfloat16, torch.float32
+_moved: weakref.WeakKeyDictionary[Any, WeakIdKeyDictionary] = weakref.WeakKeyDictionary()
+"""For the length of one `Module.to`: where each buffer went, so that layers which share it go on doing so."""
+
+
+def _is_state_version(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.shape == (1,)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """x in the type that nn.Linear would compute in."""
+    device = x.device.type
+    casts = x.dtype in _FLOATS and not x.is_meta and torch.is_autocast_enabled(device)
+    return x.to(torch.get_autocast_dtype(device)) if casts else x
 
 
 def dense_weight(linear: Any) -> Any:
@@ -38,9 +56,10 @@ def _own(array: Any) -> Any:
     if array is None:
         return None
     array = as_array("array", array, constant=True)
-    return tensor_of(array.view("uint8") if array.dtype.name == E8M0 else array).clone(
-        memory_format=torch.contiguous_format
-    )
+    with torch.inference_mode(False):  # or a layer that was made in that mode could not load a state outside it
+        return tensor_of(array.view("uint8") if array.dtype.name == E8M0 else array).clone(
+            memory_format=torch.contiguous_format
+        )
 
 
 class _PackedLinear(nn.Module):
@@ -50,40 +69,80 @@ class _PackedLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features = packed.shape
         self.weight_dtype, self.layout, self.transposed = packed.dtype, packed.layout, packed.transposed
-        self._form = [_CODES.index(packed.dtype), *packed.shape, packed.layout == "nz", packed.transposed, scaling]
+        self._form = form_of(packed, scaling)
         for name, array in {"packed": packed.data.view("uint8").reshape(-1), **buffers}.items():
             if array is None:  # torch.export miscounts buffers that are None
                 setattr(self, name, None)
             else:
                 self.register_buffer(name, _own(array))
-        self.register_buffer("form", torch.tensor(self._form, device=self.packed.device))
+        self.register_buffer("form", _own(torch.tensor(self._form, device=self.packed.device)))
         self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(_own(bias), False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        done = _moved.setdefault(fn, WeakIdKeyDictionary())
+
         def keeping_bits(tensor: Tensor) -> Tensor:
             if not any(tensor is buffer for buffer in self._buffers.values()):
                 return fn(tensor)
-            if vars(tensor).get("moved", [None])[0] is not fn:  # a layer that shares it has not been here already
-                moved = fn(raw := tensor.view(torch.uint8))
-                moved = moved.view(tensor.dtype) if moved.dtype == torch.uint8 else tensor.to(moved.device)
-                if moved.device == raw.device and not moved.is_meta and moved.data_ptr() == raw.data_ptr():
+            if tensor not in done:
+                moved = fn(raw := tensor.contiguous().view(torch.uint8))
+                if moved is raw:
                     return tensor
-                tensor.moved = fn, moved
-            return tensor.moved[1]
+                done[tensor] = moved.view(tensor.dtype) if moved.dtype == torch.uint8 else tensor.to(moved.device)
+            return done[tensor]
 
         return super()._apply(keeping_bits, recurse)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in PARTS and isinstance(value, Tensor):  # it stays a buffer, even if it was None or is a Parameter
+            self.__dict__.pop(name, None)
+            self.register_buffer(name, value.detach() if isinstance(value, nn.Parameter) else value)
+        elif name != "weight":
+            super().__setattr__(name, value)
+        elif not _is_state_version(value):
+            self._set_weight(value)
+
+    def _set_weight(self, weight: Any) -> None:
+        raise ArgumentError(
+            f"a {type(self).__name__}'s weight is packed, so it cannot be set or tied to a {type(weight).__name__}. "
+            "Make another layer with from_linear, or leave this one dense."
+        )
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        state[f"{prefix}weight"] = torch.tensor([_STATE_VERSION], dtype=torch.uint8, device=self.packed.device)
+        super()._save_to_state_dict(state, prefix, keep_vars)
+
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        errors, form = rest[-1], state.get(f"{prefix}form")
-        if form is not None and not form.is_meta and form.tolist() != self._form:
-            errors.append(f"{prefix}form is {form.tolist()}, but this layer's is {list(map(int, self._form))}: {self}.")
-            return
-        for name in ("packed", "scale", "offset", "order"):
+        state = {key: value for key, value in state.items() if key.startswith(prefix)}
+        try:
+            self._check_state(state, prefix)
+        except ArgumentError as error:
+            rest[-1].append(f"{prefix}{error}")
+        else:
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    def _check_state(self, state: dict[str, Any], prefix: str) -> None:
+        """It takes out of `state` what is not a buffer's, and brings the rest to this layer's types."""
+        version, form = state.pop(f"{prefix}weight", None), state.get(f"{prefix}form")
+        if version is not None and not _is_state_version(version):
+            raise ArgumentError(f"weight is dense, but this layer is {self}. Load the state, and then quantise.")
+        if version is not None and not version.is_meta and version.item() > _STATE_VERSION:
+            raise ArgumentError(f"weight says format version {version.item()}. Upgrade fractalmm.")
+        if form is not None and not form.is_meta:
+            if form.tolist() not in self._readable_forms():
+                raise ArgumentError(f"form is {form.tolist()}, but this layer's is {self._form}: {self}.")
+            state[f"{prefix}form"] = form.new_tensor(self._form)
+        if (order := state.get(f"{prefix}order")) is not None and not order.is_meta:
+            state[f"{prefix}order"] = tensor_of(check_order(order, self.in_features))
+        for name in PARTS:
             given, buffer = state.get(prefix + name), self._buffers.get(name)
             if given is not None and (buffer is None or given.dtype != buffer.dtype):
-                errors.append(f"{prefix}{name} is {given.dtype}, but this layer's is {getattr(buffer, 'dtype', None)}.")
-                return
-        super()._load_from_state_dict(state, prefix, *rest)
+                raise ArgumentError(f"{name} is {given.dtype}, but this layer's is {getattr(buffer, 'dtype', None)}.")
+            if given is None and buffer is not None and f"{prefix}packed" in state:
+                raise ArgumentError(f"{name} is missing, and this layer's own would not fit the new codes.")
+
+    def _readable_forms(self) -> list[list[int]]:
+        return [self._form]
 
     def _bytes_as_ops_take_them(self) -> tuple[Any, ...]:
         return self.weight_dtype, self.in_features, self.out_features, self.layout, self.transposed
@@ -102,8 +161,7 @@ class QuantLinear(_PackedLinear):
         super().__init__(
             weight.packed, weight.group_size, bias, scale=weight.scale, offset=weight.offset, order=weight.order
         )
-        self.group_size, self._shortcuts = weight.group_size, dict[Any, Any]()
-        self._dtype = dtype or torch.get_default_dtype()
+        self.group_size, self._dtype = weight.group_size, dtype or torch.get_default_dtype()
 
     @classmethod
     def from_linear(
@@ -123,41 +181,59 @@ class QuantLinear(_PackedLinear):
         return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self._dtype, self._shortcuts = fn(torch.empty(0, dtype=self._dtype)).dtype, {}
+        self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
         return super()._apply(fn, recurse)
+
+    def _readable_forms(self) -> list[list[int]]:
+        """An `AllGatherLinear` in per_block has the same buffers as a layer whose scales are by those blocks."""
+        by_blocks = [*self._form[:-1], list(MODES).index("per_block")]
+        return [self._form, *[by_blocks] * (self.group_size == SCALE_BLOCK)]
+
+    def _weight_parts(self) -> tuple[Any, Any, Any, Any, Form]:
+        form = self.weight_dtype, self.in_features, self.out_features, self.transposed, self.group_size
+        return self.packed, self.scale, self.offset, self.order, form
 
     def quantized_weight(self) -> QuantizedWeight:
         """It shares the layer's memory."""
-        packed = Packed(self.packed, self.weight_dtype, (self.in_features, self.out_features), "nz", self.transposed)
-        return QuantizedWeight(packed, self.scale, self.offset, self.group_size, self.order)
+        return weight_of(*self._weight_parts())
 
     @property
     def weight(self) -> Tensor:
         """For code that looks at a layer's weight. Its shape, dtype and device are free, and its values are slow."""
-        return Dequantized(
-            self.quantized_weight, (self.out_features, self.in_features), self._dtype, self.packed.device
-        )
+        return Dequantized(*self._weight_parts(), self._dtype)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_shortcuts": {}}
+    def _set_weight(self, weight: Any) -> None:
+        """Another layer's weight is shared from now on, as nn.Linear's would be."""
+        if not isinstance(weight, Dequantized):
+            return super()._set_weight(weight)
+        if (
+            weight.form != self._weight_parts()[-1]
+            or weight.__tensor_flatten__()[0] != self.weight.__tensor_flatten__()[0]
+        ):
+            raise ArgumentError(f"weight is of another kind than this layer's: {self}. Use with_bias on its layer.")
+        return self._buffers.update({name: getattr(weight, name) for name in PARTS if name in self._buffers})
 
     def forward(self, x: Tensor) -> Tensor:
-        buffers, bias, dtype = self._buffers, self.bias, x.dtype
-        packed, scale, offset = buffers["packed"], buffers["scale"], buffers.get("offset")
-        if "order" in buffers:
-            x = x.index_select(-1, buffers["order"])
-        if bias is not None and bias.dtype != dtype:
+        if _is_any_autocast_enabled():
+            x = _autocast(x)
+        if x.is_nested:
+            return self._on_nested(x)
+        buffers, bias = self._buffers, self.bias  # a module's attributes are slow to look up
+        packed, scale, offset, order = buffers["packed"], buffers["scale"], buffers.get("offset"), buffers.get("order")
+        if bias is not None and bias.dtype != x.dtype:
             bias = bias.float()
-        if needs_the_op(x, bias):
+        form = self.weight_dtype, self.in_features, self.out_features, "nz", self.transposed, self.group_size
+        if ops.needs_the_op(x, bias):
             ops.refuse_tangents(x, bias)
-            form = self._bytes_as_ops_take_them()
-            return ops.weight_quant_matmul(x, packed, scale, offset, bias, None, None, *form, self.group_size)
-        addresses = addresses_of(packed, scale, offset, bias)
-        shortcut = self._shortcuts.get(dtype)
-        if shortcut is None or shortcut.addresses != addresses:
-            weight = QuantizedWeight(self.quantized_weight().packed, scale, offset, self.group_size)
-            shortcut = self._shortcuts[dtype] = Shortcut(x, weight, bias, addresses)
-        return shortcut.run(x, bias)
+            return ops.weight_quant_matmul(x, packed, scale, offset, bias, None, None, *form, order)
+        return ops.eager_weight_quant_matmul((x.contiguous(), packed, scale, offset, order, bias, None, None), form)
+
+    def _on_nested(self, x: Tensor) -> Tensor:
+        if x.layout == torch.jagged:
+            ragged = next(axis for axis, size in enumerate(x.shape) if isinstance(size, torch.SymInt))
+            y = self.forward(x.values())
+            return torch.nested.nested_tensor_from_jagged(y, x.offsets(), x.lengths(), jagged_dim=ragged)
+        return torch.nested.as_nested_tensor([self.forward(part) for part in x.unbind()])
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, group_size={self.group_size}"
@@ -169,30 +245,47 @@ class AllGatherLinear(_PackedLinear):
     `x2` and `x2_scale` are this rank's columns, as `quantize_x2` or `shard_x2` gives them. None is one rank alone.
     """
 
+    fast_accumulate = False
+
     def __init__(
-        self, x2: Packed, x2_scale: Any = None, bias: Any = None, comm: Any = None, mode: str | None = None
+        self,
+        x2: Packed,
+        x2_scale: Any = None,
+        bias: Any = None,
+        comm: Any = None,
+        mode: str | None = None,
+        *,
+        fast_accumulate: bool = False,
     ) -> None:
         if not isinstance(x2, Packed):
             raise ArgumentError(f"x2 is a {type(x2).__name__}, but must be a Packed. Make one with quantize_x2().")
         scale = None if x2_scale is None else as_array("x2_scale", x2_scale, constant=True)
-        mode = check_mode(checks.dtype_name("x2", x2.dtype, _CODES), mode or mode_of(x2.dtype, scale, scale))
+        mode = check_mode(checks.dtype_name("x2", x2.dtype, FORM_TYPES), mode or mode_of(x2.dtype, scale, scale))
         super().__init__(x2, list(MODES).index(mode), bias, scale=scale)
         self.mode, self.group = mode, Group(comm)
+        self.fast_accumulate = checks.flag("fast_accumulate", fast_accumulate)
 
     @classmethod
     def from_linear(
-        cls, linear: Any, comm: Any = None, dtype: Any = None, mode: str | None = None
+        cls, linear: Any, comm: Any = None, dtype: Any = None, mode: str | None = None, *, fast_accumulate: bool = False
     ) -> "AllGatherLinear":
         """From this rank's own part of a layer. `dtype` defaults to its weight's, and integers to per_token."""
         x2, scale = quantize_x2(dense_weight(linear), dtype or linear.weight.dtype, mode)
         scale = None if scale is None else tensor_of(scale).to(linear.weight.device)
-        return cls(x2.to(linear.weight), scale, linear.bias, comm, mode)
+        return cls(x2.to(linear.weight), scale, linear.bias, comm, mode, fast_accumulate=fast_accumulate)
 
     def forward(self, x: Tensor, x_scale: Tensor | None = None, out_dtype: Any = None) -> Tensor:
         """x is quantised for the layer's mode, on the CPU, unless it has been already."""
         ops.refuse_tangents(x, self.bias)
+        if x.is_nested:
+            raise ArgumentError("x is nested, but every rank must pass as many rows. Pad it.")
+        x = _autocast(x)
         x1, bias, group = x.reshape(-1, x.shape[-1]), self.bias, self.group
-        if x.dtype in (torch.float16, torch.bfloat16, torch.float32):
+        if x.dtype not in _FLOATS and x_scale is None and self.mode != "per_channel":
+            raise ArgumentError(f"x is {x.dtype} and x_scale is missing, but {self.mode} mode needs it. Pass both.")
+        if x.dtype in _FLOATS:
+            if x_scale is not None:
+                raise ArgumentError(f"x_scale is given, but x is {x.dtype}, and not quantised. Pass x alone.")
             out_dtype = out_dtype or x.dtype
             if self.mode not in ("plain", "per_channel"):
                 x1, x_scale = ops.quantize_x1(x1, self.weight_dtype, self.mode, group.name)
@@ -213,6 +306,7 @@ class AllGatherLinear(_PackedLinear):
             torch.float32 if afterwards else out_dtype or torch.bfloat16,
             group.name,
             group.size,
+            fast_accumulate=self.fast_accumulate,
         )
         y = (y + bias).to(out_dtype or torch.bfloat16) if afterwards else y
         return y.view(group.size * x.shape[0], *x.shape[1:-1], self.out_features) if x.dim() > 1 else y

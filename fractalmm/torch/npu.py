@@ -8,16 +8,15 @@ from .. import checks
 from ..arrays import as_array, moved, to_host
 from ..errors import ArgumentError
 from ..formats.packing import Packed, pack
-from ..formats.scale_words import trans_quant_param
+from ..formats.scale_words import SCALE_MASK, trans_quant_param
 from ..formats.table import E8M0, FORMATS, FP4
-from ..runtime.replay import look_at
 from ..signatures.all_gather import OPERAND_TYPES
 from ..signatures.all_gather_arguments import mode_of
 from ..signatures.vendor import check_comm_mode, check_group_sizes, check_reserved
 from . import ops
 from .groups import name_of, named
-from .shortcut import needs_the_op
-from .tensors import NzTensor, tensor_of
+from .nz import NzTensor, tiles_of
+from .tensors import tensor_of
 
 _ND, _FRACTAL_NZ = 2, 29
 _CARRIED = {"int32": "int4", "float32": FP4, "float4_e2m1fn_x2": FP4}
@@ -48,9 +47,9 @@ def _element_type(argument: str, tensor: Any, label: Any = None) -> str:
 def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None) -> _Operand:
     dtype = _element_type(argument, tensor, label)
     if isinstance(tensor, NzTensor):
-        stored_as, *shape, transposed = tensor.form
+        stored_as, height, width, transposed = tensor.form
         if _BITS[stored_as] == _BITS[dtype]:
-            return _Operand(tensor.stored, dtype, shape[0], shape[1], "nz", transposed)
+            return _Operand(tensor.stored, dtype, height, width, "nz", transposed)
         tensor = tensor.dense()
     per_element, (rows, columns) = 8 * tensor.itemsize // _BITS[dtype], tensor.shape
     if not per_element:
@@ -60,9 +59,9 @@ def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None)
         rows != k and k is not None and per_element > 1 if 1 in (rows, columns) else tensor.stride(0) < tensor.stride(1)
     )
     shape = (rows * per_element, columns) if transposed else (rows, columns * per_element)
-    return _Operand(
-        (tensor.T if transposed else tensor).contiguous().view(torch.uint8), dtype, *shape, "nd", transposed
-    )
+    lines = (tensor.T if transposed else tensor).contiguous().view(torch.uint8)
+    tiles = None if ops.needs_the_op(lines) else tiles_of(lines, dtype)
+    return _Operand(lines if tiles is None else tiles, dtype, *shape, "nd" if tiles is None else "nz", transposed)
 
 
 def npu_weight_quant_batchmatmul(
@@ -80,13 +79,15 @@ def npu_weight_quant_batchmatmul(
     """An ND weight is tiled at each call. `npu_format_cast` does that once."""
     checks.integer("inner_precise", inner_precise, 0, 1)
     operand = _weight("weight", weight, weight_dtype, x.shape[-1])
-    arrays, form = (x, operand.data, antiquant_scale, antiquant_offset, bias, quant_scale, quant_offset), operand[1:]
-    if needs_the_op(*arrays):
-        ops.refuse_tangents(x, *arrays[2:])
-        return ops.weight_quant_matmul(*arrays, *form, antiquant_group_size)
-    seen, addresses = look_at((*arrays, antiquant_group_size))  # `form` is our own, and needs no looking at
-    look = seen and (seen, form), addresses
-    return ops.eager_weight_quant_matmul(*arrays, *form, antiquant_group_size, None, look=look)
+    form = *operand[1:], checks.integer("antiquant_group_size", antiquant_group_size, 0)
+    scale, offset = antiquant_scale, antiquant_offset
+    if getattr(scale, "dtype", None) == torch.int64:  # from npu_trans_quant_param, with whole offsets
+        scale, offset = (scale.int() & SCALE_MASK).view(torch.float32), None if offset is None else offset.float()
+    epilogue = bias, quant_scale, quant_offset
+    if ops.needs_the_op(x, operand.data, scale, offset, *epilogue):
+        ops.refuse_tangents(x, scale, offset, *epilogue)
+        return ops.weight_quant_matmul(x, operand.data, scale, offset, *epilogue, *form)
+    return ops.eager_weight_quant_matmul((x, operand.data, scale, offset, None, *epilogue), form)
 
 
 def _all_gather(
@@ -100,22 +101,23 @@ def _all_gather(
     comm_mode: Any,
     labels: tuple[Any, Any] = (None, None),
 ) -> tuple[Any, Any]:
+    """Each rank applies its own per_tensor x1_scale to all the rows, as the vendor's operator does."""
     check_comm_mode("ai_cpu" if comm_mode is None else comm_mode)
     x1_dtype = _element_type("x1", x1, labels[0])
     ops.refuse_tangents(x1, x2, *factors)
     weight = _weight("x2", x2, labels[1], x1.shape[1] * 8 * x1.itemsize // _BITS[x1_dtype])
-    if not needs_the_op(x1, weight.data, *factors):
+    if not ops.needs_the_op(x1, weight.data, *factors):
         comm = named(name_of(hcom)) if hcom is None or isinstance(hcom, str) else hcom
-        form = x1_dtype, *weight[1:]
+        form = x1_dtype, *weight[1:], True, False
         return ops.eager_all_gather_matmul(x1, weight.data, factors, form, out_dtype, comm, world_size, gather_output)
     y, gathered = ops.all_gather_matmul(
-        x1, weight.data, *factors, x1_dtype, *weight[1:], out_dtype, name_of(hcom), world_size
+        x1, weight.data, *factors, x1_dtype, *weight[1:], out_dtype, name_of(hcom), world_size, local_scale=True
     )
     return y, gathered if gather_output else gathered.new_empty(0)
 
 
 def npu_all_gather_base_mm(
-    x1: Any,
+    input: Any,
     x2: Any,
     hcom: Any,
     world_size: int,
@@ -132,11 +134,11 @@ def npu_all_gather_base_mm(
     """`hcom` is a communicator, or a process group's `group_name`."""
     check_reserved(gather_index=gather_index, comm_turn=comm_turn)
     if x2_scale is None:
-        output_dtype = x1.dtype
+        output_dtype = input.dtype
     elif x2_scale.dtype == torch.int64:
         output_dtype = torch.float16
     factors = bias, x1_scale, x2_scale
-    return _all_gather(x1, x2, hcom, world_size, factors, output_dtype or torch.bfloat16, gather_output, comm_mode)
+    return _all_gather(input, x2, hcom, world_size, factors, output_dtype or torch.bfloat16, gather_output, comm_mode)
 
 
 def _relabelled(argument: str, scale: Any, label: Any) -> Any:
@@ -148,7 +150,7 @@ def _relabelled(argument: str, scale: Any, label: Any) -> Any:
 
 
 def npu_all_gather_quant_mm(
-    x1: Any,
+    input: Any,
     x2: Any,
     hcom: Any,
     world_size: int,
@@ -169,18 +171,19 @@ def npu_all_gather_quant_mm(
     x1_scale_dtype: Any = None,
     x2_scale_dtype: Any = None,
     comm_mode: str | None = None,
-) -> tuple[Any, Any, None]:
+) -> tuple[Any, Any, Any]:
     """`hcom` is a communicator, or a process group's `group_name`."""
     check_reserved(quant_scale, block_size=block_size, gather_index=gather_index, comm_turn=comm_turn)
     if amax_output:
         raise ArgumentError("amax_output is reserved, and must be False.")
-    if y_dtype is None and x1.dtype not in (torch.float16, torch.bfloat16):
-        raise ArgumentError(f"y_dtype is missing, but x1 is {x1.dtype}. Pass float16, bfloat16 or float32.")
+    if y_dtype is None and input.dtype not in (torch.float16, torch.bfloat16):
+        raise ArgumentError(f"y_dtype is missing, but input is {input.dtype}. Pass float16, bfloat16 or float32.")
     scales = _relabelled("x1_scale", x1_scale, x1_scale_dtype), _relabelled("x2_scale", x2_scale, x2_scale_dtype)
-    if group_sizes is not None:
-        check_group_sizes("group_sizes", group_sizes, mode_of(_element_type("x1", x1, x1_dtype), *scales))
-    arguments = (bias, *scales), y_dtype or x1.dtype, gather_output, comm_mode, (x1_dtype, x2_dtype)
-    return *_all_gather(x1, x2, hcom, world_size, *arguments), None
+    if group_sizes is not None and len(group_sizes):
+        check_group_sizes("group_sizes", group_sizes, mode_of(_element_type("input", input, x1_dtype), *scales))
+    arguments = (bias, *scales), y_dtype or input.dtype, gather_output, comm_mode, (x1_dtype, x2_dtype)
+    y, gathered = _all_gather(input, x2, hcom, world_size, *arguments)
+    return y, gathered, y.new_empty(0, dtype=torch.float32)
 
 
 def npu_convert_weight_to_int4pack(weight: Any, inner_k_tiles: int = 0) -> Any:
@@ -199,8 +202,11 @@ def npu_convert_weight_to_int4pack(weight: Any, inner_k_tiles: int = 0) -> Any:
     return tensor_of(packed.data).view(weight.dtype).view(*weight.shape[:-1], weight.shape[-1] // 8)
 
 
-def npu_format_cast(input: Any, acl_format: int, customize_dtype: Any = None) -> Any:
-    """Format 29 tiles a matrix as FRACTAL_NZ, and 2 gives it back. `customize_dtype` says what its bytes hold."""
+def npu_format_cast(input: Any, acl_format: int, customize_dtype: Any = None, input_dtype: Any = None) -> Any:
+    """Format 29 tiles a matrix as FRACTAL_NZ, and 2 gives it back.
+
+    `input_dtype`, or else `customize_dtype`, says what its bytes hold.
+    """
     if acl_format not in (_ND, _FRACTAL_NZ):
         raise ArgumentError(f"acl_format is {acl_format!r}, but must be {_ND} (ND) or {_FRACTAL_NZ} (FRACTAL_NZ).")
     if acl_format == _ND:
@@ -209,13 +215,13 @@ def npu_format_cast(input: Any, acl_format: int, customize_dtype: Any = None) ->
     if input.itemsize == 4 and str(label).removeprefix("torch.") not in _CARRIED.values():
         label = None  # torch_npu code names the activations' type here, which chooses C0 on the vendor's chips
     data, dtype, k, n, layout, transposed = _weight(
-        "input", input, label or ("int8" if input.dtype == torch.uint8 else None)
+        "input", input.detach(), input_dtype or label or ("int8" if input.dtype == torch.uint8 else None)
     )
     packed = Packed(data, dtype, (k, n), layout, transposed)
     return NzTensor.of(packed if layout == "nz" else packed.with_layout("nz"), input.dtype)
 
 
-def npu_trans_quant_param(scale: Any, offset: Any = None, round_mode: int = 0) -> Any:
+def npu_trans_quant_param(scale: Any, offset: Any = None, round_mode: int | None = 0) -> Any:
     given = as_array("scale", scale, constant=True)
     offsets = None if offset is None else to_host(as_array("offset", offset, constant=True))
-    return tensor_of(moved(trans_quant_param(to_host(given), offsets, round_mode), given))
+    return tensor_of(moved(trans_quant_param(to_host(given), offsets, round_mode or 0), given))

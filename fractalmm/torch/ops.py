@@ -7,8 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from .. import functions, quantize_operands
 from ..errors import ArgumentError
@@ -16,12 +18,14 @@ from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
 from ..formats.weights import QuantizedWeight
 from ..runtime.all_gather import AllGatherCaller
-from ..runtime.replay import Replays
+from ..runtime.replay import Launch, Replays, look_at
 from ..signatures.all_gather import scale_shapes
 from ..signatures.vendor import size_of_group
 from .groups import named
+from .nz import tiles_of
 from .tensors import tensor_of
 
+_PLAIN = Tensor, torch.nn.Parameter
 _NO_GRADIENTS = "fractalmm's operators have no gradients. Use them for inference only."
 
 
@@ -40,26 +44,59 @@ def weight_quant_matmul(
     layout: str,
     transposed: bool,
     group_size: int,
+    order: Tensor | None = None,
 ) -> Tensor:
-    arrays = x, weight, scale, offset, bias, quant_scale, quant_offset
-    return eager_weight_quant_matmul(*arrays, dtype, k, n, layout, transposed, group_size, None)
+    if layout == "nd" and (tiles := tiles_of(weight, dtype)) is not None:
+        weight, layout = tiles, "nz"
+    arrays = x, weight, scale, offset, order, bias, quant_scale, quant_offset
+    return eager_weight_quant_matmul(arrays, (dtype, k, n, layout, transposed, group_size))
 
 
-def _checked_weight_quant_matmul(x: Tensor, weight: Tensor, scale: Tensor, offset: Any, *rest: Any) -> Tensor:
-    bias, quant_scale, quant_offset, dtype, k, n, layout, transposed, group_size, out, launch = rest
+def _checked_weight_quant_matmul(arrays: tuple[Any, ...], form: tuple[Any, ...], out: None, launch: Launch) -> Tensor:
+    x, weight, scale, offset, order, bias, quant_scale, quant_offset = arrays
+    dtype, k, n, layout, transposed, group_size = form
     packed = Packed(weight, dtype, (k, n), layout, transposed)
-    w = QuantizedWeight(packed if layout == "nz" else packed.with_layout("nz"), scale, offset, group_size)
+    w = QuantizedWeight(packed if layout == "nz" else packed.with_layout("nz"), scale, offset, group_size, order)
     with torch.no_grad():
         return functions.checked_weight_quant(x, w, bias, quant_scale, quant_offset, out, launch)
 
 
-eager_weight_quant_matmul = Replays(_checked_weight_quant_matmul)
-"""The op without PyTorch's dispatcher, which takes longer than a small kernel. Its last argument is None."""
+_replays = Replays(_checked_weight_quant_matmul)
+
+
+def eager_weight_quant_matmul(arrays: tuple[Any, ...], form: tuple[Any, ...]) -> Tensor:
+    """The op without PyTorch's dispatcher, which takes longer than a small kernel.
+
+    `arrays` are in the kernel's order, and `form` is the op's other arguments, which must be of their exact types.
+    """
+    seen, addresses = look_at(arrays)
+    return _replays(arrays, form, None, look=(seen and (seen, form), addresses))
+
+
+def needs_the_op(x: Tensor, *others: Any) -> bool:
+    """Whether something in PyTorch has to see the call: a compiler, a tracer, a mode, a lazy tensor or autograd."""
+    if is_compiling() or type(x) is not Tensor or _len_torch_dispatch_stack() or _get_tracing_state():
+        return True
+    if x.is_meta or x.is_neg() or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    differentiates = is_grad_enabled()
+    for other in others:
+        if other is not None and (type(other) not in _PLAIN or (differentiates and other.requires_grad)):
+            return True
+    return differentiates and x.requires_grad
+
+
+def _check_devices(x: Tensor, *others: Any) -> None:
+    """One argument on the meta device sends a call to the fake op, whose result would be memory that nothing wrote."""
+    for other in others:
+        if isinstance(other, Tensor) and other.device != x.device and not x.is_meta:
+            raise ArgumentError(f"an argument is on {other.device}, but x is on {x.device}. Load or move it first.")
 
 
 @weight_quant_matmul.register_fake
 def _(x: Tensor, *rest: Any) -> Tensor:
     _, _, _, _, quant_scale, _, _, k, n, *_ = rest
+    _check_devices(x, *rest)
     torch._check(x.shape[-1] == k, lambda: f"x has shape {tuple(x.shape)}, but the weight needs (..., {k})")
     return x.new_empty((*x.shape[:-1], n), dtype=x.dtype if quant_scale is None else torch.int8)
 
@@ -80,9 +117,13 @@ def all_gather_matmul(
     out_dtype: torch.dtype,
     group: str,
     ranks: int,
+    local_scale: bool = False,
+    fast_accumulate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """x1 has two axes, and the gathered rows come back in its dtype. `group` is from `groups.name_of`."""
-    form = x1_dtype, x2_dtype, k, n, layout, transposed
+    if layout == "nd" and (tiles := tiles_of(x2, x2_dtype)) is not None:
+        x2, layout = tiles, "nz"
+    form = x1_dtype, x2_dtype, k, n, layout, transposed, local_scale, fast_accumulate
     with torch.no_grad():
         return eager_all_gather_matmul(x1, x2, (bias, x1_scale, x2_scale), form, out_dtype, named(group), ranks, True)
 
@@ -102,7 +143,7 @@ def eager_all_gather_matmul(
 
 @lru_cache(1024)
 def _all_gather_caller(form: tuple[Any, ...]) -> AllGatherCaller:
-    x1_dtype, x2_dtype, k, n, layout, transposed = form
+    x1_dtype, x2_dtype, k, n, layout, transposed, local_scale, fast_accumulate = form
 
     def wrap(x1: Any, x2: Any) -> tuple[Packed, Packed]:
         if x1.dim() != 2 or x1.shape[1] * x1.itemsize != cdiv(k * FORMATS[x1_dtype].bits, 8):
@@ -112,7 +153,10 @@ def _all_gather_caller(form: tuple[Any, ...]) -> AllGatherCaller:
         rows = Packed(_bytes(x1), x1_dtype, (len(x1), k), "nd")
         return rows, Packed(_bytes(x2), x2_dtype, (k, n), layout, transposed)
 
-    return AllGatherCaller(lambda op, device: functions.kernel_for(op, device, None).prepared(op, device), wrap=wrap)
+    def find(op: Any, device: str) -> Any:
+        return functions.kernel_for(op, device, None).prepared(op, device)
+
+    return AllGatherCaller(find, wrap=wrap, local_scale=local_scale, fast_accumulate=fast_accumulate)
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -125,7 +169,8 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 @all_gather_matmul.register_fake
 def _(x1: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *_, n, _, _, out_dtype, _, ranks = rest
+    n, _, _, out_dtype, _, ranks = rest[7:13]
+    _check_devices(x1, *rest)
     return x1.new_empty((ranks * x1.shape[0], n), dtype=out_dtype), x1.new_empty((ranks * x1.shape[0], x1.shape[1]))
 
 

@@ -1,16 +1,13 @@
 """Our arrays as tensors, and tensors that stand for packed bytes."""
 
-from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, ClassVar
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..arrays import like
 from ..errors import ArgumentError
-from ..formats.packing import Packed
-from ..formats.table import FORMATS
-from ..formats.weights import QuantizedWeight
 
 aten = torch.ops.aten
 _ON_CPU = torch.empty(0, device="cpu")
@@ -24,100 +21,116 @@ def tensor_of(array: Any) -> Any:
 
 
 class StandIn(torch.Tensor):
-    """It has a matrix's shape, dtype and device. Its values are made anew for each operation that reads them."""
+    """It has a matrix's shape, dtype and device, but no memory. Each operation that reads it makes its values anew.
+
+    A write to it, or to a view of it, raises unless `apply` carries it out.
+    """
+
+    WAY_OUT: ClassVar[str] = "Change a clone(), and pack that."
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def dense(self) -> Any:
         raise NotImplementedError
 
     def again(self) -> "StandIn":
+        """Another tensor for the same bytes."""
         raise NotImplementedError
 
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """The result of an operation on it that needs no dense values, or `NotImplemented`."""
+        return self.again() if func in (aten.detach.default, aten.alias.default) else NotImplemented
+
+    def set_data(self, data: Any) -> None:
+        """Serves `self.data = data`."""
+        raise self._read_only("setting .data")
+
+    def as_data(self) -> Any:
+        """The plain tensor that `other.data = self` gives to `other`."""
+        return self.dense().clone()
+
+    def _read_only(self, what: str) -> ArgumentError:
+        return ArgumentError(f"{what} would change a packed weight in place. {self.WAY_OUT}")
+
     def numpy(self, **options: Any) -> Any:
-        return self.dense().numpy(**options)
+        values = self.dense().numpy(**options)
+        values.flags.writeable = False
+        return values
 
     def tolist(self) -> Any:
         return self.dense().tolist()
+
+    def share_memory_(self) -> "StandIn":
+        for name in self.__tensor_flatten__()[0]:
+            getattr(self, name).share_memory_()
+        return self
+
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("a packed weight has no dense memory to share. Pass its clone().")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (aten.detach.default, aten.alias.default):
-            return args[0].again()
-        if func._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), StandIn):
-            raise ArgumentError(f"{func.__name__} would change a packed weight in place. Make a new one instead.")
-        args, kwargs = tree_map_only(StandIn, lambda tensor: tensor.dense(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, StandIn):
+            # A view is an inference tensor only if its base is one.
+            with torch.inference_mode(first.is_inference()) if func.is_view else nullcontext():
+                if (result := first.apply(func, *args[1:], **kwargs)) is not NotImplemented:
+                    return result
+        # In inference mode, operations such as `to` and `contiguous` arrive whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        parameters = func._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+        written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+        if packed := [tensor for tensor in tree_leaves(written) if isinstance(tensor, StandIn)]:
+            raise packed[0]._read_only(func.__name__)
+        args, kwargs = tree_map_only(StandIn, lambda tensor: tensor.dense(), (args, kwargs))
+        result = func(*args, **kwargs)
+        if not (func.is_view and isinstance(first, StandIn)):
+            return result
+        with torch.inference_mode(first.is_inference()):
+            return tree_map_only(torch.Tensor, ReadOnly, result)
 
 
-class Dequantized(StandIn):
-    """A `QuantizedWeight` as nn.Linear's (n, k) weight."""
+class ReadOnly(StandIn):
+    """A view of a stand-in's values. They are a copy, so a write to them would be lost."""
 
     @staticmethod
-    def __new__(cls, weight: Callable[[], QuantizedWeight], shape: Any, dtype: Any, device: Any) -> "Dequantized":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, (1, shape[0]), dtype=dtype, device=device)
-        tensor.weight = weight
-        return tensor
+    def __new__(cls, held: Any) -> "ReadOnly":
+        form = held.shape, held.stride(), held.storage_offset()
+        return torch.Tensor._make_wrapper_subclass(cls, *form, dtype=held.dtype, device=held.device)
+
+    def __init__(self, held: Any) -> None:
+        self.held = held
 
     def dense(self) -> Any:
-        return torch.from_numpy(self.weight().dequantize().T).to(self.device, self.dtype)
+        return self.held
 
-    def again(self) -> "Dequantized":
-        return Dequantized(self.weight, self.shape, self.dtype, self.device)
+    def again(self) -> "ReadOnly":
+        return ReadOnly(self.held)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # With this, fused paths such as nn.TransformerEncoderLayer's leave a layer to its own forward.
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
-
-
-class NzTensor(StandIn):
-    """A matrix in FRACTAL_NZ, which stays so when it is transposed or moved.
-
-    `stored` is its bytes, and `form` their dtype, k, n and whether they are transposed. Its `dtype` may be a carrier.
-    """
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["held"], None
 
     @staticmethod
-    def __new__(cls, stored: Any, form: tuple[str, int, int, bool], dtype: Any) -> "NzTensor":
-        name, k, n, transposed = form
-        order = -1 if transposed else 1
-        lines, length = (k, n)[::order]
-        width = length * FORMATS[name].bits // (8 * dtype.itemsize)
-        shape, strides = (lines, width)[::order], (width, 1)[::order]
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=stored.device)
-        tensor.stored, tensor.form = stored, form
-        return tensor
+    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "ReadOnly":
+        return ReadOnly(inner["held"])
 
-    @staticmethod
-    def of(packed: Packed, dtype: Any) -> "NzTensor":
-        return NzTensor(tensor_of(packed.data.view("uint8")), (packed.dtype, *packed.shape, packed.transposed), dtype)
 
-    def dense(self) -> Any:
-        name, k, n, transposed = self.form
-        lines = tensor_of(Packed(self.stored, name, (k, n), "nz", transposed).with_layout("nd").data).view(self.dtype)
-        return lines.T if transposed else lines
+def _before_setting_data(tensor: Any, data: Any) -> bool:
+    """`tensor.data = data` takes data's memory, which a stand-in lacks. This is the one operation that it calls."""
+    if isinstance(tensor, StandIn):
+        tensor.set_data(data)
+    elif isinstance(data, StandIn):
+        values = data.as_data()
+        with torch._C._DisableTorchDispatch(), torch.inference_mode(data.is_inference()), torch.no_grad():
+            torch.Tensor.set_(data, values)
+    return bool(aten._has_compatible_shallow_copy_type.default.decompose(tensor, data))
 
-    def again(self) -> "NzTensor":
-        return NzTensor(self.stored, self.form, self.dtype)
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["stored"], (self.form, self.dtype)
-
-    @staticmethod
-    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "NzTensor":
-        return NzTensor(inner["stored"], *context)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own, options = args[0], kwargs or {}
-        swaps = (func is aten.transpose.int and (args[1] - args[2]) % 2) or (
-            func is aten.permute.default and args[1][0] % 2
-        )
-        if func in (aten.t.default, aten.numpy_T.default) or swaps:
-            name, k, n, transposed = own.form
-            return NzTensor(own.stored, (name, n, k, not transposed), own.dtype)
-        if func in (aten._to_copy.default, aten.clone.default) and options.get("dtype") in (None, own.dtype):
-            return NzTensor(own.stored.to(options.get("device"), copy=True), own.form, own.dtype)
-        return super().__torch_dispatch__(func, types, args, kwargs)
+# Only tensors that dispatch to Python have this key, and it comes before the one at which PyTorch itself would answer.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _before_setting_data, "PythonTLSSnapshot")
+torch.serialization.add_safe_globals([ReadOnly])

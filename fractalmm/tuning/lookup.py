@@ -14,7 +14,7 @@ from ..runtime.cuda import driver
 from ..runtime.machine import unfit
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
-from ..signatures import Operator
+from ..signatures import Operator, WeightQuantMatmul
 from ..targets import Cpu, Gpu
 from .database import Choice, Key
 
@@ -49,7 +49,9 @@ def key_here(op: Operator, target: str) -> Key:
 def _tuned_keys(choices: list[Choice], op: Operator) -> list[Key]:
     """Oldest first. An order changes nothing that is tuned, so what was found without one serves where there is one."""
     own = [choice.key for choice in choices if choice.key.op == op]
-    return own or (_tuned_keys(choices, replace(op, order=False)) if getattr(op, "order", False) else [])
+    if not own and isinstance(op, WeightQuantMatmul) and op.order:
+        return _tuned_keys(choices, replace(op, order=False))
+    return own
 
 
 def schedule_of(choices: list[Choice], key: Key) -> Schedule:

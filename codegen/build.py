@@ -1,5 +1,6 @@
 """The compiler from end to end: an operator at each stage from TE to a shared library."""
 
+import ctypes
 import os
 import resource
 import threading
@@ -24,6 +25,7 @@ from .module import kernel_module, to_llvm
 
 _ONE_AT_A_TIME = threading.RLock()
 _HEADER_BYTES = 16 << 10
+_MFD_CLOEXEC = 1
 
 
 @contextmanager
@@ -38,7 +40,10 @@ def object_code(llvm: Any) -> bytes:
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if limit != resource.RLIM_INFINITY and limit < (most := len(llvm.inspect_source("asm")) + _HEADER_BYTES):
         raise CompileError(f"compiling writes up to {most} bytes, but files are limited to {limit}. Raise `ulimit -f`.")
-    with open(os.memfd_create("kernel.o"), "rb") as file:
+    # Some builds of Python, such as those that uv installs, lack os.memfd_create.
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"kernel.o", _MFD_CLOEXEC)) < 0:
+        raise CompileError(f"compiling needs a file in memory: {os.strerror(ctypes.get_errno())}.")
+    with open(descriptor, "rb") as file:
         llvm.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
         return file.read()
 
@@ -58,7 +63,6 @@ class Build:
         self.target, self.name, self._matmul = cpu, name, describe(op)
         self.schedule = schedule or default_schedule(self._matmul, cpu)
         self._driver = CpuDriver(self._matmul, cpu, self.schedule) if op.n else None
-        self._llvm: Any = None  # not a cached_property, whose lock in Python 3.11 would serialise all builds
 
     @cached_property
     def tir(self) -> Any:
@@ -70,13 +74,12 @@ class Build:
         """The names of the C entry point's parameters."""
         return tuple(str(param.name) for param in self.tir[f"{self.name}_run"].params)
 
+    @cached_property
     def llvm(self) -> Any:
-        if self._llvm is None:
-            self._llvm = to_llvm(self.tir, self.target, self.name)
-        return self._llvm
+        return to_llvm(self.tir, self.target, self.name)
 
     def object_code(self) -> bytes:
-        return object_code(self.llvm())
+        return object_code(self.llvm)
 
     def library(self) -> bytes:
         return toolchain.link_kernels(self.target.machine, [self.object_code()])
@@ -86,4 +89,4 @@ class Build:
             return te_source(self._matmul, self._driver.definition if self._driver else None)
         if stage == "tir":
             return str(self.tir.script())
-        return str(self.llvm().inspect_source("ll" if stage == "llvm" else "asm"))
+        return str(self.llvm.inspect_source("ll" if stage == "llvm" else "asm"))

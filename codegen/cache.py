@@ -11,7 +11,6 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
-from typing import TypeVar
 
 import platformdirs
 
@@ -21,8 +20,6 @@ from .toolchain import scratch_folder
 MAX_BYTES = 256 << 20
 _DIGEST_BYTES = 32
 _COMPILER_PACKAGES = ("formats", "signatures", "ir", "targets", "schedules", "codegen")
-
-Loaded = TypeVar("Loaded")
 
 
 def folder() -> Path:
@@ -46,7 +43,7 @@ def compiler_version() -> str:
     return digest.hexdigest()
 
 
-def load(key: object, build: Callable[[], bytes], opener: Callable[[Path], Loaded]) -> Loaded:
+def load[Loaded](key: object, build: Callable[[], bytes], opener: Callable[[Path], Loaded]) -> Loaded:
     """Opens the library that `key` names, building it first unless the cache has it whole."""
     name = hashlib.sha256(f"{compiler_version()} {key!r}".encode()).hexdigest()[:40] + ".so"
     with suppress(OSError):

@@ -16,6 +16,8 @@ from .signatures import AllGatherMatmul, WeightQuantMatmul
 from .tuning import tune
 from .weight_files import load_weights, save_weights
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AllGatherMatmul",
     "ArgumentError",

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from . import checks, tuning, verification
+from . import __version__, checks, tuning, verification
 from .checkpoints.convert import convert
 from .codegen import cache as library_cache
 from .communicators.launchers import launched
@@ -46,7 +46,7 @@ def _report(as_json: bool, result: Any, lines: list[str]) -> None:
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="fractalmm")
+@click.version_option(__version__)
 def main() -> None:
     """A compiler for quantised and collective matmuls."""
 

@@ -24,7 +24,7 @@ class Kernel:
 
     op: Any
 
-    def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
+    def __init__(self, op: Operator, target: str, schedule: Schedule | None) -> None:
         self.op, self._target = op, target
         self.code = GpuCode(op, target, schedule) if is_gpu(target) else CpuCode(op, target, schedule)
 
@@ -43,7 +43,7 @@ class Kernel:
         return self.code.build.target.name
 
     @property
-    def schedule(self) -> "Schedule":
+    def schedule(self) -> Schedule:
         return self.code.build.schedule
 
     def source(self, stage: str = "tir") -> str:
@@ -105,7 +105,7 @@ def check_operator(argument: str, op: object) -> None:
 
 
 def compile(
-    op: Operator, target: str = "cpu", database: PathLike | None = None, *, schedule: "Schedule | None" = None
+    op: Operator, target: str = "cpu", database: PathLike | None = None, *, schedule: Schedule | None = None
 ) -> Any:
     """Compiles `op`, or loads it from the cache. "cpu" and "cuda" are the best targets that this machine runs.
 

@@ -34,7 +34,7 @@ def this_machine() -> Machine:
     return library_cache.load(("support", host, platform.libc_ver()), partial(toolchain.support_library, host), opener)
 
 
-def resolve_target(target: str) -> "Cpu | Gpu":
+def resolve_target(target: str) -> Cpu | Gpu:
     """ "cpu" and "cuda" are the best that this machine runs."""
     from .targets import GPUS, resolve
 
@@ -43,7 +43,7 @@ def resolve_target(target: str) -> "Cpu | Gpu":
     return best_gpu(driver.current_device())
 
 
-def best_gpu(device: driver.Device) -> "Gpu":
+def best_gpu(device: driver.Device) -> Gpu:
     from .targets import GPUS
 
     for gpu in GPUS.values():
@@ -63,7 +63,7 @@ class _ForeignTarget(Exception):
 class CpuCode:
     stages = STAGES[:4]
 
-    def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
+    def __init__(self, op: Operator, target: str, schedule: Schedule | None) -> None:
         self._op, self._target, self._schedule, machine = op, target, schedule, this_machine()
         self.gathering = schedule.gathering if schedule else Gathering()
         tilings = schedule and schedule.tilings
@@ -74,10 +74,10 @@ class CpuCode:
             self._entry = CpuEntry(library, "kernel", isinstance(op, AllGatherMatmul))
             self.by_address = cast(ByAddress, self._entry.by_address)
         except _ForeignTarget:
-            self.build.llvm()  # it cannot run here, but it is compiled all the same
+            _ = self.build.llvm  # it cannot run here, but it is compiled all the same
 
     @cached_property
-    def build(self) -> "Build":
+    def build(self) -> Build:
         from .codegen.build import Build
         from .targets import resolve
 
@@ -103,7 +103,7 @@ class CpuCode:
 class GpuCode:
     stages = (*STAGES[:2], *STAGES[4:])
 
-    def __init__(self, op: Operator, target: str, schedule: "Schedule | None") -> None:
+    def __init__(self, op: Operator, target: str, schedule: Schedule | None) -> None:
         from .codegen.cuda.build import GpuBuild
 
         self._op, self.build = op, GpuBuild(op, cast("Gpu", resolve_target(target)), schedule)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from itertools import cycle
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +26,6 @@ from .targets import resolve
 from .targets.cpu import Cpu, Dot
 
 Call = Callable[[], object]
-Weight = TypeVar("Weight")
 
 _PROBE_BYTES = 16 << 20
 _PROBE_REPEATS = 20_000
@@ -47,7 +46,7 @@ def cold_copies(size: int) -> int:
     return min(max(cdiv(cold_bytes(), size), 2), 1024)
 
 
-def rotation(weight: Weight, size: int) -> Iterator[Weight]:
+def rotation[Weight](weight: Weight, size: int) -> Iterator[Weight]:
     return cycle([copy.deepcopy(weight) for _ in range(cold_copies(size))])
 
 

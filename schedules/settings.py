@@ -111,14 +111,14 @@ class Schedule:
                 first = tiling.up_to + 1
         return found
 
-    def with_changes(self, changes: Iterable[Override | Gathering]) -> "Schedule":
+    def with_changes(self, changes: Iterable[Override | Gathering]) -> Schedule:
         """Later changes lie over earlier ones."""
         schedule = self
         for change in changes:
             schedule = replace(schedule, gathering=change) if isinstance(change, Gathering) else schedule._under(change)
         return schedule
 
-    def _under(self, override: Override) -> "Schedule":
+    def _under(self, override: Override) -> Schedule:
         before, last = override.first - 1, override.tiling.up_to
         below, above = self.pieces(1, before) if before else [], self.pieces(last + 1) if last else []
         pieces = [piece.tiling for piece in (*below, override, *above)]

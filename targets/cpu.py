@@ -63,7 +63,7 @@ class Cpu:
     """Instructions faster than `FMA`, best first."""
     lookups: dict[tuple[str, str], Lookup] = field(default_factory=dict)
     """By weight format and operand type: a table lookup that beats the format's decode rule."""
-    base: "Cpu | None" = None
+    base: Cpu | None = None
     """The target that this one adds nothing to but `dots`."""
 
     def dot_for(self, matmul: Matmul) -> Dot:

@@ -1,5 +1,6 @@
 import re
 import types
+from dataclasses import replace
 
 import emulation
 import numpy as np
@@ -98,7 +99,7 @@ def test_all_gather_runs(mode):
         gathered = described((6, 70), op.x1, False, "ND")
         given = each[comm.rank] | {"group": comm, "output": y, "gather_out": gathered, "group_size": sizes}
         run(aclnn.all_gather_matmul_v2, plan_all_gather(**ALL_GATHER | given))
-        samples.expected_for(op, each, comm.rank).check(y)
+        samples.expected_for(replace(op, local_scale=True), each, comm.rank).check(y)
         stored = gathered.data if isinstance(gathered, fm.Packed) else bits(gathered)
         assert np.array_equal(stored, np.concatenate([own["x1"].data for own in each]))
 

@@ -14,11 +14,13 @@ from torch import nn
 import fractalmm as fm
 from fractalmm import cli, reference
 from fractalmm.operator_files import read_operators
-from fractalmm.torch import AllGatherLinear, QuantLinear, load_model
+from fractalmm.torch import QuantLinear, load_model
 from fractalmm.weight_files import version_of
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int", "sym": True, "iters": 200}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 
 def write(folder, tensors, settings=None):
@@ -65,6 +67,9 @@ def test_act_order_reaches_every_interface(tmp_path):
     x = np.tile([1, 0], (4, 128)).astype(np.float16)
     exported = fm.load(fm.export({"up": fm.WeightQuantMatmul.like(x, w)}, tmp_path / "kernels", "portable")).up
     results = fm.weight_quant_matmul(x, w), exported(x, w), x @ w.dequantize(), QuantLinear(w)(torch.from_numpy(x))
+    results += (exported(x, w.packed.data, w.scale, order=w.order),)
+    with pytest.raises(fm.ArgumentError, match="order is missing"):
+        exported(x, w.packed.data, w.scale)
     strided = QuantLinear(w, torch.zeros(8).half())
     strided.bias.data = torch.zeros(16).half()[::2]
     results += (strided(torch.from_numpy(x)),)
@@ -80,7 +85,7 @@ def test_awq_nibble_order(tmp_path):
 @pytest.mark.parametrize(("writer", "bits"), [("v1", 4), ("v1", 8), ("v2", 4), ("awq", 4)])
 def test_layers_packed_by_auto_round(tmp_path, writer, bits):
     pytest.importorskip("auto_round")
-    from auto_round.export.export_to_awq.utils import WQLinear_GEMM
+    from auto_round.export.formats.awq.utils import WQLinear_GEMM
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
     torch.manual_seed(0)
@@ -96,11 +101,16 @@ def test_layers_packed_by_auto_round(tmp_path, writer, bits):
         packed.device = "cpu"
         packed.pack(linear, scales, zeros, None, "cpu")
     settings = AWQ if writer == "awq" else GPTQ | {"bits": bits, "checkpoint_format": "gptq" + "_v2" * (writer == "v2")}
-    w = converted(write(tmp_path / "in", packed.state_dict(), settings))["up.weight"]
-    assert np.array_equal(w.dequantize(), linear.weight.data.T.numpy())
+    packing = {"v1": "auto_round:auto_gptq", "v2": "auto_round", "awq": "auto_round:auto_awq"}[writer]
+    own = AUTO_ROUND | {"packing_format": packing, "extra_config": {"u.*": {"bits": bits, "group_size": 128}}}
+    for each in (settings, own):
+        w = converted(write(tmp_path / "in", packed.state_dict(), each))["up.weight"]
+        assert np.array_equal(w.dequantize(), linear.weight.data.T.numpy())
 
 
-@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "MXFP4A16", "FP8_BLOCK"])
+@pytest.mark.parametrize(
+    "preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "MXFP4A16", "FP8_BLOCK", "FP8", "FP8_DYNAMIC"]
+)
 def test_checkpoints_written_by_compressed_tensors(tmp_path, preset):
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors import quantization
@@ -117,6 +127,10 @@ def test_checkpoints_written_by_compressed_tensors(tmp_path, preset):
     compressor = library.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     compressor.update_config(str(write(tmp_path / "in", up.state_dict())))
+    config = tmp_path / "in" / "config.json"
+    if preset in ("W8A8", "FP8"):  # as older releases wrote it
+        config.write_text(config.read_text().replace('"compressed"', '"frozen"'))
+        assert "frozen" in config.read_text()
     weights = converted(tmp_path / "in")
     if preset == "FP8_BLOCK":
         found = fm.unpack(weights["up.weight"]) * weights["up.weight_scale"].repeat(128, 0).repeat(128, 1)[:, :136]
@@ -140,15 +154,51 @@ def test_mxfp4_experts_as_transformers_reads_them(tmp_path):
         assert np.array_equal(weights[f"up.proj.{expert}.weight"].dequantize(), expected.float().numpy())
 
 
-def test_fp8_blocks_load_as_the_collective_layer(tmp_path):
-    weight, scale = torch.ones(136, 256).to(torch.float8_e4m3fn), torch.tensor([[1.0, 2], [4, 8]])
-    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    converted(write(tmp_path / "in", {"weight": weight, "weight_scale_inv": scale}, settings))
+@pytest.mark.parametrize(
+    ("settings", "scale", "corners"),
+    [
+        ({"weight_block_size": [128, 128]}, [[1.0, 2], [4, 8]], [[1, 2], [4, 8]]),
+        ({"weight_block_size": [128, 128], "weight_scale_semantics": "inverse"}, [[8.0, 4], [2, 1]], [[1, 2], [4, 8]]),
+        ({"weight_block_size": [64, 128]}, [[1.0, 2], [3, 3], [4, 8]], [[1, 2], [4, 8]]),
+        ({}, 2.0, [[2, 2], [2, 2]]),
+        ({}, [[n + 1.0] for n in range(136)], [[1, 1], [136, 136]]),
+    ],
+    ids=["blocks", "inverse", "oblong blocks", "tensor", "channel"],
+)
+def test_fp8_scales(tmp_path, settings, scale, corners):
+    codes = torch.full((136, 256), 8.0 if "weight_scale_semantics" in settings else 1).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes, "weight_scale_inv": torch.tensor(scale), "input_scale": torch.ones(())}
+    converted(write(tmp_path / "in", tensors, FP8 | settings))
     model = load_model(tmp_path / "ours.safetensors", nn.ModuleDict({"up": nn.Linear(256, 136, False, "meta")}))
-    assert isinstance(model.up, AllGatherLinear)
-    torch.testing.assert_close(model.up(torch.ones(1, 256))[0, [0, -1]], torch.tensor([3.0, 12]) * 128)
+    assert isinstance(model.up, QuantLinear) and model.up.weight[[0, -1]][:, [0, -1]].tolist() == corners
     (op,) = read_operators(tmp_path / "ours.safetensors").values()
-    assert (op.k, op.n, op.mode) == (256, 136, "per_block")
+    assert (op.k, op.n, op.weight) == (256, 136, "float8_e4m3fn")
+
+
+def test_fp8_layers_do_not_round_x_so_a_row_has_the_same_bits_beside_any_others(tmp_path):
+    torch.manual_seed(0)
+    tensors = {"weight": torch.randn(136, 256).to(torch.float8_e4m3fn), "weight_scale_inv": torch.rand(2, 2)}
+    converted(write(tmp_path / "in", tensors, FP8 | {"weight_block_size": [128, 128]}))
+    layer = load_model(tmp_path / "ours.safetensors", nn.ModuleDict({"up": nn.Linear(256, 136, False)})).up
+    x = torch.randn(5, 256)
+    reference.weight_quant_matmul(x.numpy(), layer.quantized_weight()).check((alone := layer(x)).numpy())
+    assert torch.equal(layer(torch.cat([100 * torch.randn(126, 256), x]))[126:], alone)
+    assert torch.equal(layer(x[4:]), alone[4:])
+
+
+@pytest.mark.parametrize("settings", [None, FP8, {"quant_method": "mxfp4"}])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_codes_without_their_scales_are_never_taken_for_weights(tmp_path, settings, dtype):
+    with pytest.raises(fm.FormatError, match=r"up\.weight is quantised, but"):
+        converted(write(tmp_path / "in", {"weight": torch.ones(8, 32).to(dtype)}, settings))
+
+
+def test_settings_in_a_nested_config_and_a_tensor_that_they_do_not_explain(tmp_path):
+    folder = write(tmp_path / "in", nines(0x77777777))
+    (folder / "config.json").write_text(json.dumps({"text_config": {"quantization_config": GPTQ}}))
+    assert (converted(folder)["up.weight"].dequantize() == 1).all()
+    with pytest.raises(fm.FormatError, match=r"up\.rotation is part of a quantised layer"):
+        converted(write(folder, nines(0, rotation=np.ones(128, "f")), GPTQ))
 
 
 def scheme(format="pack-quantized", **weights):
@@ -169,9 +219,14 @@ def scheme(format="pack-quantized", **weights):
         (GPTQ | {"dynamic": {"+:.*": {"bits": 8}}}, "dynamic"),
         (AWQ | {"version": "gemv"}, "version is 'gemv'"),
         (AWQ, "up.scales is"),
-        ({"quant_method": "fp8"}, "weight_block_size is None"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation is 'hadamard'"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format is 'auto_round:mlx'"),
+        (FP8 | {"weight_block_size": [128]}, r"weight_block_size is \[128\]"),
+        (FP8 | {"weight_scale_method": "row"}, "weight_scale_semantics is None"),
+        (FP8 | {"weight_scale_semantics": "log"}, "weight_scale_semantics is 'log'"),
+        (scheme() | {"quantization_status": "calibration"}, "quantization_status is 'calibration'"),
         (scheme("nvfp4-pack-quantized"), "format is 'nvfp4-pack-quantized'"),
-        (scheme("float-quantized", type="float", strategy="channel"), "strategy is 'channel'"),
+        (scheme("float-quantized", type="float", strategy="channel"), "num_bits is 4"),
         (scheme() | {"transform_config": {"config_groups": {}}}, "transform_config is"),
     ],
 )
@@ -185,7 +240,7 @@ def test_what_is_not_supported_is_refused_by_name_and_nothing_is_lost(tmp_path, 
 JUNK = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3), st.lists)
 
 
-@given(st.sampled_from([GPTQ, AWQ, scheme()]), st.data())
+@given(st.sampled_from([GPTQ, AWQ, FP8, AUTO_ROUND, scheme()]), st.data())
 def test_no_setting_can_break_the_importers(tmp_path, settings, data):
     key = data.draw(st.sampled_from([*settings, "dynamic", "meta", "sparsity_config", "desc_act"]))
     try:
@@ -218,7 +273,7 @@ def test_a_dense_model_converts_and_loads(tmp_path, family):
         for name, layer in layers.items():
             weight = plain.get_submodule(name).weight
             torch.testing.assert_close(
-                found := layer.weight.T if family == "GPT2" else layer.weight + 0, weight, atol=1e-3, rtol=0
+                found := (layer.weight.T if family == "GPT2" else layer.weight).clone(), weight, atol=1e-3, rtol=0
             )
             weight.copy_(found)
         tokens = torch.arange(9).view(1, 9)
@@ -252,7 +307,7 @@ def test_arguments_that_would_lose_or_ignore_something(tmp_path):
         converted(folder, weight="int8")
     converted(folder)
     for model, message in [
-        ({"up": nn.Embedding(8, 128)}, "has a Embedding there"),
+        ({"down": nn.Identity()}, "holds up.weight, which the model has no place for"),
         ({"up": nn.Linear(8, 128)}, "does not fit"),
         ({"up": nn.Linear(128, 8)}, "lacks up.bias"),
     ]:

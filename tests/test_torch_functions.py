@@ -168,3 +168,51 @@ def test_on_a_gpu(gpu):
     x, w = values(3, K).half(), values(K, N).to(torch.int8)
     y = npu.npu_weight_quant_batchmatmul(x.cuda(), w.cuda(), torch.ones(N).half().cuda())
     assert y.is_cuda and torch.equal(y.cpu(), (x.float() @ w.float()).half())
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_parameter_takes_an_nz_tensor_as_its_data(mode):
+    x, w, scale = values(3, K).half(), values(K, N, seed=1).to(torch.int8), values(2, N, seed=2).half()
+
+    def assert_holds(weight, codes):
+        y = npu.npu_weight_quant_batchmatmul(x, weight, scale, antiquant_group_size=32)
+        assert torch.equal(y, (x.float() @ (codes * scale.repeat_interleave(32, 0)).float()).half())
+        assert weight.sum() == codes.sum()
+
+    p = torch.nn.Parameter(w.clone(), requires_grad=False)
+    with mode():
+        p.data = nz(p.data)
+        assert_holds(p, w)
+        p.data.neg_()
+        assert_holds(p, -w)
+        tiled = torch.nn.Parameter(nz(w), requires_grad=False)
+        assert_holds(tiled, w)
+        tiled.data = nz(-w)
+        assert_holds(tiled, -w)
+        tiled.data.copy_(w)
+        assert_holds(tiled, w)
+
+
+def test_the_forms_of_torch_npu_2_15():
+    x, w = values(3, K).half(), values(K, N, seed=1)
+    y, _ = npu.npu_all_gather_base_mm(input=x, x2=w.half(), hcom=None, world_size=1)
+    assert torch.equal(y, (x.float() @ w.float()).half())
+    tiled = nz(pack(w.int()).view(torch.uint8), input_dtype=npu.int4)
+    words, offset = npu.npu_trans_quant_param(torch.full((N,), 0.5)), torch.full((N,), 3, dtype=torch.int32)
+    y = npu.npu_weight_quant_batchmatmul(x, tiled, words, offset, weight_dtype=npu.int4)
+    assert torch.equal(y, (x.float() @ ((w + 3) / 2)).half())
+
+
+def test_a_per_tensor_scale_travels_with_its_rows_except_in_the_vendors_call():
+    x = values(2, 3, K).float() * torch.tensor([1, 50]).view(2, 1, 1)
+    x2, one = values(K, N, seed=1).to(torch.float8_e4m3fn), torch.ones(1)
+    expected = x.flatten(0, 1) @ x2.float()
+
+    def on_rank(comm):
+        x1, scale = fm.quantize_x1(x[comm.rank], "float8_e4m3fn", "per_tensor")
+        y, gathered = fm.all_gather_matmul(x1, x2, comm, None, scale, one, "float32")
+        assert ((y - expected).norm(dim=1) < 0.05 * expected.norm(dim=1)).all()
+        vendors = npu.npu_all_gather_quant_mm(x1, x2, comm, 2, x1_scale=scale, x2_scale=one, y_dtype=torch.float32)[0]
+        torch.testing.assert_close(vendors, gathered.float() @ x2.float() * scale)
+
+    fm.run_local(2, on_rank)

@@ -1,4 +1,5 @@
 import copy
+import gc
 import io
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fractalmm as fm
 from fractalmm.torch import AllGatherLinear, QuantLinear, quantize_model
@@ -183,3 +185,110 @@ def test_on_a_gpu(gpu):
     y = own.cuda()(x.cuda())
     assert y.is_cuda and own.scale.dtype == torch.bfloat16
     torch.testing.assert_close(y.cpu(), expected)
+
+
+@pytest.mark.parametrize("make", [layer, lambda: AllGatherLinear.from_linear(nn.Linear(K, K).bfloat16())])
+def test_autocast_gives_what_nn_linear_does(make):
+    own, x = make(), torch.randn(3, K)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = own(x)
+        assert y.dtype == nn.Linear(K, K)(x).dtype
+    assert torch.equal(y, own(x.bfloat16()))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda own, d: setattr(own.weight, "data", d),
+        lambda own, d: setattr(own, "weight", nn.Parameter(d)),
+        lambda own, d: own.weight.__setitem__(3, 0),
+        lambda own, d: own.weight.T.add_(d),
+        lambda own, d: own.weight.data.copy_(d),
+        lambda own, d: own.weight.mul_(3),
+        lambda own, d: own.weight.numpy().fill(0),
+        lambda own, d: torch._foreach_add_([own.weight], [d]),
+        lambda own, d: torch.add(d, d, out=own.weight),
+        lambda own, d: nn.init.zeros_(own.weight),
+    ],
+)
+def test_a_write_to_the_weight_that_cannot_take_effect_raises(write, mode):
+    own = layer()
+    with mode(), pytest.raises(ValueError, match=r"packed|read-only"):
+        write(own, torch.ones(K, K))
+
+
+def test_the_writes_to_the_weight_that_take_effect():
+    own, other, x = layer(), layer(), torch.randn(3, K)
+    before = own.weight.clone()
+    own.weight.div_(4)
+    assert torch.equal(own.weight, before / 4)
+    other.weight, other.bias = own.weight, own.bias
+    assert other.packed is own.packed and torch.equal(other(x), own(x))
+
+
+def test_a_weight_follows_its_layers_memory():
+    own, x = layer(), torch.randn(3, K)
+    w = own.quantized_weight()
+    expected, y = fm.weight_quant_matmul(x, w), own(x)
+    own.share_memory()
+    overwriting = [torch.full_like(buffer, 99) for buffer in own.buffers() for _ in range(20)]
+    assert torch.equal(fm.weight_quant_matmul(x, w), expected) and torch.equal(own(x), y) and overwriting
+    own.packed.untyped_storage().resize_(0)
+    for call in (lambda: own(x), lambda: fm.weight_quant_matmul(x, w)):
+        with pytest.raises(fm.ArgumentError, match="freed"):
+            call()
+
+
+def test_an_expanded_scale_or_bias_at_the_same_address():
+    own, x = layer(), torch.randn(3, K)
+    own(x)
+    own.scale = own.scale[:1].expand(2, K)
+    torch.testing.assert_close(own(x), dense(own, x))
+    own.bias.data = own.bias.data[:1].expand(K)
+    torch.testing.assert_close(own(x), dense(own, x))
+
+
+def test_a_call_leaves_its_input_resizable_and_does_not_hold_it():
+    own, x = layer(), torch.randn(3, K)
+    own(x), fm.weight_quant_matmul(x, own.quantized_weight())
+    assert x.resize_(9, K).shape == (9, K)
+    held = [StorageWeakRef(tensor.untyped_storage()) for tensor in (x, own.packed)]
+    del x, own
+    gc.collect()
+    assert all(storage.expired() for storage in held)
+
+
+def test_autograd_sees_a_write_to_out():
+    w, x, gain = layer().quantized_weight(), torch.randn(3, K), torch.ones(K, requires_grad=True)
+    for _ in range(2):  # the second call is a replay
+        with torch.enable_grad():
+            loss = (gain * (out := torch.ones(3, K))).sum()
+        fm.weight_quant_matmul(x, w, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_tensors(layout):
+    own, parts = layer(), [torch.randn(2, K), torch.randn(5, K)]
+    found = own(torch.nested.nested_tensor(parts, layout=layout)).unbind()
+    assert [torch.equal(y, own(x)) for x, y in zip(parts, found, strict=True)] == [True, True]
+
+
+def test_a_layer_on_the_meta_device_gives_no_result_for_real_rows():
+    with pytest.raises(fm.ArgumentError, match="is on meta, but x is on cpu"):
+        layer().to("meta")(torch.randn(3, K))
+
+
+def test_a_dense_layer_and_a_quantised_one_refuse_each_others_state():
+    for source, destination in ((layer(), nn.Linear(K, K)), (nn.Linear(K, K), layer())):
+        with pytest.raises(RuntimeError, match=r"size mismatch for weight|weight is dense"):
+            destination.load_state_dict(source.state_dict(), strict=False)
+
+
+def test_quantised_rows_need_their_scales():
+    own = AllGatherLinear.from_linear(nn.Linear(K, 16), None, "int8", "per_token")
+    with pytest.raises(fm.ArgumentError, match="x_scale is missing, but per_token mode needs it"):
+        own(torch.ones(3, K, dtype=torch.int8))

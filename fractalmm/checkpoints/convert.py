@@ -1,32 +1,40 @@
 """`convert`: a checkpoint into a weight file."""
 
-import json
 import re
 from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import ArgumentError, FormatError
 from ..files import PathLike
-from ..formats.quantize import quantize
+from ..formats.quantize import checked_options, quantize
 from ..progress import progress_bar
 from ..weight_files import save_weights
-from .block_scaled import fp8, mxfp4
 from .compressed_tensors import compressed_tensors
-from .converted import stores_k_first
-from .gptq import awq, gptq
+from .configs import stores_k_first, tied_vocabularies, without_quantization
+from .converted import RECORD, as_stored
+from .fp8 import fp8
+from .gptq import auto_round, awq, gptq
 from .importing import Importer, Layer, Weights, one_of
-from .layers import LayerReport, skipped
+from .layers import DENSE, NOT_LINEAR, SKIPPED, LayerReport, is_large, skipped
+from .mxfp4 import mxfp4
+from .saved import METHOD, saved_folder
 from .source import CONFIGS, Checkpoint
+from .tensor_kinds import holds_codes, is_never_read
 
-_LOOKUPS = re.compile(r"(.*\.)?(\w*emb\w*|wte|wpe|shared|relative_attention_bias|gate|router)")
+_LOOKUPS = re.compile(r"(.*\.)?(\w*emb\w*|wte|wpe|shared|relative_attention_bias|(gate|router)(\..*)?)")
 """A checkpoint does not say which of its matrices are linear layers. These are tables, or choose among experts."""
-_QUANTIZED = re.compile(r".*(\.qweight|\.weight_packed|\.weight_scale(_inv)?|_blocks|\.absmax|\.SCB)")
-
-_METHODS = {"gptq": gptq, "awq": awq, "compressed-tensors": compressed_tensors, "mxfp4": mxfp4, "fp8": fp8}
+_METHODS = {
+    "gptq": gptq,
+    "awq": awq,
+    "auto-round": auto_round,
+    "compressed-tensors": compressed_tensors,
+    "mxfp4": mxfp4,
+    "fp8": fp8,
+    METHOD: saved_folder,
+}
 
 
 def _importer_for(settings: dict[str, Any]) -> Importer:
@@ -54,41 +62,66 @@ def convert(
     checkpoint, report = Checkpoint(source), LayerReport()
     if Path(path).expanduser().resolve() in {file.resolve() for file in checkpoint.files}:
         raise ArgumentError(f"{path} is the checkpoint's own file, which would be lost. Write to another.")
+    files = {file: without_quantization(checkpoint.settings(file)) for file in CONFIGS}
     if settings := checkpoint.quantization():
         if weight or group_size is not None or offset or skip:
             raise ArgumentError(f"{source} is quantised already, so weight, group_size, offset and skip do not apply.")
-        importer = _importer_for(settings)
-        layers = {name: layer for name in checkpoint.names if (layer := importer(checkpoint, name))}
-        reason = "it is dense in the checkpoint"
+        layers = _imported_layers(checkpoint, _importer_for(settings), report)
     else:
-        quantizer = partial(quantize, dtype=weight or "int4", group_size=group_size, offset=offset)
-        quantizer(np.ones((1, 1)))  # fail before the long part
-        layers, reason = _dense_layers(checkpoint, quantizer, skip, report), "its name is an embedding's or a router's"
-    taken = {name for names, _ in layers.values() for name in names}
-    if stray := next((name for name in checkpoint.names if name not in taken and _QUANTIZED.fullmatch(name)), None):
+        options = checked_options(weight or "int4", group_size, offset)
+        layers = _dense_layers(checkpoint, options, skip, report)
+        by_request = [name for name, reason in report.left_alone.items() if reason == SKIPPED]
+        undecided = [name for name, reason in report.left_alone.items() if reason != SKIPPED]
+        files[RECORD] = {"options": options, "skipped": by_request, "undecided": undecided} if report.left_alone else {}
+    taken = {name for names, _ in layers.values() for name in names} | set(report.unused)
+    kept = [name for name in checkpoint.names if name not in taken]
+    if stray := next((name for name in kept if holds_codes(name, checkpoint.dtype(name))), None):
         raise FormatError(f"{stray} is quantised, but {checkpoint.folder / CONFIGS[0]} does not say how.")
     if not layers:
         raise FormatError(f"{source} has no linear layer to convert: a matrix whose name ends in '.weight'.")
-    for name in checkpoint.dense_matrices():
-        if name not in taken and name.endswith(".weight"):
-            report.left_alone.setdefault(name.removesuffix(".weight"), reason)
+    for name in kept:
+        if name.endswith(".weight") and len(checkpoint.shape(name)) == 2:
+            report.left_alone.setdefault(name.removesuffix(".weight"), DENSE)
+        elif is_large(checkpoint.shape(name)):
+            report.left_alone[name.removesuffix(".weight")] = NOT_LINEAR
     with progress_bar("converting") as progress:
-        save_weights(path, _contents(checkpoint, layers, taken, report, progress))
+        stored = ((file, as_stored(held)) for file, held in files.items() if held)
+        save_weights(path, chain(_contents(checkpoint, layers, taken, report, progress), stored))
     return report
 
 
-def _dense_layers(checkpoint: Checkpoint, quantizer: Any, skip: Any, report: LayerReport) -> dict[str, Layer]:
+def _imported_layers(checkpoint: Checkpoint, importer: Importer, report: LayerReport) -> dict[str, Layer]:
+    layers = {name: layer for name in checkpoint.names if (layer := importer(checkpoint, name))}
+    taken = {name for names, _ in layers.values() for name in names}
+    owners = {name.rpartition(".")[0] for name in layers}
+    for name in checkpoint.names:
+        owner, _, part = name.rpartition(".")
+        if owner in owners and name not in taken and not part.endswith("bias"):
+            if not is_never_read(name):
+                raise FormatError(f"{name} is part of a quantised layer, but its quant_method does not explain it.")
+            report.unused.append(name)
+    return layers
+
+
+def _dense_layers(checkpoint: Checkpoint, options: dict[str, Any], skip: Any, report: LayerReport) -> dict[str, Layer]:
     config = checkpoint.settings(CONFIGS[0])
 
     def read(layer: str) -> Weights:
         dense = checkpoint[f"{layer}.weight"]
-        yield f"{layer}.weight", quantizer(dense if stores_k_first(config, layer) else dense.T)
+        yield f"{layer}.weight", quantize(dense if stores_k_first(config, layer) else dense.T, **options)
 
     names = [name.removesuffix(".weight") for name in checkpoint.dense_matrices() if name.endswith(".weight")]
-    report.left_alone |= dict.fromkeys(sorted(skipped(names, skip)), "skip names it")
-    if config.get("tie_word_embeddings") and "lm_head" in names:
-        report.left_alone.setdefault("lm_head", "it shares its weight with an embedding")
-    chosen = (name for name in names if name not in report.left_alone and not _LOOKUPS.fullmatch(name))
+    vocabularies = tied_vocabularies(config)
+    # A tied head is seldom stored, but may be skipped as it is in the model.
+    by_request = skipped(names if vocabularies is None else [*names, "lm_head"], skip)
+    for name in names:
+        if name in by_request:
+            report.left_alone[name] = SKIPPED
+        elif _LOOKUPS.fullmatch(name):
+            report.left_alone[name] = "its name is an embedding's or a router's"
+        elif vocabularies is not None and (name == "lm_head" or checkpoint.shape(f"{name}.weight")[0] in vocabularies):
+            report.left_alone[name] = "it may share its weight with an embedding"
+    chosen = (name for name in names if name not in report.left_alone)
     return {f"{name}.weight": ([f"{name}.weight"], partial(read, name)) for name in chosen}
 
 
@@ -106,7 +139,3 @@ def _contents(
                 yield name, checkpoint[name]
         except ArgumentError as error:
             raise type(error)(f"{name}: {error}") from error
-    for file in CONFIGS:
-        if settings := checkpoint.settings(file):
-            settings.pop("quantization_config", None)
-            yield file, np.frombuffer(json.dumps(settings).encode(), np.uint8)

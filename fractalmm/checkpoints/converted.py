@@ -5,51 +5,59 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..errors import FormatError
 from ..files import PathLike
 from ..formats.packing import Packed
 from ..formats.table import FLOATS
 from ..formats.weights import QuantizedWeight
-from ..signatures import AllGatherMatmul, Operator, WeightQuantMatmul
+from ..signatures import Operator, WeightQuantMatmul
+from ..signatures.all_gather import SCALE_BLOCK
 from ..weight_files import load_weights
+from .source import CONFIGS
 
-_K_FIRST = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-"""The models of transformers whose layers are Conv1D, which stores (k, n)."""
-
-
-def stores_k_first(config: Mapping[str, Any], layer: str) -> bool:
-    return config.get("model_type") in _K_FIRST and layer.rpartition(".")[2] in ("c_attn", "q_attn", "c_proj", "c_fc")
+RECORD = "conversion.json"
+"""The matrices that `convert` has `skipped`, or left `undecided` until there is a model, and `quantize`'s `options`."""
 
 
-def settings_in(weights: Mapping[str, Any], file: str = "config.json") -> dict[str, Any]:
-    return dict(json.loads(weights[file].tobytes())) if file in weights else {}
+class Converted:
+    """`tensors` are arrays, and a `QuantizedWeight` for each layer. `settings` are the stored JSON files."""
+
+    def __init__(self, path: PathLike, verify: bool = True) -> None:
+        stored = load_weights(path, verify)
+        files = (*CONFIGS, RECORD)
+        self.settings: dict[str, Any] = {
+            file: json.loads(stored.pop(file).tobytes()) if file in stored else {} for file in files
+        }
+        self.config: dict[str, Any] = self.settings[CONFIGS[0]]
+        for key in [key for key, value in stored.items() if isinstance(value, Packed) and f"{key}_scale" in stored]:
+            stored[key] = QuantizedWeight(stored[key], stored.pop(f"{key}_scale"), None, SCALE_BLOCK)
+        self.tensors: dict[str, Any] = stored
+
+    @property
+    def activation_type(self) -> str:
+        """The config's, or else that of the dense tensors, as in transformers; or else bfloat16."""
+        stated = (self.config.get(key) for key in ("dtype", "torch_dtype"))
+        stored = (value.dtype.name for value in self.tensors.values() if isinstance(value, np.ndarray))
+        return next((name for name in (*stated, *stored) if name in FLOATS), "bfloat16")
 
 
-def activation_type(weights: Mapping[str, Any]) -> str:
-    """The model's own, or else bfloat16."""
-    config = settings_in(weights)
-    return next((config[key] for key in ("dtype", "torch_dtype") if config.get(key) in FLOATS), "bfloat16")
+def as_stored(settings: Mapping[str, Any]) -> np.ndarray:
+    return np.frombuffer(json.dumps(settings).encode(), np.uint8)
 
 
 def operators_in(path: PathLike) -> dict[str, Operator]:
     """One for each distinct layer, named after the first and its shape."""
-    weights = load_weights(path, verify=False)
-    x, names = activation_type(weights), dict[Operator, str]()
-    for key, weight in weights.items():
-        layer = key.removesuffix(".weight")
-        bias = f"{layer}.bias" in weights
-        op: Operator
+    converted = Converted(path, verify=False)
+    x, names = converted.activation_type, dict[Operator, str]()
+    for key, weight in converted.tensors.items():
         if isinstance(weight, QuantizedWeight):
-            op = WeightQuantMatmul.of(x, weight, bias)
-        elif isinstance(weight, Packed) and f"{key}_scale" in weights:
-            op = AllGatherMatmul(
-                *weight.shape, weight.dtype, None, "per_block", x, bias, weight.layout, weight.transposed
-            )
-        else:
-            continue
-        word = next(iter(re.findall(r"[A-Za-z]\w{0,31}", layer, re.ASCII)[::-1]), "layer")
-        name = f"{word}_{op.k}x{op.n}"
-        names.setdefault(op, name if name not in names.values() else f"{name}_{len(names)}")
+            layer = key.removesuffix(".weight")
+            op = WeightQuantMatmul.of(x, weight, f"{layer}.bias" in converted.tensors)
+            word = next(iter(re.findall(r"[A-Za-z]\w{0,31}", layer, re.ASCII)[::-1]), "layer")
+            name = f"{word}_{op.k}x{op.n}"
+            names.setdefault(op, name if name not in names.values() else f"{name}_{len(names)}")
     if not names:
         raise FormatError(f"{path} holds no quantised layer. Write it with `fractalmm convert`.")
     return {name: op for op, name in names.items()}

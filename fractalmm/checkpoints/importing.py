@@ -21,6 +21,20 @@ Layer = tuple[list[str], Callable[[], Weights]]
 Importer = Callable[[Checkpoint, str], Layer | None]
 
 
+_EVERYWHERE = "quant_method method meta lm_head modules_to_not_convert"
+
+
+def check_known(settings: dict[str, Any], *known: str) -> None:
+    """`known` are the settings that an importer reads, or that change no value. Any other must be switched off."""
+    names = " ".join([_EVERYWHERE, *known]).split()
+    for key, value in settings.items():
+        if key not in names and value is not False and value not in (None, {}, []):
+            raise FormatError(
+                f"the checkpoint's {key} is {value!r}, which is not supported. If that changes no weight's values, "
+                "remove it from the checkpoint's quantisation settings."
+            )
+
+
 def one_of(settings: dict[str, Any], key: str, allowed: tuple[Any, ...], default: Any = None) -> Any:
     value = settings.get(key, default)
     value = value.lower() if isinstance(value, str) else value
@@ -30,12 +44,12 @@ def one_of(settings: dict[str, Any], key: str, allowed: tuple[Any, ...], default
     return value
 
 
-def checked_group(value: Any) -> int:
+def checked_group(value: Any, key: str = "group_size") -> int:
     """0 for one group."""
     if value in (-1, None):
         return 0
     if not isinstance(value, int) or value < 32 or value % 32:
-        raise FormatError(f"the checkpoint's group_size is {value!r}, but must be a multiple of 32.")
+        raise FormatError(f"the checkpoint's {key} is {value!r}, but a group must be a multiple of 32.")
     return value
 
 

@@ -10,6 +10,8 @@ from typing import Any
 from ..errors import FormatError
 from ..formats.packing import Packed
 from ..formats.weights import QuantizedWeight
+from .importing import Importer, Weights, by_suffix, check_known
+from .source import Checkpoint
 
 METHOD = "fractalmm"
 """The folder's `quant_method`."""
@@ -25,9 +27,13 @@ def form_of(packed: Packed, scaling: int) -> list[int]:
     return [FORM_TYPES.index(packed.dtype), *packed.shape, int(packed.layout == "nz"), int(packed.transposed), scaling]
 
 
-def check_version(version: Any) -> None:
-    if version != VERSION:
-        raise FormatError(f"the model has format version {version!r}, and this release reads {VERSION}. Upgrade it.")
+def check_settings(settings: dict[str, Any]) -> None:
+    """Each layer's `form` says all about it, so the rest only record how the model was quantised."""
+    if (version := settings.get("version")) != VERSION:
+        raise FormatError(
+            f"the model has format version {version!r}, and this release reads {VERSION}. Upgrade fractalmm."
+        )
+    check_known(settings, "version options skip untie")
 
 
 def saved_weight(parts: Mapping[str, Any]) -> QuantizedWeight:
@@ -40,3 +46,16 @@ def saved_weight(parts: Mapping[str, Any]) -> QuantizedWeight:
     code, k, n, _, transposed, group_size = form
     packed = Packed(parts["packed"], FORM_TYPES[code], (k, n), "nz", bool(transposed))
     return QuantizedWeight(packed, parts["scale"], parts.get("offset"), group_size, parts.get("order"))
+
+
+def saved_folder(settings: dict[str, Any]) -> Importer:
+    check_settings(settings)
+
+    def read(checkpoint: Checkpoint, layer: str) -> Weights:
+        names = {part: f"{layer}.{name}" for part, name in NAMES.items()}
+        yield (
+            names["packed"],
+            saved_weight({part: checkpoint[name] for part, name in names.items() if name in checkpoint}),
+        )
+
+    return by_suffix(f".{NAMES['form']}", tuple(f".{name}" for name in NAMES.values()), read)

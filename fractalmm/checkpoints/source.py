@@ -11,6 +11,7 @@ import safetensors
 from ..errors import ArgumentError, FormatError
 from ..files import PathLike
 from ..formats.table import E8M0, FLOATS
+from .configs import QUANTIZATION_KEYS, nested
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 _INDEX = "model.safetensors.index.json"
@@ -102,7 +103,10 @@ class Checkpoint:
 
     def quantization(self) -> dict[str, Any]:
         """How it was quantised. It is empty if it was not."""
-        own = self.settings(CONFIGS[0]).get("quantization_config") or {}
+        found = [part[key] for part in nested(self.settings(CONFIGS[0])) for key in QUANTIZATION_KEYS if part.get(key)]
+        own = found[0] if found else {}
+        if any(other != own for other in found[1:]):
+            raise FormatError(f"{CONFIGS[0]} has several quantization_configs, which differ. Leave the right one.")
         if not isinstance(own, dict):
             raise FormatError(f"quantization_config is {own!r}, but must be an object. Fetch {CONFIGS[0]} again.")
         for file, method in _QUANTIZER_FILES.items():
@@ -113,11 +117,16 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def _place(self, name: str) -> tuple[Path, int, dict[str, Any]]:
+        if name not in self:
+            raise FormatError(f"the checkpoint lacks {name}. Is a shard missing?")
+        return self._places[name]
+
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._places[name][2]["shape"])
+        return tuple(self._place(name)[2]["shape"])
 
     def dtype(self, name: str) -> str:
-        stored = self._places[name][2]["dtype"]
+        stored = self._place(name)[2]["dtype"]
         return _DTYPES.get(stored, stored)
 
     def dense_matrices(self) -> list[str]:
@@ -128,9 +137,7 @@ class Checkpoint:
 
     def __getitem__(self, name: str) -> np.ndarray:
         """It is mapped on its own, so its memory goes when it does. safetensors' NumPy reader lacks FP8."""
-        if name not in self:
-            raise FormatError(f"the checkpoint lacks {name}. Is a shard missing?")
-        (path, start, about), shape = self._places[name], self.shape(name)
+        (path, start, about), shape = self._place(name), self.shape(name)
         if about["dtype"] not in _DTYPES:
             raise FormatError(f"{name} is {about['dtype']}, which is not supported.")
         first, last = about["data_offsets"]

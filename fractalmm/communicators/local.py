@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from .transport import Transport
 MAX_RANKS = 256
 _GRACE_SECONDS = 5.0
 """How long `run_local` waits for the other ranks once one has raised."""
-
-Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -95,7 +93,7 @@ def only_rank() -> LocalRank:
     return LocalRank(0, 1, _Switchboard())
 
 
-def run_local(ranks: int, function: Callable[[LocalRank], Result]) -> list[Result]:
+def run_local[Result](ranks: int, function: Callable[[LocalRank], Result]) -> list[Result]:
     """Calls `function(comm)` for each of `ranks` ranks, in threads, and gives the results in rank order.
 
     If any rank raises, so does this: the error that caused the others' where there is one.

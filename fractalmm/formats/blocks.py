@@ -3,18 +3,15 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
-
-Block = TypeVar("Block")
 
 _MOST_THREADS = 4
 """More would only wait for the GIL, which each holds between passes."""
 _BLOCKS_PER_THREAD = 4
 
 
-def for_each(blocks: Sequence[Block], work: Callable[[Block], None]) -> None:
+def for_each[Block](blocks: Sequence[Block], work: Callable[[Block], None]) -> None:
     """On several threads, if there are many blocks. It raises the error of the first block that has one."""
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS, len(blocks) // _BLOCKS_PER_THREAD)
     if threads < 2:

@@ -67,6 +67,21 @@ def quantize(
     return QuantizedWeight(packed, scales[rows], offsets[rows] if offset else None, group_size)
 
 
+def checked_options(
+    dtype: Any, group_size: Any = None, offset: Any = False, scale_dtype: Any = None, transposed: Any = False
+) -> dict[str, Any]:
+    """`quantize`'s options as JSON holds them, checked before a long job starts."""
+    name = checks.dtype_name("dtype", dtype, (*WEIGHT_TYPES, "mxfp4"))
+    sample = quantize(np.ones((1, 1)), name, group_size, offset, scale_dtype, transposed)
+    return {
+        "dtype": name,
+        "group_size": sample.group_size,
+        "offset": sample.offset is not None,
+        "scale_dtype": sample.scale.dtype.name,
+        "transposed": sample.packed.transposed,
+    }
+
+
 def finite_range(argument: str, values: np.ndarray, axis: Any) -> tuple[np.ndarray, np.ndarray]:
     """The least and greatest values along `axis`, widened to include zero."""
     low, high = values.min(axis, keepdims=True, initial=0), values.max(axis, keepdims=True, initial=0)

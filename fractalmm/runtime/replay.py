@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from ..arrays import as_numpy, data_address, like
 from ..tensor_memory import mark_written
 from .library import Entry, address_of, own_workspace
 
-Plan = TypeVar("Plan")
 Look = tuple[Any, list[int]]
 """All that the rules see of some arguments, or None if that is not known; and the addresses of their arrays."""
 
@@ -65,7 +64,7 @@ def _learn(value: Any) -> bool:
     return kind in _TENSORS or kind in _PLAIN
 
 
-class Plans(dict[Any, Plan]):
+class Plans[Plan](dict[Any, Plan]):
     """By the form of the arguments."""
 
     def keep(self, form: Any, plan: Plan) -> None:

@@ -1,7 +1,6 @@
 """Operator signatures: all that a kernel is compiled for. The numbers of rows and ranks are not part of one."""
 
 import dataclasses
-from typing import TypeVar
 
 from ..errors import ArgumentError
 from .all_gather import AllGatherMatmul
@@ -13,10 +12,8 @@ Operator = WeightQuantMatmul | AllGatherMatmul
 KINDS: dict[str, type[Operator]] = {"weight_quant_matmul": WeightQuantMatmul, "all_gather_matmul": AllGatherMatmul}
 """By their names in files."""
 
-Compiled = TypeVar("Compiled")
 
-
-def if_same(compiled: Operator, needed: Operator, kernel: Compiled) -> Compiled:
+def if_same[Compiled](compiled: Operator, needed: Operator, kernel: Compiled) -> Compiled:
     """`kernel`, unless the arguments belong to another operator than the one that it was compiled for."""
     if needed != compiled:
         names = [f.name for f in dataclasses.fields(needed) if getattr(needed, f.name) != getattr(compiled, f.name)]

@@ -1,7 +1,10 @@
 """fractalmm in PyTorch: torch_npu's functions, custom ops, and layers."""
 
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
 from .layers import AllGatherLinear, QuantLinear
-from .models import load_model, quantize_model
+from .models import load_model, quantize_model, transformers_support
 from .npu import (
     npu_all_gather_base_mm,
     npu_all_gather_quant_mm,
@@ -10,6 +13,19 @@ from .npu import (
     npu_trans_quant_param,
     npu_weight_quant_batchmatmul,
 )
+
+if TYPE_CHECKING:
+    from .quantizer import FractalConfig as FractalConfig
+
+with suppress(ImportError):  # transformers is optional
+    transformers_support()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "FractalConfig":
+        return transformers_support().FractalConfig
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 # For the arguments that relabel a tensor's bytes, under torch_npu's names.
 hifloat8, int4, float4_e2m1fn_x2, float8_e8m0fnu = "hifloat8", "int4", "float4_e2m1fn_x2", "float8_e8m0fnu"

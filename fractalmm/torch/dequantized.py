@@ -58,7 +58,7 @@ class Dequantized(StandIn):
     """transformers initialises any weight that lacks this."""
 
     @staticmethod
-    def __new__(cls, packed: Any, scale: Any, offset: Any, order: Any, form: Form, dtype: Any) -> "Dequantized":
+    def __new__(cls, packed: Any, scale: Any, offset: Any, order: Any, form: Form, dtype: Any) -> Dequantized:
         return Tensor._make_wrapper_subclass(cls, (form[2], form[1]), dtype=dtype, device=packed.device)
 
     def __init__(self, packed: Any, scale: Any, offset: Any, order: Any, form: Form, dtype: Any) -> None:
@@ -67,7 +67,7 @@ class Dequantized(StandIn):
     def dense(self) -> Any:
         return _dequantize(self.packed, self.scale, self.offset, self.order, *self.form, self.dtype)
 
-    def again(self) -> "Dequantized":
+    def again(self) -> Dequantized:
         return Dequantized(self.packed, self.scale, self.offset, self.order, self.form, self.dtype)
 
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +91,7 @@ class Dequantized(StandIn):
         return [name for name in PARTS if getattr(self, name) is not None], (self.form, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "Dequantized":
+    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> Dequantized:
         return Dequantized(*map(inner.get, PARTS), *context)
 
     @classmethod

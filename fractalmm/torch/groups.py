@@ -40,7 +40,7 @@ class Group:
         self.comm = named(self.name)
         self.size = size_of_group(self.comm)
 
-    def __deepcopy__(self, memo: Any) -> "Group":
+    def __deepcopy__(self, memo: Any) -> Group:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

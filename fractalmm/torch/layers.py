@@ -45,9 +45,9 @@ def _autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if casts else x
 
 
-def dense_weight(linear: Any) -> Any:
-    """The (k, n) weight of an nn.Linear, or of transformers' Conv1D, in NumPy."""
-    weight = to_host(as_array("the layer's weight", linear.weight, constant=True))
+def dense_weight(linear: Any, values: Any = None) -> Any:
+    """The (k, n) weight of an nn.Linear, or of transformers' Conv1D, in NumPy. `values` stand for the layer's own."""
+    weight = to_host(as_array("the layer's weight", linear.weight if values is None else values, constant=True))
     return weight.T if isinstance(linear, nn.Linear) else weight
 
 
@@ -166,15 +166,12 @@ class QuantLinear(_PackedLinear):
     @classmethod
     def from_linear(
         cls, linear: Any, dtype: Any = "int4", group_size: int | None = None, **options: Any
-    ) -> "QuantLinear":
+    ) -> QuantLinear:
         """It takes `quantize`'s options, and keeps the layer's bias."""
-        return cls(
-            quantize(dense_weight(linear), dtype, group_size, **options).to(linear.weight),
-            linear.bias,
-            linear.weight.dtype,
-        )
+        weight = quantize(dense_weight(linear), dtype, group_size, **options)
+        return cls(weight.to(linear.weight), linear.bias, linear.weight.dtype)
 
-    def with_bias(self, bias: Any) -> "QuantLinear":
+    def with_bias(self, bias: Any) -> QuantLinear:
         """Another layer on the same weight."""
         twin = copy.deepcopy(self, {id(tensor): tensor for tensor in (*self.buffers(), *self.parameters())})
         twin.bias = bias
@@ -268,7 +265,7 @@ class AllGatherLinear(_PackedLinear):
     @classmethod
     def from_linear(
         cls, linear: Any, comm: Any = None, dtype: Any = None, mode: str | None = None, *, fast_accumulate: bool = False
-    ) -> "AllGatherLinear":
+    ) -> AllGatherLinear:
         """From this rank's own part of a layer. `dtype` defaults to its weight's, and integers to per_token."""
         x2, scale = quantize_x2(dense_weight(linear), dtype or linear.weight.dtype, mode)
         scale = None if scale is None else tensor_of(scale).to(linear.weight.device)

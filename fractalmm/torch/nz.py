@@ -19,7 +19,7 @@ class NzTensor(StandIn):
     WAY_OUT = "Cast it to ND, change that and cast it back, or use copy_()."
 
     @staticmethod
-    def __new__(cls, stored: Any, form: tuple[str, int, int, bool], dtype: Any) -> "NzTensor":
+    def __new__(cls, stored: Any, form: tuple[str, int, int, bool], dtype: Any) -> NzTensor:
         name, k, n, transposed = form
         order = -1 if transposed else 1
         lines, length = (k, n)[::order]
@@ -31,12 +31,12 @@ class NzTensor(StandIn):
         self.stored, self.form = stored, form
 
     @staticmethod
-    def of(packed: Packed, dtype: Any) -> "NzTensor":
+    def of(packed: Packed, dtype: Any) -> NzTensor:
         with torch.inference_mode(False):  # so that `copy_` works in any mode
             stored = tensor_of(packed.data.view("uint8"))
         return NzTensor(stored, (packed.dtype, *packed.shape, packed.transposed), dtype)
 
-    def _tiled(self, values: Any, transposed: bool) -> "NzTensor":
+    def _tiled(self, values: Any, transposed: bool) -> NzTensor:
         """Other `values` of its dtype, with their lines along the given axis."""
         name, lines = self.form[0], (values.T if transposed else values).contiguous()
         length = lines.shape[1] * 8 * lines.itemsize // FORMATS[name].bits
@@ -49,7 +49,7 @@ class NzTensor(StandIn):
         lines = _untile(self.stored, name, k, n, transposed).view(self.dtype)
         return lines.T if transposed else lines
 
-    def again(self) -> "NzTensor":
+    def again(self) -> NzTensor:
         return NzTensor(self.stored, self.form, self.dtype)
 
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +87,7 @@ class NzTensor(StandIn):
         return ["stored"], (self.form, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "NzTensor":
+    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> NzTensor:
         return NzTensor(inner["stored"], *context)
 
 

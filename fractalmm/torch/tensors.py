@@ -32,7 +32,7 @@ class StandIn(torch.Tensor):
     def dense(self) -> Any:
         raise NotImplementedError
 
-    def again(self) -> "StandIn":
+    def again(self) -> StandIn:
         """Another tensor for the same bytes."""
         raise NotImplementedError
 
@@ -59,7 +59,7 @@ class StandIn(torch.Tensor):
     def tolist(self) -> Any:
         return self.dense().tolist()
 
-    def share_memory_(self) -> "StandIn":
+    def share_memory_(self) -> StandIn:
         for name in self.__tensor_flatten__()[0]:
             getattr(self, name).share_memory_()
         return self
@@ -98,7 +98,7 @@ class ReadOnly(StandIn):
     """A view of a stand-in's values. They are a copy, so a write to them would be lost."""
 
     @staticmethod
-    def __new__(cls, held: Any) -> "ReadOnly":
+    def __new__(cls, held: Any) -> ReadOnly:
         form = held.shape, held.stride(), held.storage_offset()
         return torch.Tensor._make_wrapper_subclass(cls, *form, dtype=held.dtype, device=held.device)
 
@@ -108,14 +108,14 @@ class ReadOnly(StandIn):
     def dense(self) -> Any:
         return self.held
 
-    def again(self) -> "ReadOnly":
+    def again(self) -> ReadOnly:
         return ReadOnly(self.held)
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["held"], None
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "ReadOnly":
+    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> ReadOnly:
         return ReadOnly(inner["held"])
 
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import checks
 from ..errors import ArgumentError, FormatError, TuningWarning
@@ -27,8 +27,6 @@ VERSION = 1
 CHOICES = "choices.jsonl"
 TRIALS = "trials.jsonl"
 _LONGEST_LINE = 1 << 16
-
-Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ class Database:
                 text.write("\n" * unfinished + "".join(lines))
             os.fsync(file.fileno())
 
-    def _read(self, name: str, parse: Callable[[Key, dict[str, Any]], Record]) -> list[Record]:
+    def _read[Record](self, name: str, parse: Callable[[Key, dict[str, Any]], Record]) -> list[Record]:
         path = self.path / name
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH)
@@ -128,7 +126,7 @@ class Database:
                 skipped[str(error)].append(number)
             except KeyError as error:
                 skipped[f"it lacks {error}, or this release does not know that."].append(number)
-            except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+            except ValueError, TypeError, AttributeError, OverflowError, RecursionError:
                 skipped["it is damaged, or not a tuning record."].append(number)
         for reason, numbers in skipped.items():
             more = f" and {len(numbers) - 1} more" * (len(numbers) > 1)

@@ -33,7 +33,7 @@ class Report:
     op: Operator
     target: str
     hardware: str
-    schedule: "Schedule"
+    schedule: Schedule
     """What `compile` now takes from the database."""
     timings: list[Timing]
     """Empty if the time ran out before they were measured."""
@@ -66,6 +66,6 @@ class Report:
         return "\n".join(lines)
 
 
-def history_of(trials: Sequence["Trial"]) -> History:
+def history_of(trials: Sequence[Trial]) -> History:
     spent = accumulate((trial.spent for trial in trials), initial=0.0)
     return list(zip(spent, accumulate((trial.ratio for trial in trials), min, initial=1.0), strict=True))

@@ -3,13 +3,12 @@
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from ..communicators import transport_for
 from ..communicators.exchange import DEFAULT_TIMEOUT, Exchange
 from ..errors import MismatchError
 
-Value = TypeVar("Value")
 _FACTS = (("call", "tune"),)
 
 
@@ -20,14 +19,14 @@ class Team:
         transport = None if comm is None else transport_for(comm, DEFAULT_TIMEOUT)
         self.comm, (self.rank, self.size) = comm, (transport.rank, transport.size) if transport else (0, 1)
 
-    def share(self, value: Value) -> list[Value]:
+    def share[Value](self, value: Value) -> list[Value]:
         """Every rank's `value`."""
         if self.size == 1:
             return [value]
         with Exchange(self.comm, None) as exchange:
             return [pickle.loads(data) for data in exchange.share(_FACTS, pickle.dumps(value))]
 
-    def leaders(self, value: Value) -> Value:
+    def leaders[Value](self, value: Value) -> Value:
         """Rank 0's `value`."""
         return self.share(value)[0]
 

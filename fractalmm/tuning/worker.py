@@ -42,7 +42,7 @@ def main() -> None:
             except Exception as error:
                 reply = None, f"{type(error).__name__}: {error}"
             parent.send(reply)
-    except (EOFError, OSError):
+    except EOFError, OSError:
         _follow_parent()
 
 

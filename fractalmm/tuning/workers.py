@@ -40,7 +40,7 @@ class Worker:
         self._opened: Key | None = None
         self.closed = False
 
-    def _start(self) -> tuple["subprocess.Popen[bytes]", Connection]:
+    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = Pipe()
         # The candidates stay out of the user's cache, and NumPy's threads would spin while they are timed.
         environment = {**os.environ, "XDG_CACHE_HOME": self._cache, "OPENBLAS_NUM_THREADS": "1"}
@@ -76,7 +76,7 @@ class Worker:
                 self.stop()
                 raise Failure(f"it was still running after {limit:.0f} s") if limit < left else OutOfTime
             result, error = connection.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             status = process.wait()
             self.stop()
             cause = signal.Signals(-status).name if status < 0 else f"status {status}"
@@ -117,7 +117,7 @@ class Workers:
 
         self.each(open_one, [key] * len(self.all))
 
-    def __enter__(self) -> "Workers":
+    def __enter__(self) -> Workers:
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -1,0 +1,212 @@
+"""fractalmm as one of transformers' quantisers. Importing this registers it."""
+
+import copy
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.modeling_utils import load_state_dict
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .. import checks
+from ..checkpoints import saved
+from ..checkpoints.layers import LayerReport, patterns_of
+from ..checkpoints.tensor_kinds import holds_codes
+from ..errors import ArgumentError, FormatError
+from ..formats.quantize import checked_options, quantize
+from .activations import module_named, scale_activation
+from .layers import AllGatherLinear, QuantLinear, dense_weight
+from .replacing import is_conv1d, obstacles, replace_layers
+from .stored import StoredWeight
+from .ties import declared_ties, forget_replaced, regrouped
+
+_PATTERNS = {re.escape(name) + "$": part for part, name in saved.NAMES.items()}
+
+
+@register_quantization_config(saved.METHOD)
+class FractalConfig(QuantizationConfigMixin):
+    """For `from_pretrained`, which then quantises each layer as it reads it. The arguments are `quantize_model`'s."""
+
+    def __init__(
+        self,
+        dtype: Any = "int4",
+        group_size: int | None = None,
+        *,
+        skip: str | Iterable[str] = (),
+        untie: bool = False,
+        **options: Any,
+    ) -> None:
+        self.quant_method, self.version = saved.METHOD, saved.VERSION
+        self.skip, self.untie = patterns_of("skip", skip), checks.flag("untie", untie)
+        self.options: dict[str, Any] | None = checked_options(dtype, group_size, **options)
+        """None for a model whose layers came quantised from elsewhere."""
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        saved.check_settings(config_dict)
+        config = cls(skip=config_dict.get("skip", ()), untie=config_dict.get("untie", False))
+        config.options = config_dict.get("options")
+        unused = config.update(**kwargs)
+        return (config, unused) if return_unused_kwargs else config
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FractalConfig) and vars(self) == vars(other)
+
+
+class _Step(ConversionOps):
+    """transformers copies a step for each tensor, and all must reach the one quantiser."""
+
+    def __init__(self, quantizer: FractalQuantizer) -> None:
+        self.quantizer = quantizer
+
+    def __deepcopy__(self, memo: Any) -> _Step:
+        return copy.copy(self)
+
+
+class _Quantize(_Step):
+    def convert(self, input_dict: dict[str, Any], *, model: Any, **kwargs: Any) -> dict[str, Any]:
+        tensors = {name: value[0] if isinstance(value, list) else value for name, value in input_dict.items()}
+        for name in tensors.keys() & self.quantizer.pending:
+            self.quantizer.pending.remove(name)  # transformers checks the shape only of what is not pending
+            linear, dense = model.get_submodule(name.removesuffix(".weight")), tensors[name]
+            try:
+                weight = quantize(dense_weight(linear, dense), **self.quantizer.quantization_config.options)
+            except ArgumentError:
+                continue  # transformers would only log it. It is raised when the layer is tried again, after loading.
+            dtype = torch.promote_types(dense.dtype, linear.weight.dtype)
+            tensors[name] = StoredWeight(weight, is_conv1d(linear), dtype, dense.device)
+        return tensors
+
+
+class _Assemble(_Step):
+    """It sees every tensor named `weight`, with the parts that are stored beside it."""
+
+    dtype: Any = None
+
+    def convert(self, input_dict: dict[str, Any], *, full_layer_name: str, model: Any, **kwargs: Any) -> dict[str, Any]:
+        parts = {_PATTERNS[pattern]: tensors[0] for pattern, tensors in input_dict.items()}
+        if list(parts) == ["packed"]:
+            return {full_layer_name: parts["packed"].to(self.dtype)}
+        layer = full_layer_name.removesuffix(".weight")
+        try:
+            weight = saved.saved_weight(parts)
+        except ArgumentError as error:
+            self.quantizer.errors.append(f"{layer} cannot be read: {error}")
+            return {}
+        k_first = is_conv1d(model.get_submodule(layer))
+        return {full_layer_name: StoredWeight(weight, k_first, self.dtype, parts["packed"].device)}
+
+
+@register_quantizer(saved.METHOD)
+class FractalQuantizer(HfQuantizer):
+    """While a model loads, its layers keep their classes and hold stand-ins. They are replaced at the end."""
+
+    is_trainable = False
+    is_compileable = True
+
+    def __init__(self, quantization_config: FractalConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self.pending: set[str] = set()
+        self.errors: list[str] = []
+
+    def is_serializable(self, **kwargs: Any) -> bool:
+        return True
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if len(places) > 1 or places & {"disk", "meta"}:
+            raise ArgumentError(
+                f"device_map puts the model on {', '.join(sorted(places))}, but it must load on one device. "
+                "Spread or offload it afterwards, with accelerate's dispatch_model."
+            )
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
+        stored = {
+            k: v for file in checkpoint_files or () for k, v in load_state_dict(file, map_location="meta").items()
+        }
+        form = f".{saved.NAMES['form']}"
+        layers = [key.removesuffix(form) for key in stored if key.endswith(form) and self.pre_quantized]
+        ours = {f"{layer}.{name}" for layer in layers for name in saved.NAMES.values()}
+        for key, tensor in stored.items():
+            if key not in ours and holds_codes(key, str(tensor.dtype).removeprefix("torch.")):
+                raise FormatError(
+                    f"{key} is quantised, but not as save_pretrained stores fractalmm's layers. "
+                    "If it is another library's, use fractalmm.convert and load_model."
+                )
+            scale_activation(model, key, tensor)
+        config = self.quantization_config
+        if self.pre_quantized:
+            quantized = {f"{module_named(model, layer)}.weight" for layer in layers}
+            model.all_tied_weights_keys = regrouped(model.all_tied_weights_keys, quantized.__contains__)
+        elif config.options is None:
+            raise ArgumentError("quantization_config is from a model that came quantised. Make a new FractalConfig.")
+        else:
+            # Whether a tie holds is known only once both of its ends have been read.
+            tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+            free = (name for name, obstacle in obstacles(model, config.skip, config.untie).items() if not obstacle)
+            self.pending = {f"{name}.weight" for name in free} - tied
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self.pending
+
+    def get_quantize_ops(self) -> _Quantize:
+        return _Quantize(self)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        """A saved model has the names and shapes of the model itself, and needs no other conversion."""
+        return (
+            [WeightConverter(list(_PATTERNS), "weight", [_Assemble(self)])]
+            if self.pre_quantized
+            else weight_conversions
+        )
+
+    def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
+        """Codes and scales are never cast, so the step that can tell them from a dense weight does the casting."""
+        if not isinstance(converter, WeightConverter):
+            return dtype
+        converter.operations[0].dtype = dtype
+        return None
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self.errors:
+            raise FormatError(self.errors[0])
+        config = self.quantization_config
+        self.pending.clear()
+        if self.pre_quantized:
+            replace_in_transformers(model, config, None)
+        else:
+            replace_in_transformers(model, config, config.options, config.skip, config.untie)
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        state, seen = model.state_dict(), set()
+        for name, layer in model.named_modules(remove_duplicate=False):
+            if isinstance(layer, AllGatherLinear):
+                raise ArgumentError(f"{name} is one rank's AllGatherLinear, which cannot be loaded. Save a state_dict.")
+            for part, buffer in layer._buffers.items() if isinstance(layer, QuantLinear) else ():
+                del state[f"{name}.{part}"]
+                # transformers refuses to save tensors that share memory, unless it has tied them itself.
+                copied = id(buffer) in seen or not buffer.is_contiguous()
+                state[f"{name}.{saved.NAMES[part]}"] = buffer.contiguous().clone() if copied else buffer
+                seen.add(id(buffer))
+        model.config.quantization_config = self.quantization_config
+        return state, {}
+
+
+def replace_in_transformers(model: Any, config: FractalConfig, *arguments: Any, **more: Any) -> LayerReport:
+    """`replace_layers`, after which each of transformers' models within `model` saves itself as fractalmm's."""
+    ties = declared_ties(model)
+    report = replace_layers(model, *arguments, **more)
+    for part, declared in ties:
+        if any(isinstance(module, QuantLinear) for module in part.modules()):
+            forget_replaced(part, declared)
+            if getattr(part, "hf_quantizer", None) is None:
+                part.hf_quantizer = FractalQuantizer(config)
+        if isinstance(getattr(part, "hf_quantizer", None), FractalQuantizer):
+            part._weight_conversions = []  # codes cannot be brought back to the checkpoint's layout
+    if ties and ties[0][0] is model:
+        model.quantization_report = report
+    return report

@@ -1,0 +1,216 @@
+"""Loading, quantising and saving whole models. test_architectures.py covers the ordinary case for each kind."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support import run_python
+from tiny_models import WIDTH, logits_of, tiny_model
+from torch import nn
+
+import fractalmm as fm
+from fractalmm.torch import FractalConfig, QuantLinear, load_model, quantize_model
+
+OPTIONS = "int4", 32
+from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "dense"
+
+
+def saved(model, folder, tensors=None, **settings):
+    """With more `tensors`, or without those that are None, and with other settings in its config."""
+    model.save_pretrained(folder)
+    stored = safetensors.torch.load_file(folder / "model.safetensors") | (tensors or {})
+    stored = {name: tensor.clone() for name, tensor in stored.items() if tensor is not None}
+    safetensors.torch.save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    return folder
+
+
+def converted(folder, **options):
+    fm.convert(folder, path := folder.with_suffix(".safetensors"), *OPTIONS, **options)
+    return path
+
+
+def quantized(model):
+    quantize_model(model, *OPTIONS)
+    return model
+
+
+def test_a_stored_head_is_kept_though_the_config_says_tied(folder):
+    model = tiny_model("llama", tie_word_embeddings=False)
+    saved(model, folder, tie_word_embeddings=True)
+    quantize_model(model, *OPTIONS, skip="lm_head")
+    on_loading = from_pretrained(folder, quantization_config=FractalConfig(*OPTIONS, skip="lm_head"))
+    for each in (load_model(converted(folder, skip="lm_head")), on_loading):
+        assert torch.equal(logits_of(each), logits_of(model))
+
+
+def test_a_tied_head_stays_tied_unless_it_is_quantised(folder, tmp_path):
+    saved(tiny_model("llama", tie_word_embeddings=True), folder)
+    tied = load_model(converted(folder, skip="lm_head"))
+    assert tied.lm_head.weight is tied.model.embed_tokens.weight
+    untied = from_pretrained(folder, quantization_config=FractalConfig(*OPTIONS, untie=True))
+    untied.tie_weights()
+    untied.save_pretrained(tmp_path / "saved")
+    again = from_pretrained(tmp_path / "saved")
+    assert isinstance(again.lm_head, QuantLinear) and torch.equal(logits_of(again), logits_of(untied))
+
+
+@pytest.mark.parametrize("family", ["starcoder2", "falcon"])
+def test_awqs_activation_scales_are_applied_and_saved(folder, tmp_path, family):
+    model, tensors = tiny_model(family), {}
+    for name, module in model.named_modules():
+        if name.endswith(".mlp"):
+            down = next(child for child in reversed(list(module.children())) if isinstance(child, nn.Linear))
+            tensors[f"{name}.act.scales"] = 2.0 ** torch.randint(1, 3, ()).expand(down.in_features)
+            tensors[f"{name}.{'c_proj' if family == 'starcoder2' else 'dense_4h_to_h'}.weight"] = (
+                down.weight * tensors[f"{name}.act.scales"]
+            )
+    loaded = load_model(converted(saved(model, folder, tensors)))
+    loaded.save_pretrained(tmp_path / "saved")
+    expected = logits_of(quantized(model))
+    assert torch.equal(logits_of(loaded), expected) and torch.equal(
+        logits_of(from_pretrained(tmp_path / "saved")), expected
+    )
+
+
+def test_each_stored_tensor_is_used_harmless_or_refused(folder):
+    model, mlp = tiny_model("llama"), "model.layers.0.mlp"
+    harmless = {f"{mlp}.up_proj.bias": torch.zeros(2 * WIDTH), "score.weight": torch.ones(2, WIDTH)}
+    assert set(load_model(converted(saved(model, folder, harmless))).quantization_report.unused) == set(harmless)
+    for tensors, message in [
+        ({"model.norm.weight": None}, "lacks model.norm.weight"),
+        ({"model.norm.weight": torch.ones(3)}, r"model.norm.weight as \(3,\), which does not fit"),
+        ({f"{mlp}.up_proj.weight": torch.ones(3, WIDTH)}, "up_proj.weight as .* which does not fit"),
+        ({f"{mlp}.up_proj.bias": torch.ones(2 * WIDTH)}, "up_proj.bias, which the model has no place for"),
+        ({f"{mlp}.gain": torch.ones(WIDTH)}, "mlp.gain, which the model has no place for"),
+    ]:
+        with pytest.raises(fm.FormatError, match=message):
+            load_model(path := converted(saved(model, folder, tensors)))
+    assert load_model(path, ignore="gain").quantization_report.unused == [f"{mlp}.gain"]
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_a_subclass_keeps_its_forward_by_every_route(folder):
+    def model():
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH, False), Doubling(WIDTH, WIDTH))
+
+    folder.mkdir()
+    safetensors.torch.save_file((dense := model()).state_dict(), folder / "model.safetensors")
+    loaded, x = load_model(converted(folder), model().to("meta")), torch.randn(3, WIDTH)
+    assert loaded.quantization_report.left_alone == quantize_model(dense, *OPTIONS).left_alone
+    dense[1].weight.copy_(torch.from_numpy(fm.quantize(dense[1].weight.T, *OPTIONS).dequantize()).T)
+    assert type(loaded[1]) is Doubling and torch.equal(loaded(x), dense(x))
+
+
+def test_a_model_of_ones_own_on_the_meta_device(folder):
+    from accelerate import init_empty_weights
+
+    model = tiny_model("bert", "masked")
+    path = converted(saved(model, folder))
+    with torch.device("meta"):
+        empty = type(model)(model.config)
+    with pytest.raises(fm.ArgumentError, match=r"position_ids.* is on the meta device.*init_empty_weights"):
+        load_model(path, empty)
+    with init_empty_weights():
+        empty = type(model)(model.config)
+    assert torch.equal(logits_of(load_model(path, empty)), logits_of(quantized(model)))
+
+
+def test_the_report_names_the_experts_and_routers_that_stay_dense():
+    report = quantize_model(tiny_model("mixtral"), *OPTIONS)
+    assert {"model.layers.0.mlp.experts.gate_up_proj", "model.layers.1.mlp.experts.down_proj"} <= set(report.left_alone)
+    assert "experts" in str(report) and not any("mlp" in name for name in report.quantized)
+
+
+def test_a_saved_model_has_the_same_bits_and_does_not_load_without_fractalmm(folder):
+    model = quantized(tiny_model("llama"))
+    model.save_pretrained(folder, max_shard_size="8KB")
+    fm.convert(folder, folder.with_suffix(".safetensors"))
+    for again in (from_pretrained(folder), load_model(folder.with_suffix(".safetensors"))):
+        assert again.state_dict().keys() == model.state_dict().keys()
+        assert all(torch.equal(tensor, model.state_dict()[name]) for name, tensor in again.state_dict().items())
+    run_python(f"""
+        import pytest, transformers
+        with pytest.raises(RuntimeError, match="mismatch"):
+            transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})
+        assert "fractalmm" not in sys.modules
+    """)
+
+
+def test_a_saved_model_that_is_damaged_or_newer(folder):
+    model, up = quantized(tiny_model("llama")), "model.layers.0.mlp.up_proj"
+    for tensors, settings, message in [
+        ({f"{up}.weight.scale": None}, {}, f"{up} cannot be read: its weight.scale is missing"),
+        ({f"{up}.weight.form": None}, {}, f"{up}.weight is quantised, but"),
+        ({f"{up}.weight": torch.zeros(5, dtype=torch.uint8)}, {}, f"{up} cannot be read"),
+        ({}, {"quantization_config": {"quant_method": "fractalmm", "version": 2}}, "version 2.* Upgrade"),
+    ]:
+        with pytest.raises(fm.FormatError, match=message):
+            from_pretrained(saved(model, folder, tensors, **settings))
+
+
+def test_from_pretrained_refuses_what_it_cannot_quantise(folder):
+    model, name = tiny_model("llama"), "model.layers.0.mlp.up_proj"
+    for weight, message in [
+        (torch.ones(2 * WIDTH, WIDTH).to(torch.float8_e4m3fn), "up_proj.weight is quantised, but"),
+        (torch.full((2 * WIDTH, WIDTH), torch.nan), "up_proj: dense holds nan"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            from_pretrained(saved(model, folder, {f"{name}.weight": weight}), quantization_config=FractalConfig())
+    with pytest.raises(fm.ArgumentError, match="group_size is 48"):
+        FractalConfig("int4", 48)
+
+
+def test_from_pretrained_quantises_each_layer_as_it_is_read(folder, monkeypatch):
+    """Had a dense layer been loaded first, `from_linear` would quantise it afterwards."""
+    saved(tiny_model("llama", tie_word_embeddings=False), folder)
+    monkeypatch.delattr(QuantLinear, "from_linear")
+    assert len(from_pretrained(folder, quantization_config=FractalConfig(*OPTIONS)).quantization_report.quantized) == 15
+
+
+def test_the_dtype_and_the_generation_config_are_the_checkpoints(folder):
+    model = tiny_model("llama").half()
+    model.generation_config.max_new_tokens = 7
+    path = converted(saved(model, folder, dtype=None))
+    assert (loaded := load_model(path)).dtype == torch.float16 and loaded.generation_config.max_new_tokens == 7
+    assert load_model(path, dtype=torch.bfloat16).model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+
+
+def test_a_vision_model_whose_tensors_transformers_renames(folder):
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_ratio": 2}
+    model = transformers.Dinov2Model(transformers.Dinov2Config(image_size=28, **sizes)).eval()
+    loaded, image = load_model(converted(saved(model, folder))), torch.randn(1, 3, 28, 28)
+    assert torch.equal(loaded(image).last_hidden_state, quantized(model)(image).last_hidden_state)
+
+
+@pytest.mark.parametrize(("family", "task"), [("t5", "seq2seq"), ("mamba", "causal")])
+def test_models_that_read_a_layers_weight_compile_whole(family, task):
+    model = quantized(tiny_model(family, task, use_cache=False))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(logits_of(compiled), logits_of(model))
+
+
+def test_a_quantised_model_can_be_offloaded(tmp_path):
+    import accelerate
+
+    for offload in (accelerate.cpu_offload, lambda model, device: accelerate.disk_offload(model, tmp_path, device)):
+        expected = logits_of(model := quantized(tiny_model("llama")))
+        assert torch.equal(logits_of(offload(model, torch.device("cpu"))), expected)

@@ -5,13 +5,16 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # mypy and import-linter do not follow setuptools' package-dir, so they read links laid out like the installed package.
 TREE := build/installed
 
-.PHONY: demo test architectures lint bench gpu-bundle tree
+.PHONY: demo test thorough architectures lint bench gpu-bundle tree
 
 demo: .venv/.has-hub
 	$(BIN)/fractalmm demo $${MODEL:+"$$MODEL"}
 
 test: .venv/.has-test
 	$(BIN)/pytest -n auto --dist worksteal
+
+thorough: .venv/.has-test
+	$(BIN)/pytest -n auto --dist worksteal -m 'not huge and not every_architecture' --hypothesis-profile thorough
 
 architectures: .venv/.has-test
 	$(BIN)/pytest -n auto --dist worksteal tests/test_architectures.py -m every_architecture

@@ -13,15 +13,19 @@ from fractalmm.runtime.cuda import driver
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=500)
 settings.load_profile("seeded")
 avx512.install()
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Kernels are compiled afresh, and the user's own cache is left alone."""
+def private_cache(tmp_path_factory, request):
+    """Kernels are compiled afresh, once for all of a run's workers, and the user's own cache is left alone."""
+    folder = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(
+            "XDG_CACHE_HOME", str((folder.parent if hasattr(request.config, "workerinput") else folder) / "cache")
+        )
         yield
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from emulation import avx512
+from hypothesis import settings
 
 import fractalmm as fm
 from fractalmm.formats.table import FORMATS, FP8
@@ -36,10 +38,24 @@ def require(target):
     return target
 
 
+def thorough(*values):
+    """A case that only `make thorough` runs. Each kernel takes a second or two to compile."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+def examples(count):
+    """For a test whose examples each compile a kernel. `make thorough` runs five times as many."""
+    return settings(max_examples=count * settings.default.max_examples // 100)
+
+
 HOST_TARGETS = [name for name, cpu in CPUS.items() if cpu.machine == CPUS["portable"].machine]
 every_target = pytest.mark.parametrize("target", HOST_TARGETS)
 # A target with a base differs from it only in multiplying integers by integers.
-every_float_target = pytest.mark.parametrize("target", [name for name in HOST_TARGETS if not CPUS[name].base])
+FLOAT_TARGETS = [name for name in HOST_TARGETS if not CPUS[name].base]
+# These two have the arithmetic of x86-64-v3, in vectors of other widths.
+every_float_target = pytest.mark.parametrize(
+    "target", [thorough(name) if name in ("x86-64-v4", "portable") else name for name in FLOAT_TARGETS]
+)
 
 
 def run_on(target, x, w, **optional):
@@ -92,11 +108,10 @@ def fenced(array, at_end=True):
 
 
 def python_command(code):
-    return [
-        sys.executable,
-        "-c",
-        f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n" + textwrap.dedent(code),
-    ]
+    """Unless `code` names PyTorch, that is hidden from it: tvm-ffi would import it, which takes seconds."""
+    start = f"import sys; sys.path.append({str(Path(__file__).parent)!r})"
+    hide = "" if re.search("torch|transformers|cuda|emulation", code) else "; sys.modules['torch'] = None"
+    return [sys.executable, "-c", f"{start}{hide}\n{textwrap.dedent(code)}"]
 
 
 def run_python(code, **options):

@@ -180,3 +180,8 @@ def test_on_a_gpu(gpu):
     workspace, stream = torch.full((size,), 0xA5, dtype=torch.uint8).cuda(), torch.cuda.Stream()
     assert aclnn.weight_quant_batch_matmul_nz(workspace, size, executor, stream) == 0
     assert (y == 512).all() and (workspace != 0xA5).any() and emulation.count("last_stream") == stream.cuda_stream
+
+    _, size, executor = plan_weight_quant(x, w.packed, w.scale, None, None, None, None, 0, y)
+    another_librarys = types.SimpleNamespace(ptr=0x7000)
+    assert aclnn.weight_quant_batch_matmul_nz(workspace, size, executor, another_librarys) == 0
+    assert emulation.count("last_stream") == 0x7000

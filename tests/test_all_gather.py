@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gather_cases import MODE_TYPES, Case, stored
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, FP4, bits, every_target, fenced, require
+from support import BF16, FP4, HOST_TARGETS, bits, every_target, examples, fenced, require, thorough
 
 import fractalmm as fm
 from fractalmm.communicators.local import LocalRank
@@ -17,8 +17,10 @@ from fractalmm.formats.packing import pack_codes
 from fractalmm.formats.table import FORMATS, FP8
 from fractalmm.schedules.settings import Schedule
 from fractalmm.signatures.all_gather import Gathering
+from fractalmm.targets import CPUS
 
 E4M3 = ml_dtypes.float8_e4m3fn
+KINDS = ("plain", "bfloat16"), ("per_token", "int8"), ("per_channel", "int4"), ("per_block", "hifloat8"), ("mx", FP8[0])
 ONE = np.ones(1, "float32")
 
 
@@ -56,16 +58,20 @@ def varied(rng, mode, dtype):
 
 
 @pytest.mark.parametrize(("mode", "dtype"), MODE_TYPES)
-@settings(max_examples=5)
+@examples(2)
 @given(st.integers(0, 1000))
 def test_every_mode(mode, dtype, seed):
     varied(np.random.default_rng([seed, MODE_TYPES.index((mode, dtype))]), mode, dtype).run()
 
 
-@every_target
 @pytest.mark.parametrize(
-    ("mode", "dtype"),
-    [("plain", "bfloat16"), ("per_token", "int8"), ("per_channel", "int4"), ("per_block", "hifloat8"), ("mx", FP8[0])],
+    ("target", "mode", "dtype"),
+    [
+        # A target with a base multiplies floats as that does.
+        (thorough if CPUS[target].base and "int" not in dtype else pytest.param)(target, mode, dtype)
+        for target in HOST_TARGETS
+        for mode, dtype in KINDS
+    ],
 )
 def test_every_target(target, mode, dtype):
     case = varied(np.random.default_rng(list(f"{target}{dtype}".encode())), mode, dtype)

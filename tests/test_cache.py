@@ -8,8 +8,6 @@ from support import python_command, run_python
 from fractalmm.codegen import cache
 
 CALL = """
-    import sys
-    sys.modules["torch"] = None  # it is slow to import, and tvm-ffi would
     import numpy as np, fractalmm as fm
     w = fm.QuantizedWeight(fm.pack(np.ones((256, 64)), "int4"), np.ones(64, "float16"))
     print(*np.unique(fm.weight_quant_matmul(np.ones((4, 256), "float16"), w)), "tvm" in sys.modules)

@@ -177,7 +177,7 @@ def test_damaged_and_newer_packages(copied):
         (text[:100], "is damaged"),
         ("[]", "is damaged"),
         (text.replace('"k": 64', '"k": 65'), "is damaged or was edited"),
-        (text.replace('"version": 1', '"version": 2'), "format version 2, and this release reads up to 1"),
+        (text.replace('"version": 2', '"version": 3'), "format version 3, and this release reads up to 2"),
     ]:
         manifest.write_text(changed)
         with pytest.raises(fm.FormatError, match=message):

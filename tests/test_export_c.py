@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FP4, python_command
+from support import FP4, python_command, thorough
 
 import fractalmm as fm
 from fractalmm import reference, samples, verification
@@ -22,6 +22,7 @@ OPERATORS = {
     "int4_transposed": fm.WeightQuantMatmul(130, 49, "float16", "int4", 64, transposed=True),
     "fp4_transposed": fm.WeightQuantMatmul(96, 33, "bfloat16", FP4, transposed=True, per_tensor=True),
     "int8_offset": fm.WeightQuantMatmul(67, 81, "bfloat16", "int8", 32, offset=True),
+    "act_order": fm.WeightQuantMatmul(70, 20, "float16", "int4", 32, offset=True, order=True),
     "int4_tokens": fm.AllGatherMatmul(131, 20, "int4", mode="per_token", layout="nd", packed_scale=True),
     "int8_transposed": fm.AllGatherMatmul(96, 48, "int8", transposed=True),
 }
@@ -55,6 +56,7 @@ def one_call(name, op, m, folder):
         given = samples.random_arguments(op, m, rng)
         expected, scalars = reference.weight_quant_matmul(**given), f"{m}"
         given |= {"weight": given["w"].packed, "scale": given["w"].scale, "offset": given["w"].offset}
+        given["order"] = given["w"].order
     else:
         given = samples.random_arguments(op, m, rng)
         expected, scalars = samples.expected_for(op, [given] * 2), f"{m}, 2, 0, {m // 3}, &transport"
@@ -75,7 +77,10 @@ def one_call(name, op, m, folder):
 
 @pytest.mark.parametrize(
     ("architecture", "targets", "models"),
-    [("aarch64", ["aarch64", "aarch64-dotprod"], ["cortex-a72", "max"]), ("x86_64", ["x86-64-v3"], ["Haswell"])],
+    [
+        ("aarch64", ["aarch64", "aarch64-dotprod"], ["cortex-a72", "max"]),
+        thorough("x86_64", ["x86-64-v3"], ["Haswell"]),
+    ],
 )
 def test_every_mode_on_each_architecture(architecture, targets, models, tmp_path):
     emulator = [tool(f"qemu-{architecture}"), *(["-L", f"/usr/{architecture}-linux-gnu"] * (architecture != HOST))]
@@ -144,7 +149,6 @@ def test_the_example(tutorial_package, compiler, flags):
 def test_an_older_cpu_gets_a_variant_that_fits_or_the_name_of_what_it_lacks(tutorial_package):
     emulator, program = tool("qemu-x86_64"), build(tutorial_package, TUTORIALS / "example.c")
     script = python_command("""
-        sys.modules["torch"] = None
         import numpy as np, ml_dtypes, my_kernels
         x, scale = np.ones((1, 576), "bfloat16"), np.ones((9, 1536), "bfloat16")
         y = my_kernels.up_proj(x, np.full(576 * 768, 0x11, np.uint8), scale, bias=0 * scale[0])

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 import pytest
-from support import launch
+from support import launch, thorough
 
 PROGRAM = Path(__file__).with_name("rank_program.py")
 both_launchers = pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
 
 
 @both_launchers
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [thorough(2), 3, thorough(4)])
 def test_results_disagreements_and_progress(launcher, ranks):
     job = launch(launcher, ranks, PROGRAM, launcher, "works")
     assert job.returncode == 0, job.stderr

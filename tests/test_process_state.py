@@ -8,9 +8,7 @@ from support import run_python
 import fractalmm as fm
 from fractalmm.schedules.settings import Schedule, Tiling
 
-WITHOUT_TORCH = """
-    import sys
-    sys.modules["torch"] = None  # it is slow to import, and tvm-ffi would
+SETUP = """
     import numpy as np, pytest, fractalmm as fm
     w = fm.QuantizedWeight(fm.pack(np.ones((100, 50)), "int4"), np.ones(50, "float16"))
     def call():
@@ -24,7 +22,7 @@ def cold_cache(tmp_path, monkeypatch):
 
 
 def test_compiling_and_exporting_change_nothing_and_ctrl_c_still_interrupts(tmp_path):
-    run_python(f"""{WITHOUT_TORCH}
+    run_python(f"""{SETUP}
     import ctypes, faulthandler, logging, os, random, signal, threading, time
 
     def state():
@@ -55,7 +53,7 @@ def test_compiling_and_exporting_change_nothing_and_ctrl_c_still_interrupts(tmp_
 
 
 def test_a_write_that_fails_is_an_exception():
-    run_python(f"""{WITHOUT_TORCH}
+    run_python(f"""{SETUP}
     import resource
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     for loaded in (False, True):
@@ -69,7 +67,7 @@ def test_a_write_that_fails_is_an_exception():
 
 def test_a_user_without_a_home_runs_without_a_cache():
     environment = {name: value for name, value in os.environ.items() if name not in ("HOME", "XDG_CACHE_HOME")}
-    code = f"""{WITHOUT_TORCH}
+    code = f"""{SETUP}
     import pwd
     pwd.getpwuid = {{}}.__getitem__
     print(call())

@@ -10,10 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
+import torch
 from support import BF16, E8M0, FP4, bits, random_weight, run_python
 
 import fractalmm as fm
 from fractalmm import verification, weight_files
+from fractalmm.torch import QuantLinear, load_model
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -169,3 +172,39 @@ def test_packages_with_a_per_tensor_scale_and_an_ordered_weight(version, rows, t
         print(fm.run_local(2, on_rank))
     """
     assert run_python(code, cwd=tmp_path) == str(rows)
+
+
+def stored_layers():
+    """Empty ones of the kinds in the samples of a `state_dict`."""
+    codes, scale = np.zeros((40, 3)), np.ones((2, 3), "float16")
+    int4 = fm.QuantizedWeight(fm.pack(codes, "int4"), scale, scale, 32, np.roll(np.arange(40), 1))
+    fp8 = fm.QuantizedWeight(fm.pack(np.zeros((2, 2)), "float8_e4m3fn"), np.ones((1, 1), "float32"), None, 128)
+    layers = {"int4": QuantLinear(int4, torch.zeros(3)), "mxfp4": QuantLinear(fm.quantize(np.zeros((1, 2)), "mxfp4"))}
+    return torch.nn.ModuleDict(layers | {"fp8": QuantLinear(fp8)})
+
+
+FP8_ROWS = [[0.5, 1], [1.5, -2]]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_state_dicts(version):
+    """In version 1 the FP8 layer was an `AllGatherLinear`."""
+    layers, codes = stored_layers(), np.arange(40 * 3).reshape(40, 3) % 16 - 8
+    layers.load_state_dict(safetensors.torch.load_file(SAMPLES / f"state_dict_v{version}.safetensors"))
+    assert np.array_equal(layers.int4.weight.T, ((codes + 1) * np.array([0.5, 2]).repeat(32)[:40, None])[::-1])
+    assert layers.int4.bias.tolist() == [1, 2, 3]
+    assert layers.mxfp4.weight.tolist() == [[2], [-24]] and layers.fp8.weight.tolist() == FP8_ROWS
+
+
+def test_an_fp8_checkpoint_that_the_first_release_converted():
+    model = torch.nn.ModuleDict({"fp8": torch.nn.Linear(2, 2, False)})
+    layer = load_model(SAMPLES / "converted_fp8_v1.safetensors", model).fp8
+    assert isinstance(layer, QuantLinear) and layer.weight.tolist() == FP8_ROWS
+
+
+def test_the_version_1_saved_model():
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(SAMPLES / "saved_model_v1")
+    layer = model.model.layers[0].mlp.up_proj
+    assert isinstance(layer, QuantLinear) and layer.weight.tolist() == (torch.arange(64).view(8, 8) % 16 - 8).tolist()

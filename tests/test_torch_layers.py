@@ -102,9 +102,8 @@ def test_quantize_model():
     plain = copy.deepcopy(model)
     report = quantize_model(model, "int4", 32, skip="kept")
     assert report.quantized == ["first", "second", "again", "encoder.linear1", "encoder.linear2"]
-    assert list(report.left_alone) == ["head", "kept", "encoder.self_attn.out_proj"] and "shares its weight" in str(
-        report
-    )
+    attention = "encoder.self_attn.out_proj", "encoder.self_attn.in_proj_weight"
+    assert set(report.left_alone) == {"embedding", "head", "kept", *attention} and "shares its weight" in str(report)
     for name in report.quantized:
         plain.get_submodule(name).weight.copy_(model.get_submodule(name).weight)
     torch.testing.assert_close(model(tokens), plain(tokens))
@@ -233,7 +232,8 @@ def test_a_weight_follows_its_layers_memory():
     expected, y = fm.weight_quant_matmul(x, w), own(x)
     own.share_memory()
     overwriting = [torch.full_like(buffer, 99) for buffer in own.buffers() for _ in range(20)]
-    assert torch.equal(fm.weight_quant_matmul(x, w), expected) and torch.equal(own(x), y) and overwriting
+    assert torch.equal(fm.weight_quant_matmul(x, w), expected) and torch.equal(own(x), y)
+    del overwriting
     own.packed.untyped_storage().resize_(0)
     for call in (lambda: own(x), lambda: fm.weight_quant_matmul(x, w)):
         with pytest.raises(fm.ArgumentError, match="freed"):
@@ -278,8 +278,9 @@ def test_nested_tensors(layout):
 
 
 def test_a_layer_on_the_meta_device_gives_no_result_for_real_rows():
-    with pytest.raises(fm.ArgumentError, match="is on meta, but x is on cpu"):
-        layer().to("meta")(torch.randn(3, K))
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode(), pytest.raises(fm.ArgumentError, match="is on meta, but"):
+            layer().to("meta")(torch.randn(3, K))
 
 
 def test_a_dense_layer_and_a_quantised_one_refuse_each_others_state():

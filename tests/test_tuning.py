@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import bits, launch, python_command
+from support import bits, examples, launch, python_command
 
 import fractalmm as fm
 from fractalmm import samples
@@ -119,12 +119,21 @@ def lines_of(path):
     return path.read_text().splitlines() if path.exists() else []
 
 
-def test_two_runs_share_a_database_and_a_kill_or_ctrl_c_loses_nothing(tmp_path):
+@pytest.fixture
+def start_job():
+    """Starts a process that Ctrl-C interrupts, though a shell's background job would have it ignore that."""
+    jobs, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda *arguments, **options: jobs.append(subprocess.Popen(*arguments, **options)) or jobs[-1]
+    signal.signal(signal.SIGINT, before)
+    for job in jobs:
+        with job:
+            job.kill()
+
+
+def test_two_runs_share_a_database_and_a_kill_or_ctrl_c_loses_nothing(tmp_path, start_job):
     trials = tmp_path / "tuning" / "trials.jsonl"
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    runs = [
-        subprocess.Popen(command(tmp_path, 900), stderr=subprocess.PIPE, text=True, env=environment) for _ in range(2)
-    ]
+    runs = [start_job(command(tmp_path, 900), stderr=subprocess.PIPE, text=True, env=environment) for _ in range(2)]
     while len(lines_of(trials)) < 6 and all(process.poll() is None for process in runs):
         time.sleep(0.1)
     before = lines_of(trials)
@@ -200,7 +209,7 @@ def test_a_target_that_does_not_run_here(tmp_path):
         fm.tune(OP, "aarch64" if os.uname().machine == "x86_64" else "x86-64-v3", database=tmp_path)
 
 
-@settings(max_examples=12)
+@examples(6)
 @given(st.data())
 def test_no_tiling_that_the_tuner_may_try_changes_a_bit(data):
     op = replace(OP, transposed=data.draw(st.booleans()), x=data.draw(st.sampled_from(["float16", "bfloat16"])))

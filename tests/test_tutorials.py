@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import launch, run_python
+from support import launch, run_python, thorough
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,7 +26,7 @@ def test_first_kernel():
     assert "kernel.source('asm') has" in output_of("first_kernel.py")
 
 
-@pytest.mark.parametrize("launcher", [None, "mpiexec", "torchrun"])
+@pytest.mark.parametrize("launcher", [None, thorough("mpiexec"), thorough("torchrun")])
 def test_tensor_parallel(launcher):
     if launcher:
         job = launch(launcher, 4, ROOT / "tutorials" / "tensor_parallel.py")
@@ -41,7 +41,7 @@ def test_ahead_of_time(tmp_path):
 
 
 def test_tuning(tmp_path):
-    output = output_of("tuning.py", tmp_path, "15")
+    output = output_of("tuning.py", tmp_path, "6")
     assert int(re.search(r"(\d+) of them from earlier runs, 0 failed", output)[1]) >= 4 and "exported" in output
 
 
@@ -53,8 +53,9 @@ def test_language_model(tmp_path):
     import huggingface_hub
 
     try:
-        huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+        for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"):
+            huggingface_hub.hf_hub_download(name, "config.json")
     except OSError as error:
         pytest.skip(f"the model cannot be fetched here: {error}")
-    answers = dict(re.findall(r"^(\w+): '(.*)'$", output_of("language_model.py", tmp_path), re.MULTILINE))
-    assert list(answers) == ["int8", "int4", "mxfp4", "loaded"] and all("Paris" in text for text in answers.values())
+    answers = dict(re.findall(r"^(\w+)\S*: '(.*)'$", output_of("language_model.py", tmp_path), re.MULTILINE))
+    assert "Paris" in answers["SmolLM2"] and "Berlin" in answers["flan"], answers

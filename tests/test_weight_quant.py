@@ -2,16 +2,18 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     BF16,
     E8M0,
+    FLOAT_TARGETS,
     FP4,
     HOST_TARGETS,
     bits,
     constant_weight,
     every_float_target,
+    examples,
     fenced,
     lacking,
     random_codes,
@@ -55,8 +57,8 @@ def calls(draw):
     return rng.standard_normal((max(ROWS), k)).astype(x), w, optional
 
 
-@every_float_target
-@settings(max_examples=25)
+@pytest.mark.parametrize("target", FLOAT_TARGETS)
+@examples(7)
 @given(calls(), st.booleans())
 def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
     x, w, optional = call

@@ -1,41 +1,51 @@
-"""Quantise a real language model, and generate text. It needs the transformers extra, and downloads 270 MB.
+"""Quantise two real models as they load, save them, and ask them questions in a new process.
+
+It needs the transformers extra, and downloads 580 MB.
 
 python tutorials/language_model.py [FOLDER]
 """
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import torch
-import transformers
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-import fractalmm as fm
-from fractalmm.torch import load_model, quantize_model
+from fractalmm.torch import FractalConfig  # this import also lets from_pretrained read a saved model
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-out = Path(sys.argv[1] if len(sys.argv) > 1 else tempfile.mkdtemp())
-tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-question = [{"role": "user", "content": "What is the capital of France?"}]
-prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+CHAT, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
 
 
-def answer(model: torch.nn.Module) -> str:
-    tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)
-    return tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
+def quantise_and_save(out: Path) -> None:
+    """Each layer is quantised as it is read, so the dense model is never in memory."""
+    for name, kind, config in (
+        (CHAT, AutoModelForCausalLM, FractalConfig("int4", group_size=32, offset=True)),
+        (T5, AutoModelForSeq2SeqLM, FractalConfig("int8")),
+    ):
+        model = kind.from_pretrained(name, quantization_config=config)
+        print(name, model.quantization_report, sep="\n")
+        model.save_pretrained(out / name)
+        AutoTokenizer.from_pretrained(name).save_pretrained(out / name)
 
 
-# 1. Quantise a model that is in memory. The first call compiles a kernel for each shape of layer, into the cache.
-for weight, options in (("int8", {}), ("int4", {"group_size": 32, "offset": True}), ("mxfp4", {})):
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
-    report = quantize_model(model, weight, **options)
-    print(f"{weight}: {answer(model)!r}")
-print(report)
+def load_and_ask(out: Path) -> None:
+    """The first call compiles a kernel for each shape of layer, into the cache."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(out / CHAT), AutoTokenizer.from_pretrained(out / CHAT)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, prompt.input_ids.shape[1] :]
+    print(f"SmolLM2: {tokenizer.decode(tokens, skip_special_tokens=True)!r}")
 
-# 2. Or convert the checkpoint once, as `fractalmm convert NAME -o FILE` does, and load it with no dense layer.
-#    A GPTQ, AWQ or compressed-tensors checkpoint goes the same way, and keeps its own values.
-print(fm.convert(NAME, out / "smol.safetensors", "mxfp4"))
-loaded = load_model(out / "smol.safetensors")
-with torch.no_grad():
-    assert torch.equal(loaded(**prompt).logits, model(**prompt).logits)
-print(f"loaded: {answer(loaded)!r}")
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(out / T5), AutoTokenizer.from_pretrained(out / T5)
+    prompt = tokenizer("Anna lives in Berlin, and Tom lives in Rome. Where does Anna live?", return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=16)[0]
+    print(f"flan-t5: {tokenizer.decode(tokens, skip_special_tokens=True)!r}")
+
+
+folder = Path(sys.argv[1] if len(sys.argv) > 1 else tempfile.mkdtemp())
+if "--ask" in sys.argv:
+    load_and_ask(folder)
+else:
+    quantise_and_save(folder)
+    subprocess.run([sys.executable, __file__, folder, "--ask"], check=True)

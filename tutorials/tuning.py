@@ -21,12 +21,15 @@ database, op = out / "tuning", fm.WeightQuantMatmul(k=576, n=1536, x="float16", 
 # 1. Start a long run from the command line, and stop it as Ctrl-C would. Each trial is on disk as soon as it ends.
 out.mkdir(parents=True, exist_ok=True)
 (out / "ops.toml").write_text('[up_proj]\nk = 576\nn = 1536\nx = "float16"\nweight = "int4"\ngroup_size = 64\n')
-command = [sys.executable, "-m", "fractalmm", "tune", "ops.toml", "-m", "1,16", "--seconds", "3600"]
+command = [sys.executable, "-m", "fractalmm", "tune", "ops.toml", "-m", "1,16", "--seconds", "300"]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would have its children ignore it
 with subprocess.Popen(command, cwd=out) as first_run:
-    trials = database / "trials.jsonl"
-    while first_run.poll() is None and not (trials.exists() and trials.read_text().count("\n") >= 4):
-        time.sleep(0.2)
-    first_run.send_signal(signal.SIGINT)
+    try:
+        trials = database / "trials.jsonl"
+        while first_run.poll() is None and not (trials.exists() and trials.read_text().count("\n") >= 4):
+            time.sleep(0.2)
+    finally:
+        first_run.send_signal(signal.SIGINT)
 
 # 2. Go on, this time from Python. At the end, a winner must beat the default again before it is chosen.
 report = fm.tune(op, m=[1, 16], seconds=seconds, database=database)

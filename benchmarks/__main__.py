@@ -86,6 +86,14 @@ def cliffs() -> None:
 
 
 @main.command()
+def values() -> None:
+    """What tiny and NaN activations cost, and FP8 weights beside int8."""
+    from . import values as suite
+
+    _record("values", suite.run())
+
+
+@main.command()
 def loading() -> None:
     """Quantising, packing, converting and loading, at two sizes."""
     from . import loading as suite

@@ -28,14 +28,14 @@ _MOST = 1.15
 _SECONDS = 0.1
 
 
-class _Contender:
+class Contender:
     def __init__(self, op: Operator) -> None:
         self._op, self._kernel, self._rng = op, fm.compile(op), np.random.default_rng(0)
         weights = samples.random_weights(op, self._rng)
         self._cold = rotation(weights, samples.bytes_of(weights))
 
-    def on(self, m: int) -> Call:
-        rows, call = samples.random_rows(self._op, m, self._rng), partial(verification.call_alone, self._kernel)
+    def on(self, m: int, **given: Any) -> Call:
+        rows, call = samples.random_rows(self._op, m, self._rng) | given, partial(verification.call_alone, self._kernel)
         return lambda: call(rows | next(self._cold))
 
 
@@ -45,13 +45,13 @@ def _row(name: str, change: str, m: int, ratio: float) -> dict[str, Any]:
 
 def run() -> Iterator[dict[str, Any]]:
     for name, op in OPERATORS.items():
-        usual = _Contender(op)
+        usual = Contender(op)
         for m in _BEFORE_ONE_MORE:
             times = race({"usual": usual.on(m), "more": usual.on(m + 1)}, _SECONDS / 2)
             yield _row(name, "one more row", m, times["more"] / (m + 1) / (times["usual"] / m))
         for change, fields in CHANGES.items():
             other = replace(op, **fields)
-            changed, operations = _Contender(other), other.k * other.n / (K * N)
+            changed, operations = Contender(other), other.k * other.n / (K * N)
             for m in ROWS:
                 times = race({"usual": usual.on(m), "changed": changed.on(m)}, _SECONDS)
                 yield _row(name, change, m, times["changed"] / operations / times["usual"])

@@ -137,6 +137,14 @@ def cliffs(rows: list[Row]) -> str:
     return summary + "\n\n" + _table(["", *changes], [[case, *map(worst[case].__getitem__, changes)] for case in cases])
 
 
+def values(rows: list[Row]) -> str:
+    cells: dict[str, list[str]] = {}
+    for row in rows:
+        cells.setdefault(row["case"], []).append(f"{row['ratio']:.2f}")
+    heading = ["", *dict.fromkeys(f"m = {row['m']}" for row in rows)]
+    return _table(heading, [[case, *found] for case, found in cells.items()])
+
+
 def loading(rows: list[Row]) -> str:
     cells: dict[str, list[str]] = {}
     for row in rows:
@@ -206,7 +214,7 @@ def model(rows: list[Row]) -> str:
 
 _TABLES = {
     table.__name__: table
-    for table in (sweep, cliffs, loading, weight_quant, all_gather, slow_link, costs, model, tuning, optimisers)
+    for table in (sweep, cliffs, values, loading, weight_quant, all_gather, slow_link, costs, model, tuning, optimisers)
 }
 
 

@@ -214,3 +214,31 @@ def test_a_quantised_model_can_be_offloaded(tmp_path):
     for offload in (accelerate.cpu_offload, lambda model, device: accelerate.disk_offload(model, tmp_path, device)):
         expected = logits_of(model := quantized(tiny_model("llama")))
         assert torch.equal(logits_of(offload(model, torch.device("cpu"))), expected)
+
+
+def test_mxfp4_experts_load_as_transformers_reads_them(folder):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model, tensors = tiny_model("gpt_oss"), {}
+    for name, stack in model.named_parameters():
+        if name.endswith("_proj"):
+            experts, k, n = stack.shape
+            blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+            stack.copy_(convert_moe_packed_tensors(blocks, scales))
+            tensors |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+    fm.convert(saved(model, folder, tensors, quantization_config={"quant_method": "mxfp4"}), folder / "ours")
+    assert len(tensors) == 12 and torch.equal(logits_of(load_model(folder / "ours")), logits_of(model))
+
+
+def test_idefics_keeps_the_extra_logits_of_its_head(folder):
+    vision = {"embed_dim": WIDTH, "image_size": 16, "patch_size": 8, "intermediate_size": 2 * WIDTH}
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.IdeficsConfig(
+        vocab_size=96, additional_vocab_size=2, hidden_size=WIDTH, intermediate_size=2 * WIDTH, **sizes,
+        vision_config=vision | sizes,
+    )  # fmt: skip
+    model, x = transformers.IdeficsForVisionText2Text(config), torch.randn(3, WIDTH)
+    loaded = load_model(converted(saved(model, folder), skip="lm_head"))
+    assert loaded.lm_head(x).shape == (3, 98) and torch.equal(loaded.lm_head(x), model.lm_head(x))
+    assert load_model(converted(folder)).lm_head(x).shape == (3, 98)

@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# There is a worker on every core, so a thread that spins while it waits takes another's time.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # mypy and import-linter do not follow setuptools' package-dir, so they read links laid out like the installed package.
 TREE := build/installed
 
@@ -11,13 +13,13 @@ demo: .venv/.has-hub
 	$(BIN)/fractalmm demo $${MODEL:+"$$MODEL"}
 
 test: .venv/.has-test
-	$(BIN)/pytest -n auto --dist worksteal
+	$(PYTEST)
 
 thorough: .venv/.has-test
-	$(BIN)/pytest -n auto --dist worksteal -m 'not huge and not every_architecture' --hypothesis-profile thorough
+	$(PYTEST) -m 'not huge and not every_architecture' --hypothesis-profile thorough
 
 architectures: .venv/.has-test
-	$(BIN)/pytest -n auto --dist worksteal tests/test_architectures.py -m every_architecture
+	$(PYTEST) tests/test_architectures.py -m every_architecture
 
 lint: .venv/.has-lint tree
 	$(BIN)/ruff check .

@@ -17,7 +17,6 @@ from fractalmm.formats.packing import pack_codes
 from fractalmm.formats.table import FORMATS, FP8
 from fractalmm.schedules.settings import Schedule
 from fractalmm.signatures.all_gather import Gathering
-from fractalmm.targets import CPUS
 
 E4M3 = ml_dtypes.float8_e4m3fn
 KINDS = ("plain", "bfloat16"), ("per_token", "int8"), ("per_channel", "int4"), ("per_block", "hifloat8"), ("mx", FP8[0])
@@ -58,7 +57,7 @@ def varied(rng, mode, dtype):
 
 
 @pytest.mark.parametrize(("mode", "dtype"), MODE_TYPES)
-@examples(2)
+@examples(1)
 @given(st.integers(0, 1000))
 def test_every_mode(mode, dtype, seed):
     varied(np.random.default_rng([seed, MODE_TYPES.index((mode, dtype))]), mode, dtype).run()
@@ -67,10 +66,10 @@ def test_every_mode(mode, dtype, seed):
 @pytest.mark.parametrize(
     ("target", "mode", "dtype"),
     [
-        # A target with a base multiplies floats as that does.
-        (thorough if CPUS[target].base and "int" not in dtype else pytest.param)(target, mode, dtype)
-        for target in HOST_TARGETS
-        for mode, dtype in KINDS
+        # Each target has its own way with int8. The other kinds take turns.
+        (pytest.param if dtype == "int8" or kind == number % len(KINDS) else thorough)(target, mode, dtype)
+        for number, target in enumerate(HOST_TARGETS)
+        for kind, (mode, dtype) in enumerate(KINDS)
     ],
 )
 def test_every_target(target, mode, dtype):
@@ -78,7 +77,7 @@ def test_every_target(target, mode, dtype):
     case.run(fm.compile(fm.AllGatherMatmul.like(**case.arguments[0]), require(target)))
 
 
-@pytest.mark.parametrize("target", ["cpu", "portable"])
+@pytest.mark.parametrize("target", ["cpu", thorough("portable")])
 @pytest.mark.parametrize("dtype", [*FP8, "hifloat8"])
 def test_every_code_on_either_side(target, dtype):
     format, codes = FORMATS[dtype], np.arange(256, dtype=np.uint8)

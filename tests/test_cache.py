@@ -3,7 +3,7 @@ import stat
 import subprocess
 
 import pytest
-from support import python_command, run_python
+from support import python_command, run_python, thorough
 
 from fractalmm.codegen import cache
 
@@ -24,9 +24,10 @@ def load(key, library=b"built"):
     return cache.load(key, lambda: library, lambda path: path.read_bytes()[: len(library)])
 
 
-def test_eight_processes_on_a_cold_cache_and_then_a_truncated_one(folder):
+@pytest.mark.parametrize("count", [3, thorough(8)])
+def test_processes_race_on_a_cold_cache_and_then_a_truncated_one(folder, count):
     def race():
-        processes = [subprocess.Popen(python_command(CALL), stdout=subprocess.PIPE, text=True) for _ in range(8)]
+        processes = [subprocess.Popen(python_command(CALL), stdout=subprocess.PIPE, text=True) for _ in range(count)]
         return {process.communicate(timeout=240)[0].split()[0] for process in processes}
 
     assert race() == {"256.0"}

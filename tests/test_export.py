@@ -30,7 +30,7 @@ X, W = np.ones((2, 64), "float16"), constant_weight("int4", 64, 16, 32)
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    return fm.export(OPERATORS, tmp_path_factory.mktemp("out") / "my_kernels")
+    return fm.export(OPERATORS, tmp_path_factory.mktemp("out") / "my_kernels", ["portable", fm.compile(SMALL).target])
 
 
 @pytest.fixture

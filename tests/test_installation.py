@@ -52,6 +52,7 @@ def test_a_wheel_exports_a_wheel_that_needs_no_compiler(checkout, tmp_path):
         "-o",
         "out/my_kernels",
         "--wheel",
+        "--target=portable",
         cwd=tmp_path,
     )
     shutil.rmtree(builder.parent)

@@ -25,7 +25,7 @@ def test_a_stalled_rank_is_named_and_the_job_ends(launcher):
         assert f"rank {rank} gave up: rank 2 did not answer within 2 s." in job.stdout, job.stdout + job.stderr
 
 
-@both_launchers
+@pytest.mark.parametrize("launcher", ["mpiexec", thorough("torchrun")])
 def test_a_dead_rank_ends_the_job(launcher):
     job = launch(launcher, 4, PROGRAM, launcher, "dies")
     assert job.returncode != 0 and "is done" not in job.stdout

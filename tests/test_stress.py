@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
-from support import every_float_target, fenced, python_command, random_weight, run_on, run_python
+from support import every_float_target, fenced, python_command, random_weight, run_on, run_python, thorough
 
 import fractalmm as fm
 from fractalmm import reference, samples, verification
@@ -82,7 +82,7 @@ def _ends(values, rng):
     [
         ("float16", "int4", True),
         ("bfloat16", "int4", False),
-        ("bfloat16", "int8", True),
+        thorough("bfloat16", "int8", True),
         ("float32", "float4_e2m1fn", False),
     ],
 )

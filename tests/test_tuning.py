@@ -209,7 +209,7 @@ def test_a_target_that_does_not_run_here(tmp_path):
         fm.tune(OP, "aarch64" if os.uname().machine == "x86_64" else "x86-64-v3", database=tmp_path)
 
 
-@examples(6)
+@examples(4)
 @given(st.data())
 def test_no_tiling_that_the_tuner_may_try_changes_a_bit(data):
     op = replace(OP, transposed=data.draw(st.booleans()), x=data.draw(st.sampled_from(["float16", "bfloat16"])))

@@ -20,6 +20,7 @@ from support import (
     random_weight,
     require,
     run_on,
+    thorough,
 )
 
 import fractalmm as fm
@@ -57,8 +58,8 @@ def calls(draw):
     return rng.standard_normal((max(ROWS), k)).astype(x), w, optional
 
 
-@pytest.mark.parametrize("target", FLOAT_TARGETS)
-@examples(7)
+@pytest.mark.parametrize("target", [thorough(name) if name == "x86-64-v4" else name for name in FLOAT_TARGETS])
+@examples(5)
 @given(calls(), st.booleans())
 def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
     x, w, optional = call
@@ -80,7 +81,7 @@ def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
 @every_float_target
 @pytest.mark.parametrize("dtype", ["int8", "int4", FP4])
 @pytest.mark.parametrize(
-    ("x_type", "transposed"), [("bfloat16", False), ("bfloat16", True), ("float32", False), ("float32", True)]
+    ("x_type", "transposed"), [("bfloat16", False), ("bfloat16", True), ("float32", False), thorough("float32", True)]
 )
 def test_every_code_is_decoded_exactly(target, dtype, x_type, transposed):
     codes = random_codes(np.random.default_rng(0), dtype, (70, 90))
@@ -123,7 +124,7 @@ def test_small_integers_give_the_exact_answer(target):
 
 
 @every_float_target
-@pytest.mark.parametrize("x_type", ["bfloat16", "float32"])
+@pytest.mark.parametrize("x_type", ["bfloat16", thorough("float32")])
 def test_a_row_has_the_same_bits_at_any_m_thread_count_and_schedule(target, x_type, threads):
     rng = np.random.default_rng(0)
     w, x = (

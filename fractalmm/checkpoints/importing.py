@@ -49,7 +49,7 @@ def checked_group(value: Any, key: str = "group_size") -> int:
     if value in (-1, None):
         return 0
     if not isinstance(value, int) or value < 32 or value % 32:
-        raise FormatError(f"the checkpoint's {key} is {value!r}, but a group must be a multiple of 32.")
+        raise FormatError(f"the checkpoint's {key} is {value!r}, but must be an integer and a multiple of 32.")
     return value
 
 

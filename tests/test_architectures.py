@@ -16,7 +16,7 @@ from fractalmm.torch import FractalConfig, QuantLinear, load_model, quantize_mod
 OPTIONS = "int4", 32
 EVERY = [(task, name) for task, names in TASKS.items() for name in names]
 ONCE_WRONG = [("causal", name) for name in ("gpt2", "gpt_neox", "falcon", "ctrl", "rwkv", "gemma3", "mixtral")]
-ONCE_WRONG += [("masked", "bert"), ("seq2seq", "t5"), ("seq2seq", "marian")]
+ONCE_WRONG += [("causal", "jamba"), ("masked", "gte"), ("masked", "bert"), ("seq2seq", "t5"), ("seq2seq", "marian")]
 SAMPLE = ONCE_WRONG + random.Random(1).sample(sorted(set(EVERY) - set(ONCE_WRONG)), 4)
 
 

@@ -71,8 +71,8 @@ def convert(
         options = checked_options(weight or "int4", group_size, offset)
         layers = _dense_layers(checkpoint, options, skip, report)
         by_request = [name for name, reason in report.left_alone.items() if reason == SKIPPED]
-        undecided = [name for name, reason in report.left_alone.items() if reason != SKIPPED]
-        files[RECORD] = {"options": options, "skipped": by_request, "undecided": undecided} if report.left_alone else {}
+        if len(layers) < len(checkpoint.dense_matrices()):
+            files[RECORD] = {"options": options, "skipped": by_request}
     taken = {name for names, _ in layers.values() for name in names} | set(report.unused)
     kept = [name for name in checkpoint.names if name not in taken]
     if stray := next((name for name in kept if holds_codes(name, checkpoint.dtype(name))), None):

@@ -18,7 +18,7 @@ from ..weight_files import load_weights
 from .source import CONFIGS
 
 RECORD = "conversion.json"
-"""The matrices that `convert` has `skipped`, or left `undecided` until there is a model, and `quantize`'s `options`."""
+"""The matrices that `convert` has `skipped`, and `quantize`'s `options` for any other that is a layer's after all."""
 
 
 class Converted:

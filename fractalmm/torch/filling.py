@@ -37,14 +37,16 @@ class Outcome(NamedTuple):
 def state_of(converted: Converted, dtype: Any) -> dict[str, Any]:
     """As the dense checkpoint had it, with a stand-in for each quantised weight."""
     record, state, experts = converted.settings[RECORD], {}, defaultdict[str, dict[int, Any]](dict)
-    marks = dict.fromkeys(record.get("undecided", ())) | dict.fromkeys(record.get("skipped", ()), SKIPPED)
     for key, value in converted.tensors.items():
         layer = key.removesuffix(".weight")
         if not isinstance(value, QuantizedWeight):
             if isinstance(value, Packed) or holds_codes(key, value.dtype.name):
                 raise FormatError(f"{key} holds codes, but nothing says what they stand for. Convert the model again.")
             tensor = tensor_of(value).clone()  # aligned and resizable, as PyTorch's own are
-            state[key] = Marked(tensor, marks[layer]) if layer in marks else tensor
+            could_be_a_layers = record and tensor.dim() == 2 and tensor.is_floating_point()
+            state[key] = (
+                Marked(tensor, SKIPPED if layer in record["skipped"] else None) if could_be_a_layers else tensor
+            )
         elif expert := _EXPERT.fullmatch(key):
             experts[expert[1]][int(expert[2])] = StoredWeight(value, True, dtype)
         else:

@@ -203,6 +203,7 @@ def replace_in_transformers(model: Any, config: FractalConfig, *arguments: Any, 
     for part, declared in ties:
         if any(isinstance(module, QuantLinear) for module in part.modules()):
             forget_replaced(part, declared)
+            part.config._is_quantized = True  # with this, some models call a layer whose weight they would read
             if getattr(part, "hf_quantizer", None) is None:
                 part.hf_quantizer = FractalQuantizer(config)
         if isinstance(getattr(part, "hf_quantizer", None), FractalQuantizer):

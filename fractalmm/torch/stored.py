@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..arrays import to_host
 from ..formats.packing import pack_codes
@@ -77,6 +78,8 @@ class Marked(StandIn):
         return Marked(self.held, self.reason)
 
     def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        if func is aten._to_copy.default:
-            return Marked(func(self.held, **kwargs), self.reason)
-        return super().apply(func, *args, **kwargs)
+        """What the loader makes of it, by splitting or transposing for example, has the same mark."""
+        if func._schema.is_mutable or any(isinstance(other, StandIn) for other in tree_leaves((args, kwargs))):
+            return NotImplemented
+        result = func(self.held, *args, **kwargs)
+        return tree_map_only(torch.Tensor, lambda part: Marked(part.contiguous(), self.reason), result)

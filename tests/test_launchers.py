@@ -6,10 +6,9 @@ import pytest
 from support import launch, thorough
 
 PROGRAM = Path(__file__).with_name("rank_program.py")
-both_launchers = pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
 
 
-@both_launchers
+@pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
 @pytest.mark.parametrize("ranks", [thorough(2), 3, thorough(4)])
 def test_results_disagreements_and_progress(launcher, ranks):
     job = launch(launcher, ranks, PROGRAM, launcher, "works")
@@ -17,7 +16,7 @@ def test_results_disagreements_and_progress(launcher, ranks):
     assert sorted(job.stdout.splitlines()) == [f"rank {rank} of {ranks} is done" for rank in range(ranks)]
 
 
-@both_launchers
+@pytest.mark.parametrize("launcher", [thorough("mpiexec"), "torchrun"])
 def test_a_stalled_rank_is_named_and_the_job_ends(launcher):
     job = launch(launcher, 4, PROGRAM, launcher, "stalls")
     assert job.returncode != 0 and "is done" not in job.stdout

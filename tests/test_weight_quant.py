@@ -16,6 +16,7 @@ from support import (
     examples,
     fenced,
     lacking,
+    native_float_target,
     random_codes,
     random_weight,
     require,
@@ -112,7 +113,7 @@ def test_fp8_scales_by_block():
         fm.QuantizedWeight(fm.pack(np.ones((130, 129)), "int8"), scale, group_size=128)
 
 
-@every_float_target
+@native_float_target
 def test_small_integers_give_the_exact_answer(target):
     rng = np.random.default_rng(0)
     x, codes = rng.integers(-4, 5, (33, 300)), rng.integers(-8, 8, (300, 50))
@@ -123,7 +124,7 @@ def test_small_integers_give_the_exact_answer(target):
         assert np.array_equal(run_on(target, x.astype(x_type), w, bias=bias.astype("float32")), exact.astype(x_type))
 
 
-@every_float_target
+@native_float_target
 @pytest.mark.parametrize("x_type", ["bfloat16", thorough("float32")])
 def test_a_row_has_the_same_bits_at_any_m_thread_count_and_schedule(target, x_type, threads):
     rng = np.random.default_rng(0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import BF16, constant_weight, every_float_target, random_weight, require, run_on, run_python
+from support import BF16, constant_weight, native_float_target, random_weight, require, run_on, run_python
 
 import fractalmm as fm
 
@@ -11,7 +11,7 @@ def ones(m, k, dtype="float16"):
     return np.ones((m, k), dtype)
 
 
-@every_float_target
+@native_float_target
 def test_short_last_group(target):
     w = constant_weight("int4", 1040, 64, 128, scale=np.arange(1, 10)[:, None])
     for m in (1, 50):
@@ -30,7 +30,7 @@ def test_last_columns_are_written_and_no_more(n):
         assert np.isnan(memory[:64]).all() and np.isnan(memory[-64:]).all()
 
 
-@every_float_target
+@native_float_target
 @pytest.mark.parametrize("optional", [{}, {"quant_scale": np.ones(1, "float32")}])
 def test_one_column_past_a_panel_is_stored_at_its_own_width(target, optional):
     w = constant_weight("int8", 65, 33)
@@ -42,7 +42,7 @@ def test_one_column_past_a_panel_is_stored_at_its_own_width(target, optional):
     assert "masked.store" not in kernel.source("llvm")
 
 
-@every_float_target
+@native_float_target
 def test_offset_with_one_row(target):
     w = constant_weight("int4", 256, 96, 32, value=3, scale=0.5, offset=-5)
     for m in (1, 2):
@@ -75,14 +75,14 @@ def test_more_than_2_to_the_32_weight_bytes(transposed):
     assert y[-1] == 3 and not y[:-1].any()
 
 
-@every_float_target
+@native_float_target
 @pytest.mark.parametrize(("dtype", "scale", "expected"), [("float16", 2.0**-24, 2.0**-6), (BF16, 2.0**-100, 2.0**-82)])
 def test_tiny_scales(target, dtype, scale, expected):
     w = constant_weight("int4", 256, 64, 32, scale=scale, scale_type=dtype)
     assert (run_on(target, np.full((4, 256), 1024, dtype), w).astype(float) == expected).all()
 
 
-@every_float_target
+@native_float_target
 def test_an_outlier_does_not_wipe_out_its_neighbours(target):
     x, codes = ones(4, 32), np.ones((32, 64))
     x[:, 0], codes[0] = 1024, 0

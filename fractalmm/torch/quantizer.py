@@ -1,6 +1,7 @@
 """fractalmm as one of transformers' quantisers. Importing this registers it."""
 
 import copy
+import ctypes
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -24,6 +25,8 @@ from .stored import StoredWeight
 from .ties import declared_ties, forget_replaced, regrouped
 
 _PATTERNS = {re.escape(name) + "$": part for part, name in saved.NAMES.items()}
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
+"""glibc keeps the pages of each dense weight that it has freed between two quantised ones, unless it is asked."""
 
 
 @register_quantization_config(saved.METHOD)
@@ -78,6 +81,7 @@ class _Quantize(_Step):
                 continue  # transformers would only log it. It is raised when the layer is tried again, after loading.
             dtype = torch.promote_types(dense.dtype, linear.weight.dtype)
             tensors[name] = StoredWeight(weight, is_conv1d(linear), dtype, dense.device)
+            _malloc_trim(ctypes.c_size_t(0))
         return tensors
 
 

@@ -98,8 +98,11 @@ class _Inputs:
     def code(self, factor: Factor, depth: Expr, position: Expr) -> Expr:
         return self.declare(factor.argument, (factor.size,), factor.storage)[factor.index(depth, position)]
 
+    def value(self, factor: Factor, code: Expr) -> Expr:
+        return cast(decode.RULES[factor.rule](code), self.real)
+
     def read(self, factor: Factor, depth: Expr, position: Expr) -> Expr:
-        return cast(decode.RULES[factor.rule](self.code(factor, depth, position)), self.real)
+        return self.value(factor, self.code(factor, depth, position))
 
 
 class Definition:
@@ -268,7 +271,15 @@ class Definition:
                 assert factor
                 return _zero_unless(tirx.all(b < self.blocks, j < matmul.n), checked(inputs.read(factor, b * block, j)))
 
-            return factor and _compute(name, (blocks, columns), element)
+            if not (factor and self.on_gpu):
+                return factor and _compute(name, (blocks, columns), element)
+            # The codes are a stage of their own, so that a schedule can copy them as they are stored.
+            codes = _compute(
+                f"{name}_codes",
+                (blocks, columns),
+                lambda b, j: _zero_unless(tirx.all(b < self.blocks, j < matmul.n), inputs.code(factor, b * block, j)),
+            )
+            return _compute(name, (blocks, columns), lambda b, j: checked(inputs.value(factor, codes[b, j])))
 
         # A row's sum times a tiny offset is the one product that can underflow before it is scaled.
         tiny_offsets = matmul.offset is not None and matmul.offset.rule != "float16"

@@ -12,28 +12,36 @@ from benchmarks.gpu import pack
 SITE = """
 import sys
 sys.modules.update(tvm=None, tvm_ffi=None)
-if any(word.startswith("on_device.") for word in sys.orig_argv):
+if any(word.startswith(("on_device.", "--multiprocessing")) for word in sys.orig_argv):
     import emulation
     emulation.start()
 """
 
 
 def test_a_dry_run(gpu, tmp_path):
-    assert pack.pack(tmp_path / "bundle", small=True) < pack.MOST_BYTES
+    bundle = tmp_path / "bundle"
+    assert pack.pack(bundle, small=True) < pack.MOST_BYTES
     (tmp_path / "sitecustomize.py").write_text(SITE)
     environment = {**os.environ, "PYTHONPATH": f"{tmp_path}:{Path(__file__).parent}"}
-    parts = "modes", "streams", "ranks", "timings"
-    done = subprocess.run(
-        [sys.executable, tmp_path / "bundle", *parts], env=environment, capture_output=True, text=True
-    )
+
+    def run(*parts):
+        done = subprocess.run([sys.executable, bundle, *parts], env=environment, capture_output=True, text=True)
+        return done, [json.loads(line) for line in (bundle / "results.jsonl").read_text().splitlines()]
+
+    done, rows = run("modes=sm_80/int4", "extremes=sm_90a/per_token", "streams=sm_90a/*", "ranks", "timings", "tilings")
     assert done.returncode == 0, done.stdout + done.stderr
-    rows = [json.loads(line) for line in (tmp_path / "bundle" / "results.jsonl").read_text().splitlines()]
-    assert {row["part"]: row["outcome"] for row in rows if "part" in row} == dict.fromkeys(parts, "passed")
-    assert rows[0] == {"gpu": "Emulated GPU", "checked": 4, "wrong": {}}
+    assert [row["outcome"] for row in rows if "part" in row] == ["passed"] * 6
     assert [row["collectives"] for row in rows if "rank" in row] == [4, 4]
-    (timing,) = (row for row in rows if "us" in row)
-    assert sum(name.startswith("GpuTiling") for name in timing["us"]) == 2 and "cuBLAS bfloat16" in timing["us"]
+    timing, tilings = (row for row in rows if "us" in row)
+    assert {"fractalmm", "cuBLAS bfloat16"} <= timing["us"].keys() == timing["eager"].keys()
+    assert [name[:9] for name in tilings["us"]] == ["GpuTiling"] * 2
+
+    for library in (bundle / "checked/sm_90a/int4/lib").rglob("*.so"):
+        library.unlink()
+    done, rows = run("streams")
+    assert done.returncode == 1 and sorted(row["outcome"][:6] for row in rows) == ["FAILED", "passed"]
 
 
-def test_every_timed_case_has_several_candidates():
-    assert all(len(pack.candidates(op, m, 6)) >= 3 for op, rows in pack.TIMED.values() for m in rows)
+def test_every_varied_case_has_several_candidates():
+    cases = [case.split("/") for case in pack.VARIED]
+    assert cases and all(len(pack.candidates(pack.TIMED[name][0], int(m), 4)) >= 3 for name, m in cases)

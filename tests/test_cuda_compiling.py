@@ -1,18 +1,25 @@
 """What the real nvcc makes of the kernels."""
 
 import re
+from dataclasses import asdict, replace
 
+import numpy as np
 import pytest
 from support import FP4, run_python
 
 import fractalmm as fm
+from benchmarks.gpu.sass import functions_in
 from fractalmm.codegen.cuda import toolchain
-from fractalmm.schedules.cuda.tiling import GpuTiling
+from fractalmm.ir.operators import describe
+from fractalmm.schedules.cuda.defaults import default_gpu_schedule
+from fractalmm.schedules.cuda.space import GpuSpace
+from fractalmm.schedules.cuda.tiling import GpuTiling, Plan
 from fractalmm.schedules.settings import Schedule, Tiling
+from fractalmm.targets import GPUS
 
 K = N = 4096
 FAMILIES = {
-    "int4": (fm.WeightQuantMatmul(K, N, "bfloat16", "int4", 128), "HMMA.16816.F32.BF16", "HGMMA.64x128x16.F32.BF16"),
+    "int4": (fm.WeightQuantMatmul(K, N, "bfloat16", "int4", 128), "HMMA.16816.F32.BF16", "HGMMA.*x16.F32.BF16"),
     "offsets": (fm.WeightQuantMatmul(K, N, "float16", "int4", 32, offset=True, bias=True), "HMMA.16816.F32 ", "HGMMA"),
     "int8": (
         fm.WeightQuantMatmul(K + 3, N + 1, "bfloat16", "int8", transposed=True, quant_scale=True),
@@ -21,8 +28,12 @@ FAMILIES = {
     ),
     "mxfp4": (fm.WeightQuantMatmul(K, N, "bfloat16", "mxfp4"), "HMMA", "HGMMA"),
     "plain": (fm.AllGatherMatmul(K, N, "bfloat16", layout="nd", transposed=True), "HMMA", "HGMMA"),
-    "per_token": (fm.AllGatherMatmul(K, N, "int8", mode="per_token"), "IMMA.16832.S8.S8", "IGMMA.64x128x32.S8.S8"),
-    "per_block": (fm.AllGatherMatmul(K, N, "float8_e4m3fn", mode="per_block"), "HMMA", "QGMMA.64x128x32.F32.E4M3.E4M3"),
+    "per_token": (fm.AllGatherMatmul(K, N, "int8", mode="per_token"), "IMMA.16832.S8.S8", "IGMMA.*x32.S8.S8"),
+    "per_block": (
+        fm.AllGatherMatmul(K, N, "float8_e4m3fn", mode="per_block", fast_accumulate=True),
+        "HMMA",
+        "QGMMA.*x32.F32.E4M3.E4M3",
+    ),
     "hifloat8": (fm.AllGatherMatmul(K, N, "hifloat8"), "HMMA", "HGMMA"),
     "mx": (fm.AllGatherMatmul(K, N, FP4), "HMMA", "HGMMA"),
 }
@@ -36,21 +47,34 @@ def nvcc():
         pytest.skip(str(error))
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_sass_has_the_intended_instructions_and_no_spills(nvcc, family, architecture):
+def test_the_sass_has_the_intended_instructions_and_no_spills(nvcc, family):
     op, by_warp, by_warpgroup = FAMILIES[family]
-    sass = fm.compile(op, f"cuda:{architecture}").source("sass")
-    code = dict(re.findall(r"Function : (\w+)\n(.*?)\.\.\.\.\.\.\.\.\.\.", sass, re.DOTALL))
-    assert set(re.findall(r"STACK:(\d+)", sass)) == {"0"} and not re.search(r"\b(STL|LDL|ATOM\w*|RED)\b", sass)
-    assert all(instruction in code["multiply_16"] for instruction in (by_warp, "LDGSTS.E.BYPASS.128", "LDSM"))
-    if architecture == "sm_80":
-        assert by_warp in code["multiply_any"] and "LDGSTS.E.BYPASS.128" in code["multiply_any"]
-    else:
-        assert by_warpgroup in code["multiply_any"] and "UBLKCP" in code["multiply_any"]
-        assert re.search(r"multiply_any:\s+REG:168 ", sass)  # with fewer, setmaxnreg would wait for ever
-        # Had the assembler found a hazard, it would wait after every one.
-        assert code["multiply_any"].count("GMMA.") >= 2 * code["multiply_any"].count("WARPGROUP.DEPBAR")
+    for function, plan in first_and_last(op, "cuda:sm_80"):
+        assert not function.stack_bytes and not function.having(r"(^| )(STL|LDL|ATOM|RED)"), plan.tiling
+        assert all(function.having(re.escape(text)) for text in (by_warp, "LDGSTS.E.BYPASS.128", "LDSM"))
+    for function, plan in first_and_last(op, "cuda:sm_90a"):
+        assert not function.stack_bytes and not function.having(r"(^| )(STL|LDL|ATOM|RED)"), plan.tiling
+        assert all(function.having(text) for text in (by_warpgroup, "UBLKCP", "UTMALDG"))
+        # With fewer, setmaxnreg would wait for ever.
+        assert function.registers * plan.threads >= 32 * np.dot(plan.registers, (plan.tiling.warps, 4))
+        # Had the assembler found a hazard, it would wait for each product alone.
+        assert len(function.having(r"GMMA\.")) >= 2 * len(function.having(r"GMMA\..*gsb0"))
+        assert function.having("ACQBULK")[0] < min(function.having(r"\bLDG"), default=np.inf)
+
+
+def first_and_last(op, target):
+    """Of the default tilings."""
+    first, *_, last = default_gpu_schedule(describe(op), GPUS[target]).tilings
+    functions = functions_in(fm.compile(op, target, schedule=Schedule((first, last))).source("sass"))
+    return [(functions[f"multiply_{t.up_to or 'any'}"], Plan(describe(op), GPUS[target], t)) for t in (first, last)]
+
+
+def test_the_tuner_is_not_offered_a_tiling_that_spills(nvcc):
+    op, spilling = FAMILIES["mxfp4"][0], GpuTiling(0, 32, 4, 2, 4, depth=64, stages=3)
+    offered = GpuSpace(describe(op), GPUS["cuda:sm_80"], 64).setting(asdict(spilling))
+    sass = fm.compile(op, "cuda:sm_80", schedule=Schedule((offered,))).source("sass")
+    assert offered == replace(spilling, panels=2) and not functions_in(sass)["multiply_any"].stack_bytes
 
 
 def test_sources(nvcc):
@@ -70,6 +94,8 @@ def test_what_cannot_be_built_is_named():
     for target, tiling, cause in [
         ("cuda:sm_80", GpuTiling(0, 64, 1, warpgroups=True), "has no wgmma"),
         ("cuda:sm_80", GpuTiling(0, 128, 1, depth=512), "bytes of shared memory"),
+        ("cuda:sm_90a", GpuTiling(0, 128, 1, 1, 8, 32, warpgroups=True, resident=2), "too few registers"),
+        ("cuda:sm_80", GpuTiling(0, 128, 2, depth=32), "may be over 128 only with warpgroups"),
         ("cuda:sm_80", Tiling(0, 1, 1), "needs GpuTiling"),
         ("cpu", GpuTiling(0, 8, 2), "needs Tiling"),
     ]:

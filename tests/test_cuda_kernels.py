@@ -23,8 +23,9 @@ pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("error:
 
 SPLIT = GpuTiling(8, 8, 2, column_warps=2, depth=64, stages=3, parts=2)
 WHOLE = GpuTiling(24, 16, 1, row_warps=2, column_warps=2, depth=64, stages=2)
-HOPPER = GpuTiling(0, 16, 1, depth=128, stages=2, warpgroups=True)
-EACH_KIND = Schedule((SPLIT, WHOLE, HOPPER))
+CLUSTER = GpuTiling(32, 16, 1, row_warps=2, depth=64, stages=2, parts=3, warpgroups=True)
+HOPPER = GpuTiling(0, 16, 1, depth=128, stages=2, warpgroups=True, multicast=2)
+EACH_KIND = Schedule((SPLIT, WHOLE, CLUSTER, HOPPER))
 """Small tiles, so that small matrices have several, and chunks enough to go round the pipeline."""
 
 
@@ -60,7 +61,7 @@ def check(op, schedule, rows):
     ids=lambda op: f"{op.weight}-{op.x}-{op.k}",
 )
 def test_weight_quant(op):
-    check(op, EACH_KIND, (1, 8, 21, 37))
+    check(op, EACH_KIND, (1, 8, 21, 27, 37))
 
 
 GATHERED = [(mode, dtype) for mode, dtypes in MODES.items() for dtype in dtypes]
@@ -74,7 +75,7 @@ def test_all_gather(mode, dtype):
     k, n = (288, 137) if transposed else (277, 160)  # lines of a length that bulk copies can take
     out = None if mode == "plain" else ("float32", "float16", "bfloat16")[number % 3]
     op = fm.AllGatherMatmul(k, n, dtype, None, mode, out, number % 2 == 0, layout, transposed)
-    check(replace(op, scale_transposed=mode == "mx" and transposed), EACH_KIND, (3, 21, 37))
+    check(replace(op, scale_transposed=mode == "mx" and transposed), EACH_KIND, (3, 21, 27, 37))
 
 
 @pytest.mark.parametrize(("dtype", "transposed"), [("float16", False), ("float8_e5m2", True), ("int4", True)])
@@ -204,9 +205,11 @@ def test_a_split_k_gives_the_same_bits_each_time():
         (WHOLE, "__syncthreads();|"),
         (SPLIT, "fmm_copy_wait<1>|fmm_copy_wait<2>"),
         (WHOLE, "{%4, %5, %6, %7}|{%4, %6, %5, %7}"),
-        (HOPPER, "fmm_wgmma_wait();|"),
-        (HOPPER, "<< 16 |<< 17 "),
+        (HOPPER, "fmm_wgmma_wait<1>();|"),
+        (HOPPER, "span == 128 ? 1|span == 128 ? 2"),
         (HOPPER, '"r"(arrivals)|"r"(1)'),
+        (HOPPER, "fmm_wait_for_earlier_kernels();|"),
+        (CLUSTER, "fmm_cluster_meet();|"),
     ],
 )
 def test_the_emulation_catches_planted_faults(tiling, fault, monkeypatch, tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+import warnings
 
 import emulation
 import numpy as np
@@ -144,13 +145,23 @@ def test_a_wrong_kernel_is_never_used(w, monkeypatch, tmp_path):
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_wrong_hopper_kernel_gives_way_and_says_so(w, monkeypatch, tmp_path, exported):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("EMULATED_FAULT", "fmm_wgmma_wait();|")
+    monkeypatch.setenv("EMULATED_FAULT", "fmm_wgmma_wait<0>();|")
     op = fm.WeightQuantMatmul.like(x := ones(300, 256), w)
     kernel = (
         fm.load(fm.export({"up": op}, tmp_path / "kernels", "cuda:sm_90a")).up if exported else fm.compile(op, "cuda")
     )
     with pytest.warns(RuntimeWarning, match=r"sm_90a kernel is wrong.*sm_[89]0 kernel takes its place"):
         assert (kernel(x, w) == 256).all()
+
+
+def test_a_full_gpu_raises_and_does_not_demote_the_kernel(w, monkeypatch):
+    kernel = fm.compile(fm.WeightQuantMatmul.like(x := ones(4, 256), w), "cuda")
+    monkeypatch.setenv("EMULATED_FULL", "1")
+    with pytest.raises(MemoryError, match="cuMemAlloc"):
+        kernel(x, w)
+    monkeypatch.delenv("EMULATED_FULL")
+    with warnings.catch_warnings(action="error"):
+        assert (kernel(x, w) == 256).all() and kernel.target == "cuda:sm_90a"
 
 
 def test_an_export_needs_no_compiler_and_serves_both_kinds_of_device(gpu, tmp_path):

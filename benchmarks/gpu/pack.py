@@ -12,7 +12,7 @@ from typing import Any
 
 import fractalmm as fm
 from fractalmm.codegen.export import package_files
-from fractalmm.formats.table import FP4
+from fractalmm.formats.table import FP4, FP8
 from fractalmm.ir.operators import describe
 from fractalmm.runtime.package import record_of
 from fractalmm.schedules.cuda.defaults import default_gpu_schedule
@@ -33,6 +33,8 @@ CHECKED: dict[str, Operator] = {
     "per_tensor": fm.WeightQuantMatmul(640, 130, "float16", "int8", transposed=True, per_tensor=True),
     "fp4": fm.WeightQuantMatmul(520, 64, "float16", FP4, 64),
     "mxfp4": fm.WeightQuantMatmul(1000, 130, "bfloat16", "mxfp4"),
+    "fp8": fm.WeightQuantMatmul(1100, 300, "bfloat16", FP8[0], 128, "float32", per_block=True, order=True),
+    "fast": fm.AllGatherMatmul(2080, 300, FP8[0], mode="per_block", fast_accumulate=True),
     **{
         f"{mode}_{dtype}": fm.AllGatherMatmul(
             2080, 145, dtype, mode=mode, bias=True, layout=("nz", "nd")[i // 2 % 2], transposed=i % 2 == 1
@@ -42,13 +44,21 @@ CHECKED: dict[str, Operator] = {
 }
 TIMED: dict[str, tuple[Operator, tuple[int, ...]]] = {
     "int4": (fm.WeightQuantMatmul(8192, 8192, "bfloat16", "int4", 128), (1, 16, 64, 256, 4096)),
+    "int4_down": (fm.WeightQuantMatmul(11008, 4096, "float16", "int4", 128), (4, 100, 2000)),
+    "int4_small": (fm.WeightQuantMatmul(2048, 2048, "bfloat16", "int4", 32), (1, 48, 1000)),
+    "int4_offsets": (fm.WeightQuantMatmul(5120, 13824, "float16", "int4", 128, offset=True), (8, 3000)),
     "int8": (fm.WeightQuantMatmul(4096, 14336, "bfloat16", "int8"), (16, 4096)),
+    "fp8": (fm.WeightQuantMatmul(4096, 14336, "bfloat16", FP8[0], scale="float32"), (16, 4096)),
     "mxfp4": (fm.WeightQuantMatmul(4096, 4096, "bfloat16", "mxfp4"), (16, 4096)),
     "plain": (fm.AllGatherMatmul(8192, 8192, "bfloat16"), (16, 4096)),
     "per_token": (fm.AllGatherMatmul(8192, 8192, "int8", mode="per_token"), (64, 4096)),
-    "per_block": (fm.AllGatherMatmul(16384, 7168, "float8_e4m3fn", mode="per_block"), (64, 4096)),
+    "per_block": (fm.AllGatherMatmul(7168, 7168, FP8[0], mode="per_block", fast_accumulate=True), (64, 4096)),
 }
-_SMALL_TIMED = {"int4": (fm.WeightQuantMatmul(256, 128, "bfloat16", "int4", 128), (2,))}
+VARIED = ("int4/16", "int4/256", "int4/4096", "int8/4096")
+"""The timed cases that other tilings are tried on."""
+_SMALL_TIMED = {"int4": (fm.WeightQuantMatmul(256, 128, "bfloat16", "int4", 128), (16,))}
+_SANITIZED = {"memcheck": ["*/int4", "*/offsets", "*/per_token", "*/mx_float4*"], "racecheck": ["*/int4"]}
+"""The sanitizers are slow, so they take a sample: both orientations, and 8-bit and 16-bit operands."""
 _SHORT_CHUNKS = Gathering(overlap_from=16, chunk_rows=8, most_chunks=3)
 """So that the small checks overlap too."""
 _HELPERS = ("verification.py", "gpu_timing.py")
@@ -60,32 +70,44 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+def _default(op: Operator, target: str) -> Schedule:
+    return default_gpu_schedule(describe(op), GPUS[target])
+
+
 def candidates(op: Operator, m: int, most: int) -> list[Any]:
     """The default tiling for `m` rows on an H100, and some that differ from it."""
     matmul, gpu = describe(op), GPUS["cuda:sm_90a"]
-    space, default = GpuSpace(matmul, gpu, m), replace(default_gpu_schedule(matmul, gpu).tiling_for(m), up_to=0)
-    if default.warpgroups:
-        changes: list[dict[str, Any]] = [{"rows": 64, "panels": 2}, {"column_warps": 4, "stages": 2}, {"depth": 256}]
-        changes.append({"warpgroups": False, "rows": 64, "panels": 2, "row_warps": 2, "column_warps": 4, "depth": 64})
-    else:
-        changes = [{"parts": max(default.parts // 2, 1), "column_warps": 2}, {"depth": 256, "stages": 3}]
-        changes += [{"panels": 4, "parts": min(2 * default.parts, 64)}, {"warpgroups": True, "panels": 1}, {"rows": 8}]
+    space, default = GpuSpace(matmul, gpu, m), replace(_default(op, gpu.name).tiling_for(m), up_to=0)
+    changes: list[dict[str, Any]] = [{"panels": 3 - default.panels}, {"column_warps": 12 - default.column_warps}]
+    changes += [{"parts": default.parts // 2} if default.parts > 1 else {"multicast": 3 - default.multicast}]
     return list(dict.fromkeys([default, *(space.setting(asdict(default) | change) for change in changes)]))[:most]
 
 
 def pack(folder: Path, small: bool = False) -> int:
     """Gives its size in bytes. A `small` one has a few tiny cases, and leaves out NumPy and ml_dtypes."""
     folder.mkdir(parents=True)
-    checked, jobs, timed = dict(list(CHECKED.items())[: 2 if small else None]), [], []
+    checked, timed = dict(list(CHECKED.items())[: 2 if small else None]), _SMALL_TIMED if small else TIMED
+    jobs, modes, tilings = [], [], {}
     for target in ("cuda:sm_90a", "cuda:sm_80"):
         for name, op in checked.items():
-            schedule = replace(default_gpu_schedule(describe(op), GPUS[target]), gathering=_SHORT_CHUNKS)
-            jobs.append((f"checked/{target.removeprefix('cuda:')}/{name}", op, target, schedule))
-    for name, (op, rows) in (_SMALL_TIMED if small else TIMED).items():
-        for m in rows:
-            tilings = {f"timed/{name}/{m}/{i}": t for i, t in enumerate(candidates(op, m, 2 if small else 6))}
-            jobs += [(path, op, "cuda:sm_90a", Schedule((tiling,))) for path, tiling in tilings.items()]
-            timed.append({"name": name, **record_of(op), "m": m, "candidates": {p: str(t) for p, t in tilings.items()}})
+            modes.append(f"{target.removeprefix('cuda:')}/{name}")
+            jobs.append((f"checked/{modes[-1]}", op, target, replace(_default(op, target), gathering=_SHORT_CHUNKS)))
+    for name, (op, rows) in timed.items():
+        jobs.append((f"timed/{name}", op, "cuda:sm_90a", _default(op, "cuda:sm_90a")))
+        for case, m in ((f"{name}/{m}", m) for m in rows if f"{name}/{m}" in VARIED):
+            tried = candidates(op, m, 2 if small else 4)
+            jobs += [(f"tilings/{case}/{i}", op, "cuda:sm_90a", Schedule((each,))) for i, each in enumerate(tried)]
+            tilings[case] = list(map(str, tried))
+    cases = {
+        **dict.fromkeys(("modes", "extremes"), modes),
+        "streams": [case for case in modes if case.endswith("/int4")],
+        "ranks": ["two"],
+        **_SANITIZED,
+        "timings": [f"{name}/{m}" for name, (_, rows) in timed.items() for m in rows],
+        "tilings": list(tilings),
+    }
+    operators = {name: record_of(op) for name, (op, _) in timed.items()}
+    contents = {"cases": cases, "timed": operators, "tilings": tilings, "probe_side": 64 if small else 8192}
 
     def export(path: str, op: Operator, target: str, schedule: Schedule) -> None:
         files = package_files("kernels", {"run": op}, [GPUS[target]], lambda *_: schedule, lambda *_: None)
@@ -101,7 +123,7 @@ def pack(folder: Path, small: bool = False) -> int:
         shutil.copy(Path(fm.__file__).with_name(name), folder / "fractalmm")
     shutil.copytree(HERE / "on_device", folder / "on_device", ignore=shutil.ignore_patterns("__pycache__"))
     (folder / "__main__.py").write_text(_MAIN)
-    (folder / "timed.json").write_text(json.dumps(timed, indent=1))
+    (folder / "contents.json").write_text(json.dumps(contents, indent=1))
     if not small:
         platforms = [f"--platform=manylinux_2_{minor}_{platform.machine()}" for minor in (17, 28)]
         wanted = "--python-version=3.12", "--only-binary=:all:", *platforms, "numpy>=2.1", "ml_dtypes>=0.5"

@@ -35,7 +35,6 @@ class GpuBuild:
         self.target, self._matmul = gpu, describe(op)
         self.schedule = schedule or default_gpu_schedule(self._matmul, gpu)
         self._driver = GpuDriver(self._matmul, gpu, self.schedule) if op.n else None
-        self._image: bytes | None = None  # not a cached_property, whose lock in Python 3.11 would serialise all builds
 
     @cached_property
     def _modules(self) -> tuple[Any, Any]:
@@ -50,10 +49,9 @@ class GpuBuild:
         plans = self._driver.plans if self._driver else []
         return cuda_source(self._modules[1], self.target, [plan.multiply for plan in plans])
 
+    @cached_property
     def image(self) -> bytes:
-        if self._image is None:
-            self._image = toolchain.device_code(self.cuda, self.target.architecture)
-        return self._image
+        return toolchain.device_code(self.cuda, self.target.architecture)
 
     def _description(self) -> dict[str, Any]:
         """What `runtime.cuda.kernel` needs to load and call it."""
@@ -62,6 +60,7 @@ class GpuBuild:
             "target": self.target.name,
             "kernels": {name: k.shared_bytes for name, k in self._driver.kernels.items()} if self._driver else {},
             "first_rows": [limit + 1 for limit in (0, *limits[:-1])],
+            "tile_rows": [tiling.task_rows for tiling in self.schedule.tilings],
         }
 
     def library(self) -> bytes:
@@ -69,7 +68,7 @@ class GpuBuild:
             "launcher.c": host_toolchain.sources("cuda/launcher.c")["cuda/launcher.c"],
             "host.o": object_code(to_llvm(self._modules[0], PORTABLE, None)),
             "data.s": _DATA.encode(),
-            "image.bin": self.image(),
+            "image.bin": self.image,
             "description.bin": json.dumps(self._description()).encode(),
         }
         return host_toolchain.link_files(PORTABLE.machine, inputs, "-s")
@@ -79,4 +78,4 @@ class GpuBuild:
             return te_source(self._matmul, self._driver.plans[-1].definition if self._driver else None)
         if stage == "tir":
             return "\n\n".join(module.script() for module in self._modules)
-        return self.cuda if stage == "cuda" else toolchain.disassembly(self.image())
+        return self.cuda if stage == "cuda" else toolchain.disassembly(self.image)

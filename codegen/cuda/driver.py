@@ -15,12 +15,13 @@ from ...targets.cuda import Gpu
 from ..dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
 from ..rewriting import substitute
 from ..routines import Routine, Routines, Stmt, pointer
-from .lower import PARTIAL_SUMS, Kernel, kernels_of
+from .lower import Kernel, kernels_of
+from .task import PARTIAL_SUMS, ROW_MAP, row_source
 
 
 def _workspace(plan: Plan, address: Expr, rows: Expr) -> tuple[dict[str, Expr], Expr]:
     sizes = {name: size for name, size in row_bytes_of(plan.definition).items() if name != "a" or not plan.reads_x}
-    if plan.parts > 1:
+    if plan.second_kernel:
         sizes[PARTIAL_SUMS] = 4 * plan.parts * round_up(plan.matmul.n, plan.tiling.task_columns)
     return carve(sizes, address, index(0), round_up(rows, plan.tiling.task_rows))
 
@@ -54,17 +55,25 @@ class GpuDriver:
             launches = []
             for job, kernel in kernels_of(plan).items():
                 blocks = substitute(kernel.blocks, plan.definition.rows, rows)
-                launches += _launch(len(self.kernels), kernel, blocks, arguments)
+                launches += _launch(plan, len(self.kernels), kernel, blocks, arguments)
                 self.kernels[f"{job}_{plan.tiling.up_to or 'any'}"] = kernel
             calls.append((plan.tiling.up_to, tirx.SeqStmt(launches)))
         body = tirx.IfThenElse(rows > 0, by_rows(rows, calls), None)
         return routines.add("matmul", [first, rows, *given.values()], body)
 
 
-def _launch(number: int, kernel: Kernel, blocks: Expr, arguments: dict[str, Expr]) -> list[Stmt]:
+def _launch(plan: Plan, number: int, kernel: Kernel, blocks: Expr, arguments: dict[str, Expr]) -> list[Stmt]:
     def call(name: str, *values: Expr) -> Stmt:
         return tirx.Evaluate(tirx.call_extern("int32", name, arguments["launcher"], *values))
 
-    values = [arguments[str(param.name)] for param in kernel.func.params]
-    pushes = [call("fmm_push_size" if str(value.ty) == "int64" else "fmm_push_address", value) for value in values]
-    return [*pushes, call("fmm_launch", number, blocks, kernel.threads, kernel.shared_bytes)]
+    def push(name: str) -> Stmt:
+        if name == ROW_MAP:
+            array, row_bytes = row_source(plan)
+            box = plan.rows.span, plan.rows.rows // plan.tiling.multicast
+            return call("fmm_push_map", arguments[array], index(row_bytes), arguments["rows"], *box)
+        return call("fmm_push_size" if str(arguments[name].ty) == "int64" else "fmm_push_address", arguments[name])
+
+    pushes, shape = [push(str(param.name)) for param in kernel.func.params], (kernel.threads, kernel.shared_bytes)
+    if plan.tiling.warpgroups:
+        return [*pushes, call("fmm_launch_early", number, blocks, *shape, kernel.cluster, kernel.persistent)]
+    return [*pushes, call("fmm_launch", number, blocks, *shape)]

@@ -1,29 +1,72 @@
 /* Queues a call's work on its stream, through the driver's functions. After a failure, it queues no more. */
 #include <stdint.h>
+#include <string.h>
 
+/* CUlaunchAttribute, CUlaunchConfig and CUtensorMap, as cuda.h lays them out. */
+typedef struct { int64_t id; uint32_t value[16]; } attribute;
+typedef struct { unsigned grid[3], block[3], shared_bytes; void *stream; attribute *attributes; unsigned count; } config;
+typedef struct { _Alignas(128) int64_t words[16]; } tensor_map;
+enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6, BYTES = 0, L2_PROMOTION_256B = 3, MOST_ARGUMENTS = 24 };
+#define SWIZZLE(bytes) ((bytes) / 64 + 1)
+
+/* Stored packages are given this too, so fields are only ever added at its end. */
 typedef struct {
   int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
   int (*copy)(void *, const void *, uint64_t, void *);
   void **kernels;
   void *stream;
   int32_t status, count;
-  int64_t values[24];
+  int64_t values[MOST_ARGUMENTS];
+  int (*launch_with)(const config *, void *, void **, void **);
+  int (*encode_map)(tensor_map *, int, uint32_t, void *, const int64_t *, const int64_t *, const int32_t *, const int32_t *,
+                    int, int, int, int);
+  int32_t multiprocessors;
+  int32_t map_number; /* which argument `map` is, counting from 1 */
+  int64_t map[16];
 } launcher;
 
 int fmm_push_size(launcher *l, int64_t size) { return l->values[l->count++] = size, 0; }
 
 int fmm_push_address(launcher *l, void *address) { return fmm_push_size(l, (int64_t)address); }
 
-/* The kernel's arguments are those pushed since the last launch. */
+/* Of an array of bytes, to be copied in swizzled boxes that are 32, 64 or 128 bytes wide. */
+int fmm_push_map(launcher *l, void *address, int64_t row_bytes, int64_t rows, int32_t box_bytes, int32_t box_rows) {
+  tensor_map map = {0};
+  int64_t shape[] = {row_bytes, rows};
+  int32_t box[] = {box_bytes, box_rows}, steps[] = {1, 1}, swizzle = SWIZZLE(box_bytes);
+  if (!l->status) l->status = l->encode_map(&map, BYTES, 2, address, shape, shape, box, steps, 0, swizzle, L2_PROMOTION_256B, 0);
+  memcpy(l->map, &map, sizeof map);
+  return l->map_number = ++l->count, l->status;
+}
+
+/* A kernel's arguments are those pushed since the last launch. */
+static void take_arguments(launcher *l, void **arguments) {
+  for (; l->count > 0; l->count--) arguments[l->count - 1] = l->count == l->map_number ? l->map : &l->values[l->count - 1];
+  l->map_number = 0;
+}
+
+static unsigned grid_of(int64_t blocks) { return blocks > INT32_MAX ? 0 : blocks; /* the driver refuses an empty grid */ }
+
 int fmm_launch(launcher *l, int32_t kernel, int64_t blocks, int32_t threads, int32_t shared_bytes) {
-  void *arguments[24];
-  for (; l->count > 0; l->count--) arguments[l->count - 1] = &l->values[l->count - 1];
-  unsigned grid = blocks > INT32_MAX ? 0 : blocks; /* the driver refuses an empty grid */
-  if (!l->status) l->status = l->launch(l->kernels[kernel], grid, 1, 1, threads, 1, 1, shared_bytes, l->stream, arguments, 0);
+  void *arguments[MOST_ARGUMENTS];
+  take_arguments(l, arguments);
+  if (!l->status) l->status = l->launch(l->kernels[kernel], grid_of(blocks), 1, 1, threads, 1, 1, shared_bytes, l->stream, arguments, 0);
+  return l->status;
+}
+
+/* For a kernel that itself waits for those before it. A `persistent` one gets at most that many blocks a multiprocessor. */
+int fmm_launch_early(launcher *l, int32_t kernel, int64_t blocks, int32_t threads, int32_t shared_bytes, int32_t cluster,
+                     int32_t persistent) {
+  void *arguments[MOST_ARGUMENTS];
+  take_arguments(l, arguments);
+  unsigned grid = grid_of(blocks), most = persistent * l->multiprocessors / cluster * cluster;
+  attribute attributes[] = {{PROGRAMMATIC_STREAM_SERIALIZATION, {1}}, {CLUSTER_DIMENSION, {cluster, 1, 1}}};
+  config how = {{most && most < grid ? most : grid, 1, 1}, {threads, 1, 1}, shared_bytes, l->stream, attributes, cluster > 1 ? 2 : 1};
+  if (!l->status) l->status = l->launch_with(&how, l->kernels[kernel], arguments, 0);
   return l->status;
 }
 
 int fmm_queue_copy(launcher *l, void *to, const void *from, int64_t bytes) {
-  if (!l->status && bytes) l->status = l->copy(to, from, bytes, l->stream);
+  if (!l->status && bytes && to != from) l->status = l->copy(to, from, bytes, l->stream);
   return l->status;
 }

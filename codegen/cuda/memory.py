@@ -9,7 +9,7 @@ from tvm import ir, sym, tirx
 
 from ...ir.decode import Expr, size_of
 from ...ir.definition import index
-from ...targets.cuda.instructions import C_TYPES, address, do
+from ...targets.cuda.instructions import C_TYPES, address, do, word
 from ...targets.declaration import Buffer, Stmt
 from ..rewriting import rebuilt, substitute
 from .statements import sequence
@@ -53,11 +53,10 @@ class _Place:
 
 
 class Memory:
-    """Of one kernel. A local buffer is one register, and a global one is row-major, unless it is given a place."""
+    """Of one kernel. A local buffer is one register unless it is given a place, and a global one is row-major."""
 
     def __init__(self, body: Stmt) -> None:
         self._analyzer, self._places, self._own = sym.Analyzer(), dict[str, _Place](), set[Buffer]()
-        self._positions: dict[str, Position] = {}
         self.pointers: dict[str, Expr] = {}
         self.declarations: list[Stmt] = []
         self.learn_ranges(body)
@@ -82,9 +81,6 @@ class Memory:
         self._places[name] = _Place(self.allocate(name.removesuffix("_local"), count, dtype), position)
         return self._places[name].buffer
 
-    def lay_out(self, name: str, position: Position) -> None:
-        self._positions[name] = position
-
     def pointer(self, name: str, dtype: Any) -> Expr:
         """The kernel's parameter for an array."""
         if name not in self.pointers:
@@ -99,7 +95,7 @@ class Memory:
             flat = tirx.decl_buffer((index(1 << 62),), str(buffer.dtype), f"{name}_array", layout=None)
             self.declarations.append(tirx.DeclBuffer(flat, data=self.pointer(name, buffer.dtype)))
             self._own.add(flat)
-            self._places[name] = _Place(flat, self._positions.get(name) or _row_major(buffer.shape))
+            self._places[name] = _Place(flat, _row_major(buffer.shape))
         return self._places[name]
 
     def placed(self, body: Stmt) -> Stmt:
@@ -112,6 +108,24 @@ class Memory:
             return _at(access, found.buffer, self.simplify(found.position(*access.indices)))
 
         return _map_accesses(body, place)
+
+    def in_shared(self, body: Stmt, name: str, position: Position) -> Stmt:
+        """`body` with the buffer `name` at these bytes of shared memory."""
+
+        def place(access: Any) -> Any:
+            if _name(buffer_of(access)) != name:
+                return access
+            dtype, at = str(buffer_of(access).dtype), position(*access.indices)
+            bits = f"uint{8 * size_of(dtype)}"
+            if isinstance(access, tirx.BufferStore):
+                return do(f"fmm_store<{bits}_t>", at, tirx.reinterpret(bits, access.value))
+            return tirx.reinterpret(dtype, word(f"fmm_load<{bits}_t>", at).astype(bits))
+
+        return _map_accesses(body, place)
+
+    def within(self, position: Expr, extent: int) -> Expr:
+        """A position in a tile of that extent, in int32."""
+        return self.simplify(position % extent).astype("int32")
 
     def apart(self, body: Stmt) -> Stmt:
         """`body` with a register of its own for each local buffer, whatever else has that name."""

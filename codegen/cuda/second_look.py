@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import reduce
+from math import prod
 
 import tvm_ffi
 from tvm import tirx
 
+from ...formats.table import cdiv
 from ...ir.decode import Expr
 from ...ir.definition import index
 from ...schedules.cuda.nests import Elementwise, schedule_find_nan, schedule_wide
@@ -31,20 +33,20 @@ def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
     if not plan.definition.can_overflow:
         return results
     wide, nan = (_element(plan, memory, schedule(plan.matmul)) for schedule in (schedule_wide, schedule_find_nan))
-    doubts, searched, depth = (
-        memory.allocate(*about) for about in (("doubts", 1, "uint64"), ("searched", 1, "int64"), ("depth", 1, "int64"))
-    )
+    searched, depth = (memory.allocate(name, 1, "int64") for name in ("searched", "depth"))
     loops: list[Stmt] = []
     tvm_ffi.structural_walk(results, (tirx.For, loops.append))
     number = reduce(lambda inner, loop: inner * loop.extent + loop.loop_var, loops, index(0))
-    bit, none = tirx.const(1, "uint64") << number.astype("uint64"), tirx.const(0, "uint64")
+    words = range(cdiv(prod(int(loop.extent) for loop in loops), 64))
+    doubts, none = memory.allocate("doubts", len(words), "uint64"), tirx.const(0, "uint64")
+    bit = tirx.const(1, "uint64") << (number % 64).astype("uint64")
 
     def with_y(change: Callable[[Stmt], Stmt]) -> Stmt:
         return tvm_ffi.structural_map(results, (tirx.BufferStore, lambda s: change(s) if s.buffer.name == "y" else s))
 
     def watched(store: Stmt) -> Stmt:
         doubt = tirx.Select(overflow_tests(store)[1], bit, none)
-        return tirx.SeqStmt([store, tirx.BufferStore(doubts, doubts[0] | doubt, [0])])
+        return tirx.SeqStmt([store, tirx.BufferStore(doubts, doubts[number // 64] | doubt, [number // 64])])
 
     def first_nan(row: Expr) -> Stmt:
         """It leaves `depth` at k if there is none. A thread's results come row by row, so each is searched once."""
@@ -56,7 +58,9 @@ def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
 
     def again(store: Stmt) -> Stmt:
         redo = only_if(depth[0] == plan.matmul.k, memory.apart(wide(*store.indices)))
-        return only_if(doubts[0] & bit != none, first_nan(store.indices[0]), redo)
+        # An index that is not a constant would move the words out of registers.
+        own = reduce(lambda other, word: tirx.Select(number // 64 == word, doubts[word], other), words[1:], doubts[0])
+        return only_if(own & bit != none, first_nan(store.indices[0]), redo)
 
     def rolled(loop: Stmt) -> Stmt:
         variable = tirx.Var(str(loop.loop_var.name), "int64")
@@ -66,4 +70,7 @@ def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
         )
 
     second = tirx.BufferStore(searched, index(-1), [0]), tvm_ffi.structural_map(with_y(again), (tirx.For, rolled))
-    return tirx.SeqStmt([tirx.BufferStore(doubts, none, [0]), with_y(watched), only_if(doubts[0] != none, *second)])
+    cleared = (tirx.BufferStore(doubts, none, [word]) for word in words)
+    return tirx.SeqStmt(
+        [*cleared, with_y(watched), only_if(tirx.any(*(doubts[word] != none for word in words)), *second)]
+    )

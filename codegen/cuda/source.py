@@ -23,9 +23,7 @@ def _wrap_narrow_integers(node: Expr) -> Expr:
 
 def device_module(kernels: Mapping[str, PrimFunc], gpu: Gpu) -> Any:
     target = tvm.target.Target({"kind": "cuda", "arch": gpu.architecture})
-    launch = {"calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH, "target": target, "tirx.noalias": True}
-    # Or the assembler would spill registers to fit more blocks in a multiprocessor.
-    launch["tirx.launch_bounds_min_blocks_per_sm"] = 1
+    launch = {"calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH, "target": target}
     functions = {name: func.with_attr({**launch, "global_symbol": name}) for name, func in kernels.items()}
     return tirx.transform.ConvertSSA()(tvm.IRModule(functions))
 

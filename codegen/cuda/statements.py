@@ -1,10 +1,12 @@
 """Finding, changing and building the statements of a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from ...formats.table import cdiv
 from ...ir.decode import Expr
 from ...ir.definition import PrimFunc
 from ...schedules.scheduled import Var
@@ -47,3 +49,17 @@ def as_threads(body: Stmt, values: Mapping[Var, Expr]) -> Stmt:
     return map_loops(
         body, values, lambda loop: tirx.SeqStmt([tirx.Bind(loop.loop_var, values[loop.loop_var]), loop.body])
     )
+
+
+@dataclass(frozen=True)
+class Workers:
+    """`count` threads, of which this is number `own`."""
+
+    own: Expr
+    count: int
+
+    def share(self, items: int, body: Callable[[Expr], Stmt]) -> Stmt:
+        turn, turns = tirx.Var("turn", "int32"), cdiv(items, self.count)
+        item = turn * self.count + self.own
+        statement = only_if(item < items, body(item)) if items % self.count else body(item)
+        return tirx.For(turn, 0, turns, tirx.ForKind.UNROLLED if turns <= 16 else tirx.ForKind.SERIAL, statement)

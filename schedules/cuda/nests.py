@@ -6,7 +6,7 @@ from tvm import tirx
 
 from ...formats.table import cdiv
 from ...ir.decode import Expr
-from ...ir.definition import Definition, Padding, PrimFunc, index
+from ...ir.definition import Definition, Padding, PrimFunc
 from ...ir.matmul import WIDE, Matmul
 from ...targets.cuda.intrinsics import decode_intrinsic, multiply_intrinsic
 from ..scheduled import Var
@@ -28,25 +28,37 @@ class Elementwise:
 
 @dataclass
 class Nest(Elementwise):
-    """The variables of the loops of `multiply`. With several parts of k, `items` has the loop that adds them up."""
+    """The variables of the loops of `multiply`. `items` has the loop of any second kernel, which adds up the parts."""
 
     task: Var = None
+    peer: Var = None
+    """Among the blocks that share their rows."""
     warp: Var = None
+    part: Var = None
+    """Of k, unless it is within `task`."""
     chunk: Var = None
     block: Var = None
+    batch: Var = None
+    """Of steps, which holds the loop `decoding` and then their products."""
+    decoding: Var = None
+    zeroed_total: Var = None
     zeroed_dot: Var = None
+    scaling: Var = None
+    """The outermost loop that adds a block's scaled sums to the total."""
     row_copy: Var = None
     weight_copy: Var = None
+    factor_copies: dict[str, Var] = field(default_factory=dict)
+    """The outer of the two loops that bring each of `Plan.factors` into shared memory."""
     factors: list[Var] = field(default_factory=list)
-    """The outermost loops of the stages that convert a chunk's scales and offsets."""
+    """The outermost loops of the stages that convert scales and offsets in registers."""
     results: Var = None
-    """The outermost loop over the elements of y that one thread writes, or None if it writes one."""
+    """The outermost loop over the elements that one thread writes."""
     row_lanes: list[Var] = field(default_factory=list)
     """Loops whose iteration is lane % 4."""
     unrolled: list[Var] = field(default_factory=list)
     """TVM will not unroll a loop around a guard whose bound is a variable."""
     column_lanes: list[Var] = field(default_factory=list)
-    """Loops whose iteration is lane // 4."""
+    """Loops whose iteration is the lane's group of columns."""
 
 
 def schedule_prepare(plan: Plan) -> Elementwise:
@@ -58,11 +70,8 @@ def schedule_prepare(plan: Plan) -> Elementwise:
         if name == "a":
             if plan.reads_x:
                 continue
-            # A warp takes 64 bytes of each of 8 rows, which is whole sectors both as rows and as core matrices.
-            eights, row = sch.split(i, [None, 8])
-            fours, piece, element = sch.split(along, [None, 4, COPY_BYTES // plan.multiply.operand_bytes])
-            sch.reorder(eights, fours, piece, row)
-            item = sch.fuse(eights, fours, piece, row)
+            piece, element = sch.split(along, [None, COPY_BYTES // plan.multiply.operand_bytes])
+            item = sch.fuse(i, piece)
             sch.unroll(element)
             found.runs.append(stages.var(element))
         elif name == "row_sum":
@@ -82,7 +91,7 @@ def schedule_prepare(plan: Plan) -> Elementwise:
 
 def schedule_multiply(plan: Plan) -> Nest:
     tiling, tile, step = plan.tiling, plan.tile, plan.multiply.step
-    padding = Padding(tiling.task_rows, tiling.task_columns, plan.blocks * plan.parts)
+    padding = Padding(tiling.task_rows, tiling.task_columns * tiling.multicast, plan.blocks * plan.parts)
     stages = Stages(plan.definition.multiply(padding))
     sch, var, blocks, nest = stages.sch, stages.var, stages.blocks, Nest(None)
 
@@ -98,11 +107,11 @@ def schedule_multiply(plan: Plan) -> Nest:
         unrolled.extend((eights, row, *share_columns(j)))
         return unrolled[-4:]
 
-    # 1. Split k into parts, whose sums go through global memory to a second kernel.
+    # 1. Split k into parts. Without clusters, their sums go through global memory to a second kernel.
     unrolled: list[Loop] = []
     total, output = blocks["total"], blocks["y"]
     sch.split(sch.get_loops(total)[2], [plan.parts, None, plan.blocks])
-    if plan.parts > 1:
+    if plan.second_kernel:
         total = sch.rfactor(sch.get_loops(total)[2], 0)
         output = sch.cache_write(total, 0, "local")
         item = sch.fuse(*sch.get_loops(blocks["y"]))
@@ -114,9 +123,12 @@ def schedule_multiply(plan: Plan) -> Nest:
     # 2. Give each block of threads a tile and a part, and each warp a tile within it.
     i, j, part, chunk, block = sch.get_loops(total)
     row_block, row_warp, i = sch.split(i, [None, tiling.row_warps, tile.rows])
-    column_block, column_warp, j = sch.split(j, [None, tiling.column_warps, tile.columns])
-    sch.reorder(row_block, part, column_block, row_warp, column_warp, chunk, block, i, j)
-    task, warp = sch.fuse(row_block, part, column_block), sch.fuse(row_warp, column_warp)
+    column_block, peer, column_warp, j = sch.split(j, [None, tiling.multicast, tiling.column_warps, tile.columns])
+    tasks, within = (
+        ((row_block, part, column_block), ()) if plan.second_kernel else ((row_block, column_block), (part,))
+    )
+    sch.reorder(*tasks, peer, row_warp, column_warp, *within, chunk, block, i, j)
+    task, warp = sch.fuse(*tasks), sch.fuse(row_warp, column_warp)
     sch.bind(task, "blockIdx.x")
     sch.bind(warp, "threadIdx.y")
     sch.reverse_compute_at(output, warp, preserve_unit_loops=True)
@@ -130,40 +142,51 @@ def schedule_multiply(plan: Plan) -> Nest:
     decode_steps, decode_depth = sch.split(decode_depth, [None, step])
     unrolled += [block, steps, decode_steps]
 
-    # 4. Bring each chunk's scales into registers, and its rows and weights into shared memory.
+    # 4. Bring each chunk's rows and weights into shared memory, and its scales into registers, perhaps by way of it.
+    def staged_read(reader: str, name: str) -> str:
+        reads = [str(region.source.name) for region in sch.get(blocks[reader]).reads]
+        blocks[f"{name}_shared"] = sch.cache_read(blocks[reader], reads.index(name), "shared")
+        return f"{name}_shared"
+
     for name in ("column_scale", "column_offset"):
         if name in blocks:
-            factor_block, factor_column = stages.place(name, chunk, 2)
+            if f"{name}_codes" not in plan.factors:
+                sch.compute_inline(blocks[f"{name}_codes"])
+            factor_block, factor_column = stages.place(name, block if tiling.warpgroups else chunk, 2)
             unrolled += [factor_block, *share_columns(factor_column)]
             nest.factors.append(var(factor_block))
-    reads = [str(region.source.name) for region in sch.get(blocks["dot"]).reads]
-    blocks["a_shared"] = sch.cache_read(blocks["dot"], reads.index("a"), "shared")
+    for name, shared in plan.factors.items():
+        copy = name if shared.factor else staged_read("total", name)
+        nest.factor_copies[name] = var(stages.place(copy, chunk, 2, "shared")[0])
+    staged_read("dot", "a")
     nest.row_copy, nest.weight_copy = (
         var(stages.place(name, chunk, 2, "shared")[0]) for name in ("a_shared", "staged")
     )
 
     # 5. Split off the zeroing, share the plain loops among the lanes, and tensorize the rest.
-    for zeroing in (sch.decompose_reduction(total, chunk), sch.decompose_reduction(blocks["dot"], steps)):
-        zeroed = share(*sch.get_loops(zeroing)[-2:])
-    nest.zeroed_dot = var(zeroed[0])
-    share(i, j)
+    zeroings = sch.decompose_reduction(total, (*within, chunk)[0]), sch.decompose_reduction(blocks["dot"], steps)
+    nest.zeroed_total, nest.zeroed_dot = (var(share(*sch.get_loops(zeroing)[-2:])[0]) for zeroing in zeroings)
+    nest.scaling = var(share(i, j)[0])
     results = share(*output_loops)
     nest.runs.append(var(results[-1]))
-    nest.results = var(results[0]) if plan.parts == 1 else None
+    nest.results = var(results[0])
     sch.tensorize(dot_row, multiply_intrinsic(tile, plan.steps * step))
     sch.tensorize(decode_depth, decode_intrinsic(tile))
     nest.unrolled = list(map(var, unrolled))
-    nest.func, (nest.task, nest.warp, nest.chunk, nest.block) = sch.mod["main"], map(var, (task, warp, chunk, block))
+    nest.func, nest.part = sch.mod["main"], None if plan.second_kernel else var(part)
+    nest.task, nest.peer, nest.warp, nest.chunk = map(var, (task, peer, warp, chunk))
+    nest.block, nest.batch, nest.decoding = map(var, (block, steps, decode_steps))
     return nest
 
 
 def task_order(plan: Plan, number: Expr) -> Expr:
-    """The task of the block that starts as `number`. Those of a few row blocks go together, to share their weights."""
-    if 0 < plan.tiling.up_to <= plan.tiling.task_rows:
+    """The task that starts as `number`, in int32. Those of a few row blocks go together, to share their weights."""
+    tiling = plan.tiling
+    if 0 < tiling.up_to <= tiling.task_rows:
         return number
-    across = plan.parts * cdiv(plan.matmul.n, plan.tiling.task_columns)
+    across = cdiv(plan.matmul.n, tiling.task_columns * tiling.multicast) * (plan.parts if plan.second_kernel else 1)
     first, within = number // (_GROUP * across) * _GROUP, number % (_GROUP * across)
-    height = tirx.min(cdiv(plan.definition.rows, plan.tiling.task_rows) - first, index(_GROUP))
+    height = tirx.min(cdiv(plan.definition.rows, tiling.task_rows).astype("int32") - first, _GROUP)
     return (first + tirx.truncmod(within, height)) * across + tirx.truncdiv(within, height)
 
 

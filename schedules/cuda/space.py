@@ -1,6 +1,6 @@
 """The settings that the tuner may try on a GPU."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from ...ir.matmul import Matmul
 from ...targets.cuda import Gpu
@@ -14,21 +14,29 @@ class GpuSpace:
 
     def __init__(self, matmul: Matmul, gpu: Gpu, rows: int) -> None:
         self._matmul, self._gpu, self._rows = matmul, gpu, rows
+        hopper = gpu.warpgroups and copies_whole(matmul)
         self.axes = {
             **CHOICES,
-            "rows": [height for height in CHOICES["rows"] if height < 2 * max(rows, 8)],
+            "rows": [height for height in CHOICES["rows"] if height < 2 * max(rows, 8) and (hopper or height <= 128)],
             "parts": (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if rows <= 1024 else (1,),
-            "warpgroups": (False, True) if gpu.warpgroups and copies_whole(matmul) else (False,),
+            "warpgroups": (False, True) if hopper else (False,),
+            "multicast": CHOICES["multicast"] if hopper else (1,),
         }
 
     def setting(self, point: Point) -> GpuTiling:
-        rows, panels = point["rows"], min(point["panels"], 128 // point["rows"])
-        column_warps = max(point["column_warps"], 4 if point["warpgroups"] else 2 // panels)
-        row_warps = min(point["row_warps"], 8 // column_warps, 1 << (max(self._rows - 1, 0) // rows).bit_length())
-        shape = rows, panels, row_warps, column_warps
-        tiling = GpuTiling(0, *shape, point["depth"], point["stages"], point["parts"], point["warpgroups"])
-        tiling = fitted(self._matmul, self._gpu, tiling)
-        return GpuTiling(**asdict(tiling) | {"parts": Plan(self._matmul, self._gpu, tiling).parts})
+        """The nearest tiling that can be built, and that keeps its values in registers."""
+        rows, panels, warpgroups = point["rows"], min(point["panels"], 256 // point["rows"]), point["warpgroups"]
+        column_warps = max(point["column_warps"], 4 if warpgroups else 2 // panels)
+        needed = 1 << (max(self._rows - 1, 0) // rows).bit_length()
+        row_warps = min(point["row_warps"], 8 // column_warps, 256 // rows, needed)
+        multicast = point["multicast"] if warpgroups and point["parts"] == 1 and rows > 8 else 1
+        shape = {"panels": panels, "row_warps": row_warps, "column_warps": column_warps, "multicast": multicast}
+        tiling = fitted(self._matmul, self._gpu, GpuTiling(**{**point, **shape, "up_to": 0}))
+        plan = Plan(self._matmul, self._gpu, tiling)
+        if plan.obstacle or plan.spills:
+            name = "resident" if tiling.resident > 1 else "panels" if panels > 1 else "rows"
+            return self.setting({**point, name: getattr(tiling, name) // 2})
+        return replace(tiling, parts=plan.parts)
 
     def point(self, setting: GpuTiling) -> Point:
         return asdict(setting)

@@ -4,28 +4,35 @@ from dataclasses import dataclass
 
 from ... import checks
 from ...errors import ArgumentError
-from ...formats.table import cdiv, round_up
+from ...formats.table import E8M0, FP4, FP8, cdiv, round_up
 from ...ir.decode import size_of
 from ...ir.definition import Definition
 from ...ir.layout import PANEL
-from ...ir.matmul import Matmul
+from ...ir.matmul import Factor, Matmul
 from ...targets.cuda import Gpu
 from ...targets.cuda.fragments import WarpTile, shared_weights
-from ...targets.cuda.instructions import WARP, Multiply
+from ...targets.cuda.instructions import WARP, WARPGROUP, Multiply
 from ...targets.cuda.intrinsics import SharedRows
 from ...targets.cuda.words import RULES
 
 COPY_BYTES = 16
+LARGEST_CLUSTER = 8
 _LONGEST_BLOCK = 128
-_BARRIER_BYTES = 128
+_LONGEST_INTEGER_SUM = (1 << 17) - 1
+_BARRIER_BYTES = 256
 _TABLE_BYTES = 512
+_RESERVED_BYTES = 1024
+"""Of shared memory, which the system takes for each block."""
+_REGISTER_FILE = 1 << 16
 CHOICES = {
-    "rows": (8, 16, 32, 64, 128),
+    "rows": (8, 16, 32, 64, 128, 256),
     "panels": (1, 2, 4),
     "row_warps": (1, 2, 4),
     "column_warps": (1, 2, 4, 8),
     "depth": (32, 64, 128, 256, 512),
     "stages": (2, 3, 4, 5, 6, 7, 8),
+    "resident": (1, 2, 3, 4),
+    "multicast": (1, 2),
 }
 
 
@@ -46,9 +53,13 @@ class GpuTiling:
     stages: int = 4
     """Chunks that shared memory holds."""
     parts: int = 1
-    """Of k. With several, a second kernel adds up their sums, in order."""
+    """Of k. Their sums are added in order: within a cluster of up to 8 with `warpgroups`, or by a second kernel."""
     warpgroups: bool = False
     """Whether it uses wgmma and bulk copies, or mma.sync and cp.async."""
+    resident: int = 1
+    """Its registers and shared memory must let this many blocks share a multiprocessor."""
+    multicast: int = 1
+    """Blocks side by side that share one copy of their rows. It needs `warpgroups`, and one part."""
 
     def __post_init__(self) -> None:
         checks.integer("up_to", self.up_to, 0)
@@ -56,11 +67,13 @@ class GpuTiling:
         for name, allowed in CHOICES.items():
             if checks.integer(name, getattr(self, name), 1) not in allowed:
                 raise ArgumentError(f"{name} is {getattr(self, name)}, but must be one of {allowed}.")
-        checks.integer("rows * panels", self.rows * self.panels, 8, 128)
+        checks.integer("rows * panels", self.rows * self.panels, 8, 256)
         checks.integer("the number of warps", self.warps, 1, 8)
         checks.integer("panels * column_warps", self.panels * self.column_warps, 2)
         if checks.flag("warpgroups", self.warpgroups) and self.column_warps % 4:
             raise ArgumentError(f"column_warps is {self.column_warps}, but a warpgroup needs 4 or 8.")
+        if self.multicast > 1 and not (self.warpgroups and self.parts == 1 and self.task_rows > 8):
+            raise ArgumentError("multicast is 2, but that needs warpgroups, one part, and a tile of over 8 rows.")
 
     @property
     def warps(self) -> int:
@@ -80,8 +93,24 @@ def copies_whole(matmul: Matmul) -> bool:
     return matmul.b.nz or matmul.b.shape[2] * size_of(matmul.b.format.storage) % COPY_BYTES == 0
 
 
+@dataclass(frozen=True)
+class SharedFactor:
+    """A chunk's scales, offsets or sums in shared memory: a line of `across` elements for each block."""
+
+    start: int
+    """Within a stage."""
+    dtype: str
+    across: int
+    factor: Factor | None
+    """The argument whose codes they are, or None if they are prepared for each row."""
+
+    @property
+    def line_bytes(self) -> int:
+        return self.across * size_of(self.dtype)
+
+
 class Plan:
-    """`tiling` applied to `matmul`: its arithmetic, its extents, and its shared memory."""
+    """`tiling` applied to `matmul`: its arithmetic, its extents, its registers and its shared memory."""
 
     def __init__(self, matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> None:
         arithmetic = gpu.arithmetic(matmul, tiling.warpgroups, min(tiling.depth, _LONGEST_BLOCK))
@@ -92,30 +121,119 @@ class Plan:
         self.blocks = min(tiling.depth // definition.block, definition.blocks)
         """In a chunk."""
         self.depth, self.chunks = self.blocks * definition.block, cdiv(definition.blocks, self.blocks)
-        self.parts = cdiv(self.chunks, cdiv(self.chunks, tiling.parts))
-        self.steps = definition.block // self.multiply.step if tiling.warpgroups else 1
-        """Instructions along k that are decoded, and then multiplied, together."""
-        self.threads = WARP * (tiling.warps + 4 * tiling.warpgroups)
-        aligned = matmul.k * self.multiply.operand_bytes % COPY_BYTES == 0
-        self.reads_x = definition.a_is_x and aligned and not tiling.warpgroups
+        parts = min(tiling.parts, LARGEST_CLUSTER) if tiling.warpgroups else tiling.parts
+        self.parts = cdiv(self.chunks, cdiv(self.chunks, parts))
+        self.second_kernel = self.parts > 1 and not tiling.warpgroups
+        self.cluster = self.parts * tiling.multicast if tiling.warpgroups else 1
+        self.threads = WARP * tiling.warps + WARPGROUP * tiling.warpgroups
+        self.reads_x = definition.a_is_x and matmul.k * self.multiply.operand_bytes % COPY_BYTES == 0
 
+        in_block, most = definition.block // self.multiply.step, 4 // tiling.panels if tiling.warpgroups else 1
+        self.steps = max(steps for steps in range(1, most + 1) if in_block % steps == 0)
+        """Instructions along k that are decoded, and then multiplied, together."""
+        self.sums = tiling.rows * tiling.panels // 2
+        """That each lane holds."""
+        self._lay_out_shared_memory()
+
+    def _lay_out_shared_memory(self) -> None:
+        matmul, tiling = self.matmul, self.tiling
         self.weights = shared_weights(self.tile, self.depth, tiling.task_columns)
         self.rows = SharedRows(tiling.task_rows, self.depth * self.multiply.operand_bytes, tiling.warpgroups)
-        self.table = 0 if (matmul.b.format.name, arithmetic.b) in RULES else _BARRIER_BYTES
+        self.table = 0 if (matmul.b.format.name, self.multiply.arithmetic.b) in RULES else _BARRIER_BYTES
         """Where the format's values lie, if they are looked up."""
-        self.first_stage = _BARRIER_BYTES + _TABLE_BYTES * bool(self.table)
-        self.stage_bytes = round_up(self.rows.bytes + self.weights.runs * self.weights.pitch, 128)
-        self.shared_bytes = self.first_stage + tiling.stages * self.stage_bytes
+        end, self.factors = self.rows.bytes + self.weights.runs * self.weights.pitch, dict[str, SharedFactor]()
+        if tiling.warpgroups and (self.scales_weights or not self.carries):
+            columns = {"column_scale_codes": matmul.column_scale, "column_offset_codes": matmul.offset}
+            found = [(name, factor.storage, tiling.task_columns, factor) for name, factor in columns.items() if factor]
+            rows = (name for name in ("row_sum", "row_scale") if name in self.definition.prepared)
+            for name, *about in (*found, *((name, "float32", tiling.task_rows, None) for name in rows)):
+                self.factors[name] = SharedFactor(end, *about)  # type: ignore[arg-type]
+                end += self.blocks * self.factors[name].line_bytes
+        self.first_stage = round_up(_BARRIER_BYTES + _TABLE_BYTES * bool(self.table), self.rows.alignment)
+        self.stage_bytes = round_up(end, self.rows.alignment)
+        # The sums of a cluster's parts arrive where its stages were.
+        arriving = round_up(tiling.warps, self.parts) * WARP * self.sums * 4 if self.cluster == self.parts > 1 else 0
+        self.shared_bytes = self.first_stage + max(tiling.stages * self.stage_bytes, arriving)
+
+    @property
+    def carries(self) -> bool:
+        """Whether the tensor cores carry one sum through a whole part of k, which is then scaled once.
+
+        Hopper's lose under 2^-24 of S for each term, as float32 does, except in FP8.
+        """
+        matmul, arithmetic = self.matmul, self.multiply.arithmetic
+        exact = matmul.k <= _LONGEST_INTEGER_SUM if matmul.a.integer else arithmetic.a not in FP8
+        return self.tiling.warpgroups and exact and not matmul.offset and (self.scales_weights or not matmul.group)
+
+    @property
+    def scales_weights(self) -> bool:
+        """Whether weights are scaled as they are decoded. In bfloat16, fp4 times an mx scale is exact or infinite."""
+        matmul, scale = self.matmul, self.matmul.column_scale
+        exact = scale and (scale.rule, matmul.b.format.name, self.multiply.arithmetic.b) == (E8M0, FP4, "bfloat16")
+        return bool(self.tiling.warpgroups and exact and not matmul.offset)
+
+    def blocks_for(self, rows: int) -> int:
+        across = round_up(cdiv(self.matmul.n, self.tiling.task_columns), self.tiling.multicast)
+        return int(cdiv(rows, self.tiling.task_rows) * across * self.parts)
+
+    def filled(self, rows: int) -> float:
+        """The share of a typical GPU's room for blocks that a call uses, over all its waves."""
+        blocks = self.blocks_for(rows)
+        return float(blocks / round_up(blocks, self.tiling.resident * self.gpu.multiprocessors))
+
+    @property
+    def _first_registers(self) -> int:
+        """Those that each thread starts with."""
+        return min(_REGISTER_FILE // (self.tiling.resident * self.threads) // 8 * 8, 255)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """How many a thread may have if it multiplies, and if it only copies."""
+        tiling, each = self.tiling, self._first_registers
+        if not tiling.warpgroups or each >= 232:
+            return each, each
+        copying = 40 if each > 80 else 32
+        return (each * (tiling.warps + 4) - 4 * copying) // tiling.warps // 8 * 8, copying
+
+    @property
+    def _registers_needed(self) -> int:
+        """An estimate, with a margin for addresses and for decoding."""
+        sums, panels = self.sums * (1 if self.carries else 2), self.tiling.panels
+        factors = 2 * panels * sum(factor is not None for factor in (self.matmul.column_scale, self.matmul.offset))
+        if self.tiling.warpgroups:
+            return sums + 8 * self.steps * panels + factors * bool(self.factors) + 32
+        return sums + 16 * panels + self.blocks * factors + 48
 
     @property
     def obstacle(self) -> str | None:
         """Why it cannot be built, if it cannot."""
-        if self.tiling.warpgroups and not self.gpu.warpgroups:
-            return f"{self.gpu.name} has no wgmma"
-        if self.tiling.warpgroups and not copies_whole(self.matmul):
+        tiling, gpu = self.tiling, self.gpu
+        if tiling.warpgroups and not gpu.warpgroups:
+            return f"{gpu.name} has no wgmma"
+        if tiling.warpgroups and not copies_whole(self.matmul):
             return f"bulk copies need the weight's lines to be multiples of {COPY_BYTES} bytes"
-        if self.shared_bytes > self.gpu.shared_bytes:
+        if tiling.warpgroups and tiling.task_rows > 256:
+            return "a tensor map copies at most 256 rows"
+        if not self.fits_shared_memory:
             return (
-                f"it needs {self.shared_bytes} bytes of shared memory, and {self.gpu.name} has {self.gpu.shared_bytes}"
+                f"it needs {self.shared_bytes} bytes of shared memory, and {gpu.name} has {self._room} for each block"
             )
+        if tiling.resident > 1 and self.spills:
+            return f"a multiprocessor has too few registers for {tiling.resident} such blocks"
+        if self.sums > 64 and not self.carries:
+            return "rows * panels may be over 128 only with warpgroups, and with no scales or offsets along k"
         return None
+
+    @property
+    def _room(self) -> int:
+        return (self.gpu.shared_bytes + _RESERVED_BYTES) // self.tiling.resident - _RESERVED_BYTES
+
+    @property
+    def fits_shared_memory(self) -> bool:
+        return self.shared_bytes <= self._room
+
+    @property
+    def spills(self) -> bool:
+        """The assembler also wants any one instruction to fit in the registers that a thread starts with."""
+        longest = self.multiply.warpgroup_rows // 2 + 32
+        return self._registers_needed > self.registers[0] or longest > self._first_registers

@@ -1,7 +1,6 @@
 """Which lane holds which element of a warp's tile, and how the lanes gather their weights from shared memory."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -12,7 +11,7 @@ from ...ir.decode import Expr
 from ...ir.layout import PANEL, WeightLayout
 from ..declaration import Buffer, Stmt
 from .instructions import C_TYPES, WARP, Multiply, unsigned, word
-from .words import RULES
+from .words import RULES, scaled
 
 _BANKS = 32
 
@@ -39,6 +38,16 @@ class WarpTile:
     def per_word(self) -> int:
         """Operands in a register."""
         return 4 // self.multiply.operand_bytes
+
+    @property
+    def swaps_lines(self) -> bool:
+        """Whether lanes get their weights from ldmatrix and one shuffle, where they would load a byte at a time."""
+        layout = self.layout
+        return layout.nz and not layout.transposed and (layout.format.bits, self.panels, self.per_word) == (4, 1, 2)
+
+    def group(self, lane: Expr) -> Expr:
+        """Which of the eight groups of columns a lane has."""
+        return lane // 4 % 4 * 2 + lane // 16 if self.swaps_lines else lane // 4
 
     def column(self, group: Expr, own: int) -> Expr:
         """The column that is number `own` for the lanes of `group`."""
@@ -127,8 +136,12 @@ def shared_weights(tile: WarpTile, depth: int, columns: int) -> SharedWeights:
 class Gather:
     """Decodes one instruction's worth of weights for each panel of a warp's tile, into the instructions' registers."""
 
-    def __init__(self, shared: SharedWeights, lane: Expr, base: Expr, table: int) -> None:
-        """`base` is where the weights lie in shared memory, and `table` the values of a format without a rule."""
+    def __init__(self, shared: SharedWeights, lane: Expr, base: Expr, table: int, scales: Buffer | None) -> None:
+        """`base` is where the weights lie in shared memory, and `table` the values of a format without a rule.
+
+        With `scales`, each of the lane's columns is multiplied by its own.
+        """
+        self._scales = scales
         self._shared, self._tile, self._lane, self._base, self._table = shared, shared.tile, lane, base, table
         self._format, self._statements = shared.tile.layout.format, list[Stmt]()
 
@@ -139,26 +152,41 @@ class Gather:
 
     def run(self, depth: Expr, column: Expr, depth_left: Expr | None, into: Buffer, first: Expr) -> Stmt:
         """From (depth, column) within the shared weights. Past `depth_left`, the operands are zeros."""
-        tile, lane = self._tile, self._lane
-        gather = self._along_lines if tile.layout.transposed else self._across_lines
+        tile, shared = self._tile, self._shared
         rule = RULES.get((self._format.name, tile.multiply.arithmetic.b), self._look_up)
-        for half in range(2):
-            own_depth = half * tile.multiply.step // 2 + lane % 4 * tile.per_word
-            elements = gather(depth + own_depth, lambda own: column + tile.column(lane // 4, own))
+        halves = 0, tile.multiply.step // 2
+        starts = [self._base + shared.offset(depth + along, 0) + shared.offset(0, column) for along in halves]
+        gather = self._along_lines if tile.layout.transposed else self._across_lines
+        for half, elements in enumerate(self._by_swapping(starts[0]) if tile.swaps_lines else map(gather, starts)):
+            own_depth = halves[half] + self._lane % 4 * tile.per_word
             keep = None if depth_left is None else self._name(self._first_fields(depth_left - own_depth))
             for own, fields in enumerate(elements):
                 operands = rule(self._name(fields))
+                operands = operands if self._scales is None else scaled(operands, self._scales[own])
                 register = first + own // 2 * 4 + half * 2 + own % 2
                 self._statements.append(
                     tirx.BufferStore(into, operands if keep is None else operands & keep, [register])
                 )
         return tirx.SeqStmt(self._statements)
 
-    def _load(self, depth: Expr, column: Expr, byte: int = 0) -> Expr:
-        at = self._base + self._shared.offset(depth, column) + byte
-        return self._name(word(f"fmm_load<{C_TYPES[min(self._shared.load_bytes, 4)]}>", at))
+    def _by_swapping(self, start: Expr) -> list[list[Expr]]:
+        """Both halves of a step. Each 16 bytes hold two lines, so ldmatrix gives the first 16 lanes four columns of
+        the even lines, and the others the same columns of the odd ones. Each keeps two columns, of both.
+        """
+        lane = self._lane
+        own = self._name(word("fmm_ldmatrix_transposed", start + (lane % 8 // 2 + lane % 2 * 4) * 16))
+        selector = tirx.Select(lane < 16, unsigned(0x6420), unsigned(0x3175))
+        both = self._name(word("fmm_permute", own, word("fmm_swap_halves", own), selector))
+        return [[both >> unsigned(half + column) for column in (0, 4)] for half in (0, 8)]
 
-    def _along_lines(self, depth: Expr, column: Callable[[int], Expr]) -> list[Expr]:
+    def _load(self, start: Expr, line: Expr, own: int) -> Expr:
+        """Offsets within a step add up. Kept apart, all but the lane's fold into the instruction."""
+        tile, shared = self._tile, self._shared
+        lanes = shared.offset(self._lane % 4 * tile.per_word + line, tile.column(self._lane // 4, 0))
+        at = start + lanes + shared.offset(0, tile.column(0, own))
+        return self._name(word(f"fmm_load<{C_TYPES[min(shared.load_bytes, 4)]}>", at))
+
+    def _along_lines(self, start: Expr) -> list[Expr]:
         """A register's elements are adjacent, and need only be spread over its fields."""
 
         def spread(bits: Expr) -> Expr:
@@ -168,15 +196,15 @@ class Gather:
                 return word("fmm_permute", bits, 0, 0x4140)
             return word("fmm_permute", bits, bits >> unsigned(4), 0x5140 if self._tile.per_word == 4 else 0x2420)
 
-        return [spread(self._load(depth, column(own))) for own in range(2 * self._tile.panels)]
+        return [spread(self._load(start, 0, own)) for own in range(2 * self._tile.panels)]
 
-    def _across_lines(self, depth: Expr, column: Callable[[int], Expr]) -> list[Expr]:
+    def _across_lines(self, start: Expr) -> list[Expr]:
         """Each load brings one k of all the lane's columns, and byte permutations transpose them."""
         per_word, turn = self._tile.per_word, self._shared.turn(self._lane)
 
         @cache
         def loaded(line: int, byte: int) -> Expr:
-            return self._load(depth + (turn ^ line if self._shared.rotation else line), column(0), byte)
+            return self._load(start + byte, turn ^ line if self._shared.rotation else line, 0)
 
         def merged(a: Expr, b: Expr, selector: int, level: int) -> Expr:
             swapped = (

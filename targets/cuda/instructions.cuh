@@ -6,14 +6,17 @@
 using uchar = unsigned char;
 using ushort = unsigned short;
 using uint = unsigned int;
+struct alignas(64) CUtensorMap { uint64_t opaque[16]; };
 
-extern __shared__ __align__(128) unsigned char fmm_memory[];
+extern __shared__ __align__(1024) unsigned char fmm_memory[];
 FMM_INLINE uint32_t fmm_address(int offset) { return (uint32_t)__cvta_generic_to_shared(fmm_memory) + offset; }
 
 template <class T> FMM_INLINE uint32_t fmm_load(int offset) { return *(const T*)(fmm_memory + offset); }
 template <class T> FMM_INLINE void fmm_store(int offset, T value) { *(T*)(fmm_memory + offset) = value; }
 template <class T> FMM_INLINE void fmm_copy_now(int to, const void* from) { fmm_store(to, *(const T*)from); }
 template <class T> FMM_INLINE void fmm_move(void* to, const void* from) { *(T*)to = *(const T*)from; }
+
+template <class T> FMM_INLINE void fmm_read(void* to, int offset) { *(T*)to = *(const T*)(fmm_memory + offset); }
 
 FMM_INLINE uint32_t fmm_permute(uint32_t a, uint32_t b, uint32_t selector) {
   uint32_t d;
@@ -44,6 +47,12 @@ FMM_INLINE void fmm_ldmatrix_4(uint32_t* d, int row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(fmm_address(row)) : "memory");
 }
+FMM_INLINE uint32_t fmm_ldmatrix_transposed(int row) {
+  uint32_t d;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(d) : "r"(fmm_address(row)) : "memory");
+  return d;
+}
+FMM_INLINE uint32_t fmm_swap_halves(uint32_t value) { return __shfl_xor_sync(0xffffffff, value, 16); }
 FMM_INLINE void fmm_prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
 
 // 16 bytes, of which the first `size` are read and the rest are zeros.
@@ -64,7 +73,7 @@ template <int count> FMM_INLINE void fmm_take_registers() { asm volatile("setmax
 FMM_INLINE void fmm_barrier_init(int barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(fmm_address(barrier)), "r"(arrivals) : "memory");
 }
-FMM_INLINE void fmm_barrier_publish() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+FMM_INLINE void fmm_barrier_publish() { asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory"); }
 FMM_INLINE void fmm_barrier_arrive(int barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(fmm_address(barrier)) : "memory");
 }
@@ -84,13 +93,54 @@ FMM_INLINE void fmm_bulk_copy(int to, const void* from, int bytes, int barrier) 
                : : "r"(fmm_address(to)), "l"(from), "r"(bytes), "r"(fmm_address(barrier)) : "memory");
 }
 
-// Unswizzled core matrices of 8 rows by 16 bytes, these many bytes apart along k and along the rows.
-FMM_INLINE uint64_t fmm_descriptor(int start, int along_k, int along_rows) {
-  return (fmm_address(start) & 0x3ffff) >> 4 | (uint64_t)(along_k >> 4) << 16 | (uint64_t)(along_rows >> 4) << 32;
+FMM_INLINE void fmm_bulk_prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(from), "r"(bytes) : "memory");
+}
+// The map's box that starts at this byte of this row, with zeros past the array's edges.
+FMM_INLINE void fmm_box_copy(int to, const CUtensorMap& map, int byte, int row, int barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               : : "r"(fmm_address(to)), "l"(&map), "r"(byte), "r"(row), "r"(fmm_address(barrier)) : "memory");
+}
+// The same, to the same place in each of the cluster's blocks that `mask` has.
+FMM_INLINE void fmm_box_multicast(int to, const CUtensorMap& map, int byte, int row, int barrier, uint16_t mask) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+               : : "r"(fmm_address(to)), "l"(&map), "r"(byte), "r"(row), "r"(fmm_address(barrier)), "h"(mask) : "memory");
+}
+FMM_INLINE void fmm_map_prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
+
+// A kernel may start while the one before it runs. Until it has waited, it may only prefetch from global memory.
+FMM_INLINE void fmm_let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" : : : "memory"); }
+FMM_INLINE void fmm_wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" : : : "memory"); }
+FMM_INLINE int fmm_blocks() { return gridDim.x; }
+
+FMM_INLINE uint32_t fmm_address_in(int block, int offset) {
+  uint32_t d;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(d) : "r"(fmm_address(offset)), "r"(block));
+  return d;
+}
+FMM_INLINE void fmm_cluster_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" : : : "memory");
+  asm volatile("barrier.cluster.wait.aligned;" : : : "memory");
+}
+FMM_INLINE void fmm_barrier_arrive_in(int block, int barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(fmm_address_in(block, barrier)) : "memory");
+}
+FMM_INLINE void fmm_send(int block, int to, const float* four, int barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               : : "r"(fmm_address_in(block, to)), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]),
+                   "r"(fmm_address_in(block, barrier)) : "memory");
+}
+
+// Of rows of `span` bytes, 128, 64 or 32, that are swizzled in eights. `further` bytes are added without a carry.
+template <int span> FMM_INLINE uint64_t fmm_descriptor(int start, int further) {
+  uint32_t low = ((fmm_address(start) & 0x3ffff) >> 4 | 1 << 16) + (further >> 4);
+  return low | (uint64_t)(8 * span >> 4) << 32 | (uint64_t)(span == 128 ? 1 : span == 64 ? 2 : 3) << 62;
 }
 FMM_INLINE void fmm_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
 FMM_INLINE void fmm_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
-FMM_INLINE void fmm_wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" : : : "memory"); }
+template <int pending> FMM_INLINE void fmm_wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(pending) : "memory");
+}
 // Keeps the compiler from moving a register's uses across the fence or the wait.
 FMM_INLINE void fmm_pin(float* r) { asm volatile("" : "+f"(*r) : : "memory"); }
 FMM_INLINE void fmm_pin(int32_t* r) { asm volatile("" : "+r"(*r) : : "memory"); }

@@ -15,6 +15,7 @@ from ...ir.matmul import Arithmetic
 from ..declaration import Buffer, Stmt
 
 WARP = 32
+WARPGROUP = 4 * WARP
 STEP_BYTES = 32
 """Of one row's operands in one instruction."""
 PRELUDE = (Path(__file__).parent / "instructions.cuh").read_text()
@@ -38,6 +39,10 @@ def do(name: str, *arguments: Expr) -> Stmt:
 
 def word(name: str, *arguments: Expr) -> Expr:
     return tirx.call_extern("uint32", name, *(unsigned(a) if isinstance(a, int) else a for a in arguments))
+
+
+def number(name: str, *arguments: Expr) -> Expr:
+    return tirx.call_extern("int32", name, *arguments)
 
 
 def unsigned(bits: int) -> Expr:

@@ -5,6 +5,7 @@ the operands have their places in registers and in shared memory.
 """
 
 from dataclasses import dataclass
+from math import gcd
 
 from tvm import tirx
 
@@ -66,16 +67,25 @@ class SharedRows:
 
     rows: int
     size: int
-    in_cores: bool
-    """Whether they lie as wgmma reads them: the first 16 bytes of every row, then the next 16, and so on."""
+    swizzled: bool
+    """Whether they lie as a tensor map leaves them for wgmma: the first `span` bytes of every row, then the next."""
+
+    @property
+    def span(self) -> int:
+        return gcd(self.size, 128)
+
+    @property
+    def alignment(self) -> int:
+        return 1024 if self.swizzled else 128
 
     @property
     def bytes(self) -> int:
-        return self.rows * (self.size + CORE_BYTES * (not self.in_cores))
+        return self.rows * (self.size + CORE_BYTES * (not self.swizzled))
 
     def offset(self, row: Expr, byte: Expr) -> Expr:
-        if self.in_cores:
-            return (byte // CORE_BYTES * self.rows + row) * CORE_BYTES + byte % CORE_BYTES
+        """Before any swizzle, which the hardware applies to addresses."""
+        if self.swizzled:
+            return (byte // self.span * self.rows + row) * self.span + byte % self.span
         return row * (self.size + CORE_BYTES) + byte  # an odd pitch spreads ldmatrix's rows over the banks
 
 
@@ -91,17 +101,27 @@ class Expansion:
     dot: Buffer
     b: Buffer
     operands: Buffer
+    scales: Buffer | None
+    """Of the lane's columns, if the weights are scaled as they are decoded."""
     table: int
+    carries: bool
+    """Whether a block's first wgmma adds to the sums. Otherwise it overwrites them, and they need no zeroing."""
+    block: int
+
+    def _weights(self, depth: Expr) -> Expr:
+        """The first register of the weights at `depth`. There is room for a step, or for two batches of them."""
+        tile = self.weights.tile
+        return depth // tile.multiply.step * tile.panels * 4 % int(self.b.shape[0])
 
     def decode(self, base: Expr, depth: Expr, column: Expr, depth_left: Expr | None) -> Stmt:
-        tile = self.weights.tile
-        first = depth // tile.multiply.step % self.steps * tile.panels * 4
-        return Gather(self.weights, self.lane, base, self.table).run(depth, column, depth_left, self.b, first)
+        gather = Gather(self.weights, self.lane, base, self.table, self.scales)
+        return gather.run(depth, column, depth_left, self.b, self._weights(depth))
 
     def multiply(self, base: Expr, row: Expr, depth: Expr) -> Stmt:
         multiply = self.weights.tile.multiply
-        emit = self._by_warpgroup if multiply.warpgroup_rows else self._by_warp
-        return tirx.SeqStmt(emit(base, row, depth * multiply.operand_bytes))
+        if multiply.warpgroup_rows:
+            return tirx.SeqStmt(self._by_warpgroup(base, row, int(depth)))
+        return tirx.SeqStmt(self._by_warp(base, row, depth * multiply.operand_bytes))
 
     def _by_warp(self, base: Expr, row: Expr, byte: Expr) -> list[Stmt]:
         tile, lane = self.weights.tile, self.lane
@@ -116,20 +136,23 @@ class Expansion:
                     statements.append(do(tile.multiply.name, sums, weights, address(operands, 2 * eight)))
         return statements
 
-    def _by_warpgroup(self, base: Expr, row: Expr, byte: Expr) -> list[Stmt]:
-        """It covers a whole block, so the first instruction overwrites the sums, which then need no zeroing."""
-        tile, strides = self.weights.tile, (self.rows.offset(0, CORE_BYTES), self.rows.offset(8, 0))
-        statements = [_pinned(self.dot), _pinned(self.b), do("fmm_wgmma_fence")]
+    def _by_warpgroup(self, base: Expr, row: Expr, depth: int) -> list[Stmt]:
+        """It starts a batch of steps, and does not wait for them."""
+        tile, first = self.weights.tile, self._weights(depth)
+        statements = [pinned(self.b, first, self.steps * tile.panels * 4), do("fmm_wgmma_fence")]
         for step in range(self.steps):
-            start = base + self.rows.offset(row, byte + step * STEP_BYTES)
-            rows = tirx.call_extern("uint64", "fmm_descriptor", start, *strides)
+            along = self.rows.offset(0, depth * tile.multiply.operand_bytes + step * STEP_BYTES)
+            start = base + self.rows.offset(row, 0)
+            rows = tirx.call_extern("uint64", f"fmm_descriptor<{self.rows.span}>", start, along)
+            adds = self.carries or step > 0 or depth % self.block > 0
             for panel in range(tile.panels):
                 sums = address(self.dot, panel * tile.rows // 2)
-                weights = address(self.b, (step * tile.panels + panel) * 4)
-                statements.append(do(tile.multiply.name, sums, weights, rows, int(step > 0)))
-        return [*statements, do("fmm_wgmma_commit"), do("fmm_wgmma_wait"), _pinned(self.dot)]
+                weights = address(self.b, first + (step * tile.panels + panel) * 4)
+                statements.append(do(tile.multiply.name, sums, weights, rows, int(adds)))
+        return [*statements, do("fmm_wgmma_commit")]
 
 
-def _pinned(registers: Buffer) -> Stmt:
+def pinned(registers: Buffer, first: int, count: int) -> Stmt:
+    """Keeps the compiler from moving the registers' uses past this point."""
     number = tirx.Var("number", "int32")
-    return tirx.For(number, 0, registers.shape[0], tirx.ForKind.UNROLLED, do("fmm_pin", address(registers, number)))
+    return tirx.For(number, 0, count, tirx.ForKind.UNROLLED, do("fmm_pin", address(registers, first + number)))

@@ -6,7 +6,7 @@ from functools import partial
 import ml_dtypes
 
 from ...formats.table import FORMATS, FP4, FP8
-from ...ir.decode import Expr
+from ...ir.decode import Expr, bitcast
 from .instructions import unsigned, word
 
 Rule = Callable[[Expr], Expr]
@@ -58,6 +58,12 @@ def _small_float(name: str, operand: str, elements: Expr) -> Expr:
 
 def _int4_as_int8(elements: Expr) -> Expr:
     return (_masked(elements, 0x0F0F, 0x0808) + _twice(0x7878)) ^ _twice(0x8080)
+
+
+def scaled(operands: Expr, power_of_two: Expr) -> Expr:
+    """Two bfloat16 operands times a float32 whose top half holds all of it."""
+    bits = bitcast(power_of_two, "uint32")
+    return word("fmm_fma_bfloat16", operands, word("fmm_permute", bits, bits, 0x3232), _twice(0x8000))
 
 
 RULES: dict[tuple[str, str], Rule] = {

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .nvcc import KERNEL_COMPILER
+
 HERE = Path(__file__).parent
 
 
@@ -19,7 +21,8 @@ def build(folder):
     (folder / "bin" / "nvcc").write_text(f'#!/bin/sh\nexec "{sys.executable}" -IS "{HERE / "nvcc.py"}" "$@"\n')
     (folder / "bin" / "nvcc").chmod(0o755)
     flags = "-std=c++17", "-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
-    subprocess.run(["g++", *flags, HERE / "driver.cc", "-o", folder / "libcuda.so.1"], check=True)
+    subprocess.run(["g++", *flags, *HERE.glob("*.cc"), "-o", folder / "libcuda.so.1"], check=True)
+    subprocess.run([*KERNEL_COMPILER, "-xc++-header", HERE / "device.h", "-o", folder / "device.h.gch"], check=True)
     return {"CUDA_HOME": str(folder), "XDG_CACHE_HOME": str(folder / "cache")}
 
 

@@ -14,20 +14,20 @@
 
 namespace emulation {
 Thread* self;
-Index block_index;
-unsigned char* shared;
+Index grid;
 unsigned long progress;
-std::map<uint32_t, Mbarrier> barriers;
 
 namespace {
-constexpr size_t STACK = 1 << 17, PAGE = 4096;
-struct Meeting { unsigned arrived, round; };
+constexpr size_t STACK = 1 << 17, PAGE = 4096, MOST_THREADS = 8 * 1024;
 std::vector<Thread> threads;
-Meeting warps[32], warpgroups[8], block;
-jmp_buf scheduler, places[1024];
+std::vector<Block> blocks;
+Meeting cluster;
+jmp_buf scheduler, places[MOST_THREADS];
 uint32_t shared_bytes;
 std::function<void()> body;
 const char* fault;
+
+size_t number_of(const Thread& thread) { return &thread - threads.data(); }
 
 void meet(Meeting& meeting, unsigned count) {
   unsigned round = meeting.round;
@@ -37,33 +37,37 @@ void meet(Meeting& meeting, unsigned count) {
 }
 
 void fiber() {
-  for (;;) yield(), body(), self->done = true, ++progress;
+  for (;;) yield(), body(), self->done = true, --self->block->running, ++progress;
 }
 
 void resume(Thread& thread) {
   self = &thread;
-  if (!_setjmp(scheduler)) _longjmp(places[thread.index.x], 1);
+  if (!_setjmp(scheduler)) _longjmp(places[number_of(thread)], 1);
 }
 
 void start(Thread& thread) {
-  static char* stacks = (char*)mmap(0, 1024 * STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  static char* stacks = (char*)mmap(0, MOST_THREADS * STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {stacks + thread.index.x * STACK, 0, STACK};
+  context.uc_stack = {stacks + number_of(thread) * STACK, 0, STACK};
   makecontext(&context, fiber, 0);
   self = &thread;
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// Each warp runs for as long as it can, so one that lacks a barrier gets far ahead. Odd blocks start with the last.
-void run_block(unsigned count) {
-  memset(shared, SPOILT, shared_bytes), memset(warps, 0, sizeof warps), memset(warpgroups, 0, sizeof warpgroups);
-  barriers.clear(), block = {};
-  for (unsigned i = 0; i < count; ++i) threads[i].done = threads[i].fenced = false, threads[i].copies = {};
+// Each warp runs for as long as it can, so one that lacks a barrier gets far ahead. Odd clusters start with the last.
+void run_cluster(unsigned number, bool early) {
+  unsigned count = threads.size();
+  cluster = {};
+  for (unsigned rank = 0; rank < blocks.size(); ++rank) {
+    blocks[rank] = {{unsigned(number * blocks.size() + rank)}, blocks[rank].shared, unsigned(count / blocks.size())};
+    memset(blocks[rank].shared, SPOILT, shared_bytes);
+  }
+  for (Thread& thread : threads) thread.done = thread.fenced = false, thread.early = early, thread.copies = {};
   while (!fault && std::any_of(threads.begin(), threads.end(), [](Thread& thread) { return !thread.done; })) {
     unsigned long before = progress;
     for (unsigned turn = 0; turn < count / 32; ++turn) {
-      Thread* warp = &threads[32 * (block_index.x % 2 ? count / 32 - 1 - turn : turn)];
+      Thread* warp = &threads[32 * (number % 2 ? count / 32 - 1 - turn : turn)];
       for (unsigned long last = ~progress; last != progress && !fault;) {
         last = progress;
         for (int lane = 0; lane < 32; ++lane)
@@ -89,26 +93,37 @@ struct Fenced {
 }  // namespace
 
 void yield() {
-  if (!_setjmp(places[self->index.x])) _longjmp(scheduler, 1);
+  if (!_setjmp(places[number_of(*self)])) _longjmp(scheduler, 1);
 }
-void meet_warp() { meet(warps[self->index.x / 32], 32); }
-void meet_warpgroup() { meet(warpgroups[self->index.x / 128], 128); }
-void meet_block() { meet(block, threads.size()); }
+void meet_warp() { meet(self->block->warps[self->index.x / 32], 32); }
+void meet_warpgroup() { meet(self->block->warpgroups[self->index.x / 128], 128); }
+void meet_block() { meet(self->block->all, threads.size() / blocks.size()); }
+void meet_cluster() { meet(cluster, threads.size()); }
 void require(bool holds, const char* what) {
   while (!holds) fault = fault ? fault : what, yield();
 }
+Block& block_at(uint32_t address) {
+  uint32_t rank = address >> RANK_SHIFT;
+  require(rank <= blocks.size(), "an address is outside the cluster");
+  Block& block = rank ? blocks[rank - 1] : *self->block;
+  require(block.running, "an address is in a block that has ended");
+  return block;
+}
 unsigned char* at(uint32_t address, uint32_t size, uint32_t alignment) {
-  require(address >= SHARED_BASE && address + size <= SHARED_BASE + shared_bytes, "an address is outside shared memory");
-  require(address % alignment == 0, "an address in shared memory is misaligned");
-  return shared + (address - SHARED_BASE);
+  uint32_t own = address % (1 << RANK_SHIFT);
+  require(own >= SHARED_BASE && own + size <= SHARED_BASE + shared_bytes, "an address is outside shared memory");
+  require(own % alignment == 0, "an address in shared memory is misaligned");
+  return block_at(address).shared + (own - SHARED_BASE);
 }
 }  // namespace emulation
 
 using namespace emulation;
 
 namespace {
-enum { INVALID_VALUE = 1, NO_DEVICE = 100, INVALID_CONTEXT = 201, NO_BINARY = 209, LAUNCH_FAILED = 719, NOT_WHILE_CAPTURING = 900 };
-struct Kernel { void (*call)(void**); int parameters, most_threads, most_shared; };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201, NO_BINARY = 209, LAUNCH_FAILED = 719, NOT_WHILE_CAPTURING = 900 };
+struct Kernel { std::function<void()> (*with)(void**); int most_threads, most_shared; };
+struct Attribute { int id; alignas(8) unsigned value[16]; };
+struct Config { unsigned grid[3], block[3], shared_bytes; void* stream; Attribute* attributes; unsigned count; };
 std::recursive_mutex lock;
 std::map<void*, Fenced*> allocations;
 std::map<void*, std::vector<std::function<int()>>> graphs;
@@ -144,6 +159,7 @@ int cuGetErrorString(int status, const char** text) { return *text = status == L
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Emulated GPU"), 0; }
 int cuDeviceGetAttribute(int* value, int which, int) {
+  if (which == 16) return *value = 4, 0;  // so few multiprocessors that persistent blocks take several tasks
   *value = which == 75 ? capability() / 10 : which == 76 ? capability() % 10 : most_shared();
   return which == 75 || which == 76 || which == 97 ? 0 : INVALID_VALUE;
 }
@@ -158,6 +174,7 @@ int cuStreamSynchronize(void*) { return blocking(); }
 
 int cuMemAlloc_v2(void** address, size_t size) {
   std::lock_guard guard(lock);
+  if (setting("EMULATED_FULL", 0)) return OUT_OF_MEMORY;
   Fenced* memory = new Fenced(size);
   return allocations[*address = memory->data] = memory, blocking();
 }
@@ -189,22 +206,38 @@ int cuFuncSetAttribute(Kernel* kernel, int which, int value) {
   return which == 8 && value <= most_shared() ? (kernel->most_shared = value, 0) : INVALID_VALUE;
 }
 
-int cuLaunchKernel(Kernel* kernel, unsigned blocks, unsigned y, unsigned z, unsigned count, unsigned count_y, unsigned count_z,
-                   unsigned bytes, void* stream, void** parameters, void**) {
-  if (!blocks || y * z * count_y * count_z != 1 || count % 32 || count > kernel->most_threads || bytes > kernel->most_shared)
+int cuTensorMapEncodeTiled(TensorMap* map, int type, unsigned rank, const unsigned char* address, const int64_t* shape,
+                           const int64_t* strides, const int* box, const int* steps, int interleave, int swizzle, int, int fill) {
+  bool aligned = uintptr_t(map) % 64 == 0 && uintptr_t(address) % 16 == 0 && strides[0] % 16 == 0;
+  bool emulated = type == 0 && rank == 2 && steps[0] * steps[1] == 1 && !interleave && !fill && swizzle >= 1 && swizzle <= 3;
+  if (!aligned || !emulated || shape[0] < 1 || shape[1] < 1 || box[0] != 16 << swizzle || box[1] < 1 || box[1] > 256) return INVALID_VALUE;
+  return *map = {address, shape[0], shape[1], strides[0], box[0], box[1], 16 << swizzle}, 0;
+}
+
+int cuLaunchKernelEx(const Config* config, Kernel* kernel, void** parameters, void**) {
+  unsigned total = config->grid[0], count = config->block[0], bytes = config->shared_bytes, size = 1, early = 0;
+  for (const Attribute* each = config->attributes; each < config->attributes + config->count; ++each) {
+    if ((each->id != 4 && each->id != 6) || capability() < 90) return INVALID_VALUE;
+    (each->id == 4 ? size : early) = each->value[0];
+  }
+  bool flat = config->grid[1] * config->grid[2] * config->block[1] * config->block[2] == 1;
+  if (!total || !flat || size > 8 || total % size || count % 32 || count > kernel->most_threads || bytes > kernel->most_shared)
     return INVALID_VALUE;
-  std::vector<int64_t> values;
-  for (int i = 0; i < kernel->parameters; ++i) values.push_back(*(int64_t*)parameters[i]);
-  ++emulated_launches, emulated_last_stream = stream;
-  return queue(stream, [=]() mutable {
-    std::vector<void*> addresses;
-    for (int64_t& value : values) addresses.push_back(&value);
-    Fenced memory(bytes);
-    shared = (unsigned char*)memory.data, shared_bytes = bytes, fault = nullptr, body = [&] { kernel->call(addresses.data()); };
-    threads.assign(count, {});
-    for (unsigned i = 0; i < count; ++i) threads[i].index = {i}, start(threads[i]);
-    for (block_index.x = 0; block_index.x < blocks && !fault; ++block_index.x) run_block(count);
+  ++emulated_launches, emulated_last_stream = config->stream;
+  return queue(config->stream, [=, call = kernel->with(parameters)] {
+    std::deque<Fenced> memory;
+    shared_bytes = bytes, fault = nullptr, body = call, grid = {total};
+    blocks.assign(size, {}), threads.assign(size * count, {});
+    for (Block& block : blocks) block.shared = (unsigned char*)memory.emplace_back(bytes).data;
+    for (unsigned i = 0; i < size * count; ++i) threads[i].index = {i % count}, threads[i].block = &blocks[i / count], start(threads[i]);
+    for (unsigned number = 0; number < total / size && !fault; ++number) run_cluster(number, early);
     return fault ? LAUNCH_FAILED : 0;
   });
+}
+
+int cuLaunchKernel(Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned count_x, unsigned count_y, unsigned count_z,
+                   unsigned bytes, void* stream, void** parameters, void**) {
+  Config config{{x, y, z}, {count_x, count_y, count_z}, bytes, stream};
+  return cuLaunchKernelEx(&config, kernel, parameters, nullptr);
 }
 }

@@ -1,4 +1,5 @@
-// One block of threads at a time, each a fiber. driver.cc runs them, and device.h gives them their instructions.
+// One cluster of blocks at a time, with a fiber for each thread.
+// driver.cc runs them, and device.h gives them their instructions.
 #pragma once
 #include <csetjmp>
 #include <cstdint>
@@ -24,16 +25,18 @@ struct Groups {
   }
 };
 
+struct Block;
 struct Thread {
   Index index;
+  Block* block;
   Groups copies, products;
   bool fenced = false, done = false;
+  bool early = false;  // whether the kernel before this one may still be running
   const void* operand;
 };
 
 extern Thread* self;
-extern Index block_index;
-extern unsigned char* shared;
+extern Index grid;
 extern unsigned long progress;
 
 struct Mbarrier {
@@ -47,12 +50,32 @@ struct Mbarrier {
     for (; !copies.empty(); copies.pop_back()) bytes -= copies.back()(), advance();
   }
 };
-extern std::map<uint32_t, Mbarrier> barriers;
+
+struct Meeting { unsigned arrived, round; };
+struct Block {
+  Index index;
+  unsigned char* shared;
+  unsigned running;
+  std::map<uint32_t, Mbarrier> barriers;
+  Meeting warps[32], warpgroups[8], all;
+};
+
+// What cuTensorMapEncodeTiled keeps, for a matrix of bytes.
+struct TensorMap {
+  const unsigned char* address;
+  int64_t width, height, pitch;
+  int box_width, box_height, swizzle_bytes;
+};
+
+// An address in another block of the cluster has that block's rank, plus one, above this bit.
+constexpr int RANK_SHIFT = 24;
+Block& block_at(uint32_t shared_address);
 
 void yield();
 void meet_warp();
 void meet_warpgroup();
 void meet_block();
+void meet_cluster();
 void require(bool holds, const char* fault);
 unsigned char* at(uint32_t shared_address, uint32_t size, uint32_t alignment);
 inline int lane() { return self->index.x % 32; }

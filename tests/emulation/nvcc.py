@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
+CHECKS = "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"
+KERNEL_COMPILER = "g++", "-std=c++17", "-Og", "-w", "-fPIC", "-fno-strict-aliasing", "-fwrapv", *CHECKS
+COUNTED = "mbarrier::complete_tx::bytes"
 INSTRUCTIONS = {
     r"prmt\.b32": "prmt",
     r"lop3\.b32": "lop3",
@@ -15,20 +18,28 @@ INSTRUCTIONS = {
     r"selp\.u32": "selp",
     r"fma\.rn\.(b?f16)x2": r"fma<ptx::\1>",
     r"prefetch\.global\.L2": "prefetch",
-    r"ldmatrix\.sync\.aligned\.m8n8\.x(\d)\.shared\.b16": r"ldmatrix<\1>",
+    r"ldmatrix\.sync\.aligned\.m8n8\.x(\d)\.shared\.b16": r"ldmatrix<\1, false>",
+    r"ldmatrix\.sync\.aligned\.m8n8\.x1\.trans\.shared\.b16": "ldmatrix<1, true>",
     r"mma\.sync\.aligned\.m16n8k(\d+)\.row\.col\.([fs]32)\.(\w+)\.(\w+)\.\2": r"mma<\1, ptx::\3, ptx::\4>",
     r"cp\.async\.cg\.shared\.global": "cp_async",
     r"cp\.async\.(commit|wait)_group": r"cp_async_\1",
-    r"cp\.async\.bulk\.shared::cluster\.global\.mbarrier::complete_tx::bytes": "cp_async_bulk",
+    rf"cp\.async\.bulk\.shared::cluster\.global\.{COUNTED}": "cp_async_bulk",
     r"setmaxnreg\.(inc|dec)\.sync\.aligned\.u32": "setmaxnreg",
-    r"fence\.proxy\.async\.shared::cta": "fence_proxy_async",
-    r"mbarrier\.(init|arrive|try_wait)(\.expect_tx|\.parity)?\.shared::cta\.b64": r"mbarrier_\1",
+    r"cp\.async\.bulk\.prefetch\.L2\.global": "cp_async_bulk_prefetch",
+    rf"cp\.async\.bulk\.tensor\.2d\.shared::cluster\.global\.{COUNTED}(\.multicast::cluster)?": "cp_async_bulk_tensor",
+    rf"st\.async\.weak\.shared::cluster\.{COUNTED}\.v4\.f32": "st_async",
+    r"mapa\.shared::cluster\.u32": "mapa",
+    r"barrier\.cluster\.wait\.aligned": "meet_cluster",
+    r"griddepcontrol\.wait": "griddepcontrol_wait",
+    r"barrier\.cluster\.arrive\.relaxed\.aligned|fence\.mbarrier_init\.release\.cluster": "nothing",
+    r"griddepcontrol\.launch_dependents|prefetch\.tensormap": "nothing",
+    r"mbarrier\.(init|arrive|try_wait)(\.expect_tx|\.parity)?\.shared::(cta|cluster)\.b64": r"mbarrier_\1",
     r"wgmma\.(fence|commit|wait)(_group)?\.sync\.aligned": r"wgmma_\1",
     r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.[fs]32\.(\w+)\.(\w+)": r"wgmma<\1, \2, ptx::\3, ptx::\4>",
 }
 ASM = re.compile(r'\basm(?: volatile)?\("([^"]*)"(.*?)\);(?=\s)', re.DOTALL)
 OPERAND = re.compile(r'"[=+]?[a-z]"\(((?:[^()]|\([^()]*\))*)\)')
-KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+), 1\) (\w+)\((.*)\) \{')
+KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+), \d\) (\w+)\((.*)\) \{')
 
 
 def statement(text):
@@ -51,11 +62,14 @@ def translated(asm):
 def host_source(source):
     source = re.sub(r"^\s*(#include <(cuda|math_constants).*|extern __shared__.*)$", "", source, flags=re.MULTILINE)
     lines = ['#include "device.h"', ASM.sub(translated, source)]
-    lines.append("struct Kernel { void (*call)(void**); int parameters, most_threads, most_shared = 48 << 10; };")
+    lines.append("struct Kernel { std::function<void()> (*with)(void**); int most_threads, most_shared = 48 << 10; };")
     for threads, name, parameters in KERNEL.findall(source):
         types = [parameter.rpartition(" ")[0] for parameter in parameters.split(", ")]
-        arguments = ", ".join(f"*({kind}*)p[{number}]" for number, kind in enumerate(types))
-        lines.append(f"Kernel emulated_{name}{{[](void** p) {{ {name}({arguments}); }}, {len(types)}, {threads}}};")
+        copies = ", ".join(f"p{number} = ptx::copy_of<{kind}>(p[{number}])" for number, kind in enumerate(types))
+        call = f"[{copies}] {{ {name}({', '.join(f'p{number}' for number in range(len(types)))}); }}"
+        lines.append(
+            f"Kernel emulated_{name}{{[](void** p) -> std::function<void()> {{ return {call}; }}, {threads}}};"
+        )
     return "\n".join(lines)
 
 
@@ -64,9 +78,8 @@ def main(*arguments):
     capability, only = re.search(r"arch=compute_(\d+)(a?)", " ".join(arguments)).groups()
     if fault := os.environ.get("EMULATED_FAULT"):  # a planted one, as "old|new"
         source = source.replace(*fault.split("|", 1))
-    flags = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fwrapv -fsanitize=alignment,bounds"
-    driver = Path(os.environ["CUDA_HOME"], "libcuda.so.1")
-    command = ["g++", *flags.split(), "-fsanitize-undefined-trap-on-error", f"-I{HERE}", driver, "-xc++", "-"]
+    home = Path(os.environ["CUDA_HOME"])  # it has device.h, precompiled
+    command = [*KERNEL_COMPILER, "-shared", f"-I{home}", f"-I{HERE}", home / "libcuda.so.1", "-xc++", "-"]
     subprocess.run([*command, "-o", output], input=host_source(source), text=True, check=True)
     library = output.read_bytes()
     output.write_bytes(struct.pack("3q", len(library), int(capability), int(capability) if only else 999) + library)

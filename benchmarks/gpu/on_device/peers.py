@@ -66,4 +66,4 @@ def peers_for(case: str) -> dict[str, Peer]:
         "per_token": {"_int_mm": _int_mm},
         "per_block": {"_scaled_mm": _scaled_mm},
     }
-    return {"cuBLAS bfloat16": _cublas, **own.get(case, {})}
+    return {"cuBLAS bfloat16": _cublas, **own.get("int4" if case.startswith("int4") else case, {})}

@@ -20,10 +20,10 @@ def main(rank: int, rendezvous: str) -> None:
         torch.cuda.set_device(rank)
     torch.distributed.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=2)
     group, calls = torch.distributed.group.WORLD, 0
-    for _, package in packages():
+    for package in packages():
         op, rng = package.operators["run"], np.random.default_rng(0)
         for m in (3, 37) if isinstance(op, AllGatherMatmul) else ():
-            each = [samples.random_rows(op, m, rng, True) | samples.random_weights(op, rng, True) for _ in range(2)]
+            each = [samples.random_arguments(op, m, rng) for _ in range(2)]
             with torch.cuda.stream(torch.cuda.Stream()):
                 y, gathered = package.run(**verification.placed(each[rank], "cuda"), comm=group)
                 samples.expected_for(op, each, rank).check(to_host(as_array("y", y)))

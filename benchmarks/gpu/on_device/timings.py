@@ -1,84 +1,105 @@
-"""Each case's candidates beside its peers, in one run, on cold weights."""
+"""Each case beside its peers, or beside other tilings, in one run, on cold weights."""
 
 import copy
-import json
 import statistics
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache, partial
 from itertools import cycle
 from typing import Any
 
 import numpy as np
+import torch
 
 from fractalmm import samples, verification
+from fractalmm.arrays import as_array, to_host
 from fractalmm.gpu_timing import floor_seconds, seconds_on_gpu
 from fractalmm.runtime.cuda.driver import device
 from fractalmm.runtime.package import load, operator_from
 from fractalmm.signatures import Operator
 
 from .peers import peers_for
-from .run import FOLDER, record
+from .run import FOLDER, contents
 
-BANDWIDTH, PEAK = 3.0e12, 798e12
-"""What an H100 sustains, in bytes and in 16-bit operations a second."""
-_COLD_BYTES = 200 << 20
-_MOST_COPIES = 24
+Call = Callable[[], Any]
+_COLD_BYTES = 250 << 20
+_MOST_COPIES = 32
 _ROUNDS = 5
+_load = lru_cache(8)(load)
+
+
+@lru_cache(1)
+def _weights(op: Operator) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """On the host, and enough copies on the GPU that none stays in its cache."""
+    weights = samples.random_weights(op, np.random.default_rng(0))
+    there, copies = verification.placed(weights, "cuda"), _COLD_BYTES // samples.bytes_of(weights) + 2
+    return weights, [copy.deepcopy(there) for _ in range(min(copies, _MOST_COPIES))]
 
 
 @cache
-def _cold_weights(op: Operator) -> tuple[list[dict[str, Any]], int]:
-    weights = verification.placed(samples.random_weights(op, np.random.default_rng(0)), "cuda")
-    size = samples.bytes_of(weights)
-    return [copy.deepcopy(weights) for _ in range(min(_COLD_BYTES // size + 2, _MOST_COPIES))], size
+def _ceilings() -> tuple[float, float]:
+    """Bytes a second in a large copy, read and written, and operations a second in a large cuBLAS product."""
+    side = contents()["probe_side"]
+    square, (source, target) = (
+        torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_()
+        for shape in ((side, side), (2, 8, side, side))
+    )
+    copying, multiplying = (
+        min(seconds_on_gpu(call, 4, captured=False) for _ in range(_ROUNDS))
+        for call in (lambda: target.copy_(source), lambda: square @ square)
+    )
+    return 2 * source.nbytes / copying, 2 * side**3 / multiplying
 
 
-def _in_turn(calls: list[Callable[[], Any]]) -> Callable[[], Any]:
+def _in_turn(calls: list[Call]) -> Call:
     for call in calls:  # whatever loads, checks or tunes itself does so now
         call()
     turns = cycle(calls)
     return lambda: next(turns)()
 
 
-def time_case(case: dict[str, Any]) -> dict[str, Any]:
-    op, m = operator_from(case), case["m"]
-    (copies, size), rows = _cold_weights(op), samples.random_rows(op, m, np.random.default_rng(0))
-    rows, calls, absent = verification.placed(rows, "cuda"), {}, {}
+def _ours(op: Operator, m: int, path: str) -> Call:
+    """The package's kernel, once it has been checked at this size."""
+    rng, (weights, copies), function = np.random.default_rng(0), _weights(op), _load(FOLDER / path).run
+    rows, columns = samples.random_rows(op, m, rng), samples.some_columns(op.n, 8, rng)
+    there = verification.placed(rows, "cuda")
+    call = _in_turn([partial(verification.call_alone, function, there | each) for each in copies])
+    samples.expected_for(op, [rows | weights], 0, columns).check(to_host(as_array("y", call()))[:, columns])
+    return call
 
-    def ours(path: str) -> list[Callable[[], Any]]:
-        function = load(FOLDER / path).run
-        return [lambda weights=weights: verification.call_alone(function, rows | weights) for weights in copies]  # type: ignore[misc]
 
-    makers = {tiling: lambda path=path: ours(path) for path, tiling in case["candidates"].items()}
-    peers = {name: lambda peer=peer: [peer(op, m) for _ in copies] for name, peer in peers_for(case["name"]).items()}
-    for name, make in (makers | peers).items():
+def _microseconds(calls: dict[str, Call], m: int, captured: bool = True) -> dict[str, float]:
+    count = _MOST_COPIES if m <= 512 else 4
+    turns = [{name: seconds_on_gpu(call, count, captured) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    return {name: round(1e6 * statistics.median(turn[name] for turn in turns), 1) for name in calls}
+
+
+def _skipped() -> dict[str, Any] | None:
+    return None if device(0).runs("cuda:sm_90a") else {"outcome": f"skipped: {device(0).name} is not sm_90"}
+
+
+def _described(case: str) -> tuple[str, Operator, int]:
+    name, m = case.split("/")
+    return name, operator_from(contents()["timed"][name]), int(m)
+
+
+def timings(case: str) -> dict[str, Any]:
+    """The default schedule, as users get it."""
+    if skipped := _skipped():
+        return skipped
+    name, op, m = _described(case)
+    calls, absent, (weights, copies) = {"fractalmm": _ours(op, m, f"timed/{name}")}, {}, _weights(op)
+    for peer_name, peer in peers_for(name).items():
         try:
-            calls[name] = _in_turn(make())
+            calls[peer_name] = _in_turn([peer(op, m) for _ in copies])
         except Exception as error:  # a peer may be missing, or refuse the shape
-            absent[name] = f"{type(error).__name__}: {error}"[:200]
-    turns = [{name: seconds_on_gpu(call, len(copies)) for name, call in calls.items()} for _ in range(_ROUNDS)]
-    times = {name: 1e6 * statistics.median(turn[name] for turn in turns) for name in calls}
-    floor = 1e6 * floor_seconds(op, m, size, BANDWIDTH, PEAK, fp8_cores=True)
-    failed = {name: why for name, why in absent.items() if name in makers}
-    return {
-        "case": case["name"],
-        "k": op.k,
-        "n": op.n,
-        "m": m,
-        "us": times,
-        "floor": floor,
-        "absent": absent,
-        "failed": bool(failed),
-    }
+            absent[peer_name] = f"{type(error).__name__}: {error}"[:200]
+    floor = floor_seconds(op, m, samples.bytes_of(weights), *_ceilings(), fp8_cores=True)
+    times = {"us": _microseconds(calls, m), "eager": _microseconds(calls, m, captured=False)}
+    return {"gpu": device(0).name, "ceilings": _ceilings(), "floor": round(1e6 * floor, 1), **times, "absent": absent}
 
 
-if __name__ == "__main__":
-    cases = json.loads((FOLDER / "timed.json").read_text())
-    if not device(0).runs("cuda:sm_90a"):
-        record({"timings": f"skipped: they are for sm_90, and this is {device(0).name}"})
-        cases = []
-    failures = 0
-    for case in cases:
-        record(row := time_case(case))
-        failures += row["failed"]
-    raise SystemExit(failures)
+def tilings(case: str) -> dict[str, Any]:
+    if skipped := _skipped():
+        return skipped
+    (_, op, m), names = _described(case), contents()["tilings"][case]
+    return {"us": _microseconds({name: _ours(op, m, f"tilings/{case}/{i}") for i, name in enumerate(names)}, m)}

@@ -9,11 +9,15 @@ from typing import Any
 
 from ...errors import CompileError, DeviceError
 
-_MAJOR, _MINOR, _MOST_SHARED_BYTES = 75, 76, 97
+_MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
 _DYNAMIC_SHARED_BYTES = 8
 _RELAXED_CAPTURE = 2
 _NON_BLOCKING = 1
-_NO_DEVICE = 100
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100
+
+
+class OutOfMemory(DeviceError, MemoryError):
+    pass
 
 
 @cache
@@ -37,7 +41,8 @@ def _describe(driver: ctypes.CDLL, status: int) -> str:
 
 def check(activity: str, status: int) -> None:
     if status:
-        raise DeviceError(f"{activity} failed: {_describe(library(), status)}.")
+        kind = OutOfMemory if status == _OUT_OF_MEMORY else DeviceError
+        raise kind(f"{activity} failed: {_describe(library(), status)}.")
 
 
 def call(name: str, *arguments: Any) -> None:
@@ -60,9 +65,9 @@ class Device:
     def __init__(self, ordinal: int) -> None:
         handle, name = _result(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), handle)
-        major, minor, self.shared_bytes = (
+        self.multiprocessors, major, minor, self.shared_bytes = (
             _result(c_int, "cuDeviceGetAttribute", which, handle).value
-            for which in (_MAJOR, _MINOR, _MOST_SHARED_BYTES)
+            for which in (_MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES)
         )
         self.ordinal, self.name, self.capability = ordinal, name.value.decode(), 10 * major + minor
         self._context = _result(c_void_p, "cuDevicePrimaryCtxRetain", handle)

@@ -25,11 +25,28 @@ class _Launcher(ctypes.Structure):
     _fields_ = (
         ("launch", c_void_p),
         ("copy", c_void_p),
-        ("kernels", c_void_p),
+        ("kernels", ctypes.POINTER(c_void_p)),
         ("stream", c_void_p),
         ("status", c_int32),
         ("count", c_int32),
         ("values", c_int64 * 24),
+        ("launch_with", c_void_p),
+        ("encode_map", c_void_p),
+        ("multiprocessors", c_int32),
+        ("map_number", c_int32),
+        ("map", c_int64 * 16),
+    )
+
+
+def _launcher_for(device: driver.Device, kernels: Any) -> _Launcher:
+    """One to copy for each call. It keeps `kernels` alive."""
+    return _Launcher(
+        launch=driver.address_of("cuLaunchKernel"),
+        copy=driver.address_of("cuMemcpyDtoDAsync_v2"),
+        kernels=kernels,
+        launch_with=driver.address_of("cuLaunchKernelEx"),
+        encode_map=driver.address_of("cuTensorMapEncodeTiled"),
+        multiprocessors=device.multiprocessors,
     )
 
 
@@ -52,12 +69,11 @@ class GpuLibrary:
             if device.ordinal not in self._entries:
                 with device.aside() as stream:
                     image = ctypes.addressof(ctypes.c_char.in_dll(self._library, "kernel_image"))
-                    kernels = driver.load_kernels(image, self._description["kernels"])
-                    table = driver.address_of("cuLaunchKernel"), driver.address_of("cuMemcpyDtoDAsync_v2"), kernels
+                    table = _launcher_for(device, driver.load_kernels(image, self._description["kernels"]))
+                    first_rows = self._description["first_rows"]
+                    tile_rows = self._description.get("tile_rows", first_rows)  # package 1 does not say
                     try:
-                        known_answer.check(
-                            self._op, partial(self._from_host, table, stream), self._description["first_rows"]
-                        )
+                        known_answer.check(self._op, partial(self._from_host, table, stream), first_rows, tile_rows)
                     except AssertionError as error:
                         raise DeviceError(f"the {self.target} kernel is wrong on {device.name}: {error}") from error
                 self._entries[device.ordinal] = partial(self._run, device, table)
@@ -66,12 +82,13 @@ class GpuLibrary:
     def _workspace_size(self, arguments: Sequence[Any]) -> int:
         return self.by_address.workspace_size(arguments[0] * (arguments[1] if self.by_address.scalars > 1 else 1))
 
-    def _launch(self, table: tuple[Any, ...], stream: Any, arguments: Sequence[Any], workspace: Any) -> None:
-        launcher = _Launcher(*table[:2], ctypes.addressof(table[2]), stream)
+    def _launch(self, table: _Launcher, stream: Any, arguments: Sequence[Any], workspace: Any) -> None:
+        launcher = _Launcher.from_buffer_copy(table)
+        launcher.stream = stream
         self.by_address.run(arguments, workspace, byref(launcher))
         driver.check("a kernel's launch", launcher.status)
 
-    def _run(self, device: driver.Device, table: tuple[Any, ...], *arguments: Any, workspace: int = 0) -> None:
+    def _run(self, device: driver.Device, table: _Launcher, *arguments: Any, workspace: int = 0) -> None:
         y: DeviceArray = arguments[-1]
         if not workspace and (size := self._workspace_size(arguments)):
             pooled = y.empty((size,), np.uint8)  # the pool hands it out again only to later work on the same stream
@@ -79,7 +96,7 @@ class GpuLibrary:
         with device:
             self._launch(table, y.stream, arguments, workspace)
 
-    def _from_host(self, table: tuple[Any, ...], stream: c_void_p, *arguments: Any, workspace: int = 0) -> None:
+    def _from_host(self, table: _Launcher, stream: c_void_p, *arguments: Any, workspace: int = 0) -> None:
         """`_run` for flat NumPy arrays, through memory of its own, the workspace included."""
         scalars, arrays = arguments[: self.by_address.scalars], arguments[self.by_address.scalars :]
         with ExitStack() as stack:
@@ -103,6 +120,8 @@ def first_sound(libraries: Iterable[GpuLibrary], device_name: str) -> tuple[GpuL
             continue
         try:
             entry = library.entry(device)
+        except driver.OutOfMemory:  # no fault of the kernel's, and a later call may find room
+            raise
         except DeviceError as error:
             failure = error
             continue

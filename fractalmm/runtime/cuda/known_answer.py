@@ -13,11 +13,13 @@ from ..library import Entry
 from ..weight_quant import WeightQuantCaller
 
 _COLUMNS = 24
-_SPARE_ROWS = 10
+_SPARE_ROWS = 5
 
 
-def check(op: Operator, entry: Entry, first_rows: Sequence[int]) -> None:
+def check(op: Operator, entry: Entry, first_rows: Sequence[int], tile_rows: Sequence[int]) -> None:
     """Raises AssertionError unless each of the nests that start at `first_rows` matches the reference.
+
+    Each is given more than its `tile_rows` if it takes so many.
 
     `entry` takes NumPy arrays. The kernel is compiled for one k and n, so only the rows and the columns that are
     compared can be few.
@@ -26,8 +28,8 @@ def check(op: Operator, entry: Entry, first_rows: Sequence[int]) -> None:
         return
     rng = np.random.default_rng(0)
     weights, columns = samples.random_weights(op, rng), samples.some_columns(op.n, _COLUMNS, rng)
-    for first, following in zip(first_rows, [*first_rows[1:], np.inf], strict=True):
-        arguments = samples.random_rows(op, int(min(first + _SPARE_ROWS, following - 1)), rng) | weights
+    for first, following, tile in zip(first_rows, [*first_rows[1:], np.inf], tile_rows, strict=True):
+        arguments = samples.random_rows(op, int(min(max(first, tile) + _SPARE_ROWS, following - 1)), rng) | weights
         expected = samples.expected_for(op, [arguments], 0, columns)
         if isinstance(op, WeightQuantMatmul):
             y = WeightQuantCaller(lambda *_: entry)(**arguments, out=None)

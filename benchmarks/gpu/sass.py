@@ -1,0 +1,66 @@
+"""What can be told of the GPU kernels with nvcc alone: their registers, their main loops, and how they fill a GPU."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import fractalmm as fm
+from fractalmm.ir.operators import describe
+from fractalmm.schedules.cuda.tiling import Plan
+from fractalmm.targets import GPUS
+
+from .pack import TIMED
+
+
+@dataclass(frozen=True)
+class Function:
+    registers: int
+    stack_bytes: int
+    instructions: dict[int, str]
+    """By address."""
+
+    def having(self, pattern: str) -> list[int]:
+        return [address for address, text in self.instructions.items() if re.search(pattern, text)]
+
+    @property
+    def main_loop(self) -> list[str]:
+        """The shortest loop around all its products, with both arms of any branch."""
+        first, *_, last = self.having(r"MMA\.")
+        jumps = ((int(self.instructions[at].split()[-1], 16), at) for at in self.having(r"\bBRA\b.*0x") if at > last)
+        start, end = min(((to, at) for to, at in jumps if to <= first), key=lambda loop: loop[1] - loop[0])
+        return [text for address, text in self.instructions.items() if start <= address <= end]
+
+
+def functions_in(sass: str) -> dict[str, Function]:
+    code = dict(re.findall(r"Function : (\w+)\n(.*?)\.{10}", sass, re.DOTALL))
+    return {
+        name: Function(
+            int(registers),
+            int(stack),
+            {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) *;", code[name])},
+        )
+        for name, registers, stack in re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", sass)
+    }
+
+
+def rows(target: str = "cuda:sm_90a") -> Iterator[dict[str, Any]]:
+    """One for each case that the bundle times."""
+    gpu = GPUS[target]
+    for name, (op, heights) in TIMED.items():
+        kernel = fm.compile(op, target)
+        functions = functions_in(kernel.source("sass"))
+        for m in heights:
+            plan = Plan(describe(op), gpu, tiling := kernel.schedule.tiling_for(m))
+            own = {job: functions.get(f"{job}_{tiling.up_to or 'any'}") for job in ("prepare", "multiply", "finish")}
+            assert own["multiply"]
+            loop = len(own["multiply"].main_loop)
+            yield {
+                "case": name,
+                "m": m,
+                "launches": sum(function is not None for function in own.values()),
+                "slots filled": round(plan.filled(m), 2),
+                "stack bytes": own["multiply"].stack_bytes,
+                "instructions in the loop": loop,
+                "for each weight": round(loop / (plan.depth * plan.tile.columns / 32), 2),
+            }

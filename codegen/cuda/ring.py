@@ -1,0 +1,43 @@
+"""The barriers that hand each stage of shared memory from the warps that fill it to those that read it, and back."""
+
+from tvm import tirx
+
+from ...ir.decode import Expr
+from ...schedules.cuda.tiling import Plan
+from ...targets.cuda.instructions import do
+from ...targets.declaration import Stmt
+from .statements import only_if
+
+_BARRIER_BYTES = 8
+
+
+class Ring:
+    """A `lap` is how often the stages have all been used, modulo 2."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._tiling, self.stages = plan.tiling, plan.tiling.stages
+        self.spare_barrier = 2 * self.stages * _BARRIER_BYTES
+
+    def full(self, stage: Expr) -> Expr:
+        return stage * _BARRIER_BYTES
+
+    def _empty(self, stage: Expr) -> Expr:
+        return (self.stages + stage) * _BARRIER_BYTES
+
+    def setting_up(self, fillers: int) -> Stmt:
+        stage, readers = tirx.Var("stage", "int32"), self._tiling.warps * self._tiling.multicast
+        both = do("fmm_barrier_init", self.full(stage), fillers), do("fmm_barrier_init", self._empty(stage), readers)
+        return tirx.For(stage, 0, self.stages, tirx.ForKind.UNROLLED, tirx.SeqStmt(both))
+
+    def wait_until_empty(self, stage: Expr, lap: Expr) -> Stmt:
+        """A new barrier counts as having just finished a phase of parity 1, so the first lap does not wait."""
+        return tirx.SeqStmt([do("fmm_barrier_wait", self._empty(stage), 1 - lap), do("__syncwarp")])
+
+    def wait_until_full(self, stage: Expr, lap: Expr) -> Stmt:
+        return tirx.SeqStmt([do("fmm_barrier_wait", self.full(stage), lap), do("__syncwarp")])
+
+    def release(self, stage: Expr, lane: Expr) -> Stmt:
+        """A warp has read it. Every block that multicasts into it must know."""
+        peers, empty = self._tiling.multicast, self._empty(stage)
+        arrive = do("fmm_barrier_arrive_in", lane, empty) if peers > 1 else do("fmm_barrier_arrive", empty)
+        return tirx.SeqStmt([do("__syncwarp"), only_if(lane < peers, arrive)])

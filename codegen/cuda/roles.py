@@ -1,0 +1,75 @@
+"""The program of a block on Hopper: one warpgroup copies chunks into a ring of stages, and the others multiply them."""
+
+from tvm import tirx
+
+from ...ir.decode import Expr
+from ...schedules.cuda.nests import task_order
+from ...targets.cuda.instructions import WARP, do, number
+from ...targets.declaration import Stmt
+from .cluster import SumOfParts
+from .consumer import Consumer
+from .producer import Producer
+from .ring import Ring
+from .statements import Workers, only_if, sequence
+from .task import Task
+
+
+class Roles:
+    def __init__(self, task: Task, block: Expr, thread: Expr) -> None:
+        self._task, self._plan, self._block, self._thread = task, task.plan, block, thread
+        self._warp, self._rank = tirx.Var("warp", "int32"), block % task.plan.cluster
+
+    def program(self) -> Stmt:
+        task, plan, tiling, nest = self._task, self._plan, self._plan.tiling, self._task.nest
+        ring, zero = Ring(plan), tirx.const(0)
+        producer, consumer = Producer(task, ring, self._warp - tiling.warps), Consumer(task, ring)
+        setting_up = [ring.setting_up(producer.arrivals)]
+        if plan.parts > 1:
+            parts = SumOfParts(task, ring.spare_barrier, self._rank, self._warp)
+            setting_up.append(parts.setting_up())
+            finishing = parts.then(task.results())
+        else:
+            finishing = task.results()
+        # No block of a cluster may leave while another can still reach into it.
+        meeting = [do("fmm_cluster_meet")] * (plan.cluster > 1)
+        producing = [do("fmm_wait_for_earlier_kernels"), producer.start(), self._each_task(producer.chunks()), *meeting]
+        consuming = [
+            do("fmm_wait_for_earlier_kernels"),
+            *task.bind({nest.warp: self._warp}),
+            consumer.start(),
+            self._each_task(tirx.SeqStmt([consumer.totals(), finishing])),
+            *meeting * (plan.parts == 1),
+        ]
+        producing.insert(0, only_if(self._first < task.count, self._on(self._first, producer.prefetch())))
+        multiplying, copying = plan.registers
+        if multiplying > copying:
+            producing.insert(0, do(f"fmm_keep_registers<{copying}>"))
+            consuming.insert(0, do(f"fmm_take_registers<{multiplying}>"))
+        ranks = (self._rank, zero) if plan.parts > 1 else (zero, self._rank)
+        return tirx.SeqStmt(
+            [
+                do("fmm_let_next_kernel_start"),
+                tirx.Bind(self._warp, number("fmm_uniform", self._thread // WARP)),
+                *task.bind(dict(zip((nest.part, nest.peer), ranks, strict=True))),
+                task.table(Workers(self._thread, plan.threads)),
+                only_if(self._thread == 0, *setting_up, do("fmm_barrier_publish")),
+                do("__syncthreads"),
+                *meeting * (plan.parts == 1),
+                tirx.IfThenElse(self._warp >= tiling.warps, sequence(producing), sequence(consuming)),
+            ]
+        )
+
+    @property
+    def _first(self) -> Expr:
+        return self._block // self._plan.cluster
+
+    def _on(self, place: Expr, body: Stmt) -> Stmt:
+        return tirx.SeqStmt([*self._task.bind({self._task.nest.task: task_order(self._plan, place)}), body])
+
+    def _each_task(self, body: Stmt) -> Stmt:
+        """Blocks stay for more tasks, so that one's copies overlap another's results. A part of k has only one."""
+        if self._plan.parts > 1:
+            return self._on(self._first, body)
+        turn, clusters = tirx.Var("round", "int32"), number("fmm_blocks") // self._plan.cluster
+        turns = tirx.truncdiv(self._task.count.astype("int32") - self._first + clusters - 1, clusters)
+        return tirx.For(turn, 0, turns, tirx.ForKind.SERIAL, self._on(self._first + turn * clusters, body))

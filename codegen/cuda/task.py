@@ -1,0 +1,181 @@
+"""A block's tile of y and its part of k: the scheduled loops for one thread, and where their operands lie."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import tvm_ffi
+from tvm import tirx
+
+from ...formats.table import cdiv
+from ...ir import decode
+from ...ir.decode import Expr, size_of
+from ...ir.definition import index
+from ...schedules.cuda.nests import Nest
+from ...schedules.cuda.tiling import Plan
+from ...schedules.scheduled import Var
+from ...targets.cuda.instructions import WARP, do
+from ...targets.cuda.intrinsics import DECODE, MULTIPLY, Expansion
+from ...targets.declaration import Stmt
+from ..rewriting import map_loops, substitute
+from .memory import Memory, accesses
+from .second_look import with_second_look
+from .statements import Workers, as_threads, find_loop, only_if, sequence
+
+PARTIAL_SUMS = "total_rf"
+"""What TVM calls the array between the two kernels of a split k."""
+ROW_MAP = "row_map"
+"""The parameter that holds the tensor map of `row_source`."""
+
+
+def row_source(plan: Plan) -> tuple[str, int]:
+    """The array whose rows are multiplied, and the bytes in each."""
+    (width,), _ = plan.definition.prepared["a"]
+    name, operands = ("x", plan.matmul.k) if plan.reads_x else ("a", width)
+    return name, operands * plan.multiply.operand_bytes
+
+
+class Task:
+    """Its tile starts at (`row`, `column`), and it has `chunks` chunks. They are in terms of the nest's variables.
+
+    Weights past their array's edges are not copied. What lies in their place meets rows of zeros, or is masked as it
+    is decoded, or goes to columns that are not stored.
+    """
+
+    def __init__(self, plan: Plan, nest: Nest, tasks: Stmt, thread: Expr) -> None:
+        self.plan, self.nest, self.memory, self.lane = plan, nest, Memory(tasks), thread % WARP
+        self.count: Expr = tasks.extent
+        lanes = dict.fromkeys(nest.row_lanes, self.lane % 4) | dict.fromkeys(
+            nest.column_lanes, plan.tile.group(self.lane)
+        )
+        self._body = as_threads(tasks, {variable: value.astype("int64") for variable, value in lanes.items()})
+        self._place_registers()
+
+        layout = plan.matmul.b
+        self.row, self._depth = self._origin(nest.row_copy, "a_shared")
+        line, unit = self._origin(nest.weight_copy, "staged_shared")
+        self.column = layout.orient(line, unit * layout.format.per_unit)[1]
+        left = plan.chunks - self.depth(index(0)) // plan.depth
+        self.chunks = self.memory.simplify(tirx.min(index(cdiv(plan.chunks, plan.parts)), left)).astype("int32")
+        tiles, lines, units = layout.shape
+        self.runs, spacing = (tiles, lines * units) if layout.nz else (lines, units)
+        self.spacing, self.row_bytes = spacing * size_of(layout.format.storage), row_source(plan)[1]
+
+    def _place_registers(self) -> None:
+        """Each lane keeps its own share of the warp's tiles."""
+        plan, tile, memory = self.plan, self.plan.tile, self.memory
+        accumulator, total = plan.multiply.arithmetic.accumulator, PARTIAL_SUMS if plan.second_kernel else "total"
+        self.dot = memory.in_registers("dot_local", plan.sums, accumulator, lambda b, i, j: tile.register(i, j))
+        self.total = memory.in_registers(f"{total}_local", plan.sums, "float32", lambda *at: tile.register(*at[-2:]))
+        blocks, across = 1 if plan.tiling.warpgroups else plan.blocks, 2 * tile.panels
+        factors = {
+            name: memory.in_registers(
+                name, blocks * across, "float32", lambda b, j: b % blocks * across + tile.own_column(j)
+            )
+            for name in ("column_scale_local", "column_offset_local")
+            if accesses(self._body, name)
+        }
+        self.scales = factors.get("column_scale_local")
+        self._expansion = Expansion(
+            plan.weights,
+            plan.rows,
+            plan.steps,
+            self.lane,
+            self.dot,
+            b=memory.allocate("b", (1 + plan.tiling.warpgroups) * plan.steps * tile.panels * 4, "uint32"),
+            operands=memory.allocate("operands", 4, "uint32"),
+            scales=self.scales if plan.scales_weights else None,
+            table=plan.table,
+            carries=plan.carries,
+            block=plan.definition.block,
+        )
+
+    def _origin(self, copy: Var, name: str) -> list[Expr]:
+        """The indices of the first element that the two loops of a copy write."""
+        loop = self.loop(copy)
+        (store,), first = accesses(loop, name), {copy: 0, loop.body.loop_var: 0}
+        return [self.memory.simplify(self.at(position, first)) for position in store.indices]
+
+    def loop(self, variable: Var) -> Stmt:
+        return find_loop(self._body, variable)
+
+    @staticmethod
+    def at(node: Stmt, values: Mapping[Var, Expr]) -> Stmt:
+        """`node` in one iteration of each of these loops."""
+        for variable, value in values.items():
+            node = substitute(node, variable, index(value) if isinstance(value, int) else value.astype("int64"))
+        return node
+
+    @staticmethod
+    def bind(values: Mapping[Var, Expr]) -> list[Stmt]:
+        return [tirx.Bind(variable, value.astype("int64")) for variable, value in values.items()]
+
+    def depth(self, chunk: Expr) -> Expr:
+        return self.at(self._depth, {self.nest.chunk: chunk})
+
+    def stage(self, number: Expr) -> Expr:
+        """Where a stage's rows lie in shared memory. Its weights follow them."""
+        return self.plan.first_stage + number * self.plan.stage_bytes
+
+    @cached_property
+    def rows(self) -> Expr:
+        dtype = self.plan.matmul.a.storage if self.plan.reads_x else self.plan.definition.prepared["a"][1]
+        return self.memory.pointer(row_source(self.plan)[0], dtype)
+
+    def first_weights(self, chunk: Expr) -> tuple[Expr, Expr]:
+        """The first of the weight's `runs` that a chunk reads, and its first byte in each."""
+        run, byte = self.plan.weights.locate(*self.plan.matmul.b.orient(self.depth(chunk), self.column))
+        return self.memory.simplify(run), self.memory.simplify(byte)
+
+    def stored(self, run: Expr, byte: Expr) -> Expr:
+        weight = self.memory.pointer("w", self.plan.matmul.b.format.storage)
+        return tirx.handle_add_byte_offset(weight, run * self.spacing + byte)
+
+    def if_inside(self, body: Stmt) -> Stmt:
+        """`body`, unless the nest's block only pads the last chunk."""
+        plan = self.plan
+        inside = self._depth + self.nest.block * plan.definition.block < plan.matmul.k
+        return only_if(inside, body) if plan.definition.blocks % plan.blocks else body
+
+    def expanded(self, body: Stmt, stage: Expr) -> Stmt:
+        """`body` with instructions for its intrinsics, on the chunk at `stage`."""
+        plan, within = self.plan, self.memory.within
+        # Padding that is summed may hold anything, and zero times NaN is NaN.
+        summed = plan.depth if plan.carries else plan.definition.block
+        masked = plan.matmul.k % summed and (plan.scales_weights or not plan.matmul.b.format.finite)
+
+        def expand(statement: Stmt) -> Stmt:
+            name, *operands = getattr(statement.value, "args", [None])
+            if getattr(name, "value", None) == DECODE:
+                depth, column = operands[0].indices
+                left = (plan.matmul.k - depth).astype("int32") if masked else None
+                place = within(depth, plan.depth), within(column, plan.tiling.task_columns)
+                return self._expansion.decode(stage + plan.rows.bytes, *place, left)
+            if getattr(name, "value", None) == MULTIPLY:
+                row, depth = operands[1].indices
+                return self._expansion.multiply(stage, within(row, plan.rows.rows), within(depth, plan.depth))
+            return statement
+
+        return self.memory.placed(tvm_ffi.structural_map(body, (tirx.Evaluate, expand)))
+
+    def results(self) -> Stmt:
+        """From the totals to y, or to the second kernel."""
+        plan, memory, body = self.plan, self.memory, self.loop(self.nest.results)
+        output, body = (PARTIAL_SUMS, body) if plan.second_kernel else ("y", with_second_look(plan, memory, body))
+        return map_loops(body, self.nest.runs, lambda loop: memory.widened(loop, output, plan.definition.rows))
+
+    def table(self, workers: Workers) -> Stmt:
+        """Fills in the values of a format that is looked up."""
+        plan, format = self.plan, self.plan.matmul.b.format
+
+        def entry(code: Expr) -> Stmt:
+            names: list[Stmt] = []
+
+            def name(value: Expr) -> Expr:
+                names.append(tirx.Bind(tirx.Var("term", value.ty), value))
+                return names[-1].var
+
+            value = decode.value_of(code.astype("uint8"), format.name, name)
+            bits = decode.bitcast(decode.to_operand(value, plan.multiply.arithmetic.b), "uint16")
+            return sequence([*names, do("fmm_store<uint16_t>", plan.table + code * 2, bits)])
+
+        return workers.share(1 << format.bits, entry) if plan.table else sequence([])

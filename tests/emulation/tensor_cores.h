@@ -1,0 +1,12 @@
+// The arithmetic instructions. They are compiled once, with the driver, and not with each kernel.
+#pragma once
+#include <cstdint>
+
+namespace ptx {
+enum Type { f16, bf16, e5m2, e4m3, s8 };
+
+uint32_t fma_pair(Type type, uint32_t a, uint32_t b, uint32_t c);
+// `sums` are a lane's registers: float, or int32 if the operands are integers.
+void multiply_by_warp(Type a, Type b, void* sums, const uint32_t* first, const uint32_t* second);
+void multiply_by_warpgroup(Type a, Type b, int columns, void* sums, const uint32_t* first, uint64_t descriptor, bool adds);
+}  // namespace ptx

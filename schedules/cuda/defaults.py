@@ -1,18 +1,29 @@
 """The schedule that a GPU kernel gets without tuning."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from ...formats.table import cdiv
 from ...ir.matmul import Matmul
 from ...signatures.all_gather import Gathering
 from ...targets.cuda import Gpu
 from ..settings import Schedule
+from .estimate import cycles
 from .tiling import LARGEST_CLUSTER, GpuTiling, Plan, copies_whole
 
 GATHERING = Gathering(overlap_from=1024, chunk_rows=512, most_chunks=4)
 """A launch on fewer rows would leave multiprocessors idle."""
 _FEWEST_CHUNKS = 2
 _MOST_PARTS = 32
+_HOPPER_TILES = (
+    *((rows, panels, 4, 2) for rows in (16, 32, 64) for panels in (1, 2)),
+    *((rows, 1, 8, 1) for rows in (64, 128, 256)),
+    (128, 2, 8, 1),
+)
+"""Rows, panels, column warps, and blocks in a multiprocessor."""
+_HOPPER_LIMITS, _MANY_ROWS = (16, 32, 64, 128, 256, 512, 1024), 4096
+_WORTH_A_KERNEL = 0.85
 
 
 def fitted(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
@@ -23,30 +34,45 @@ def fitted(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
     return tiling
 
 
-def _split(matmul: Matmul, gpu: Gpu, tiling: GpuTiling, most: int) -> GpuTiling:
+def _split(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
     """With as many parts of k as fill each multiprocessor with the blocks that it can hold."""
     while tiling.resident > 1 and Plan(matmul, gpu, tiling).spills:
         tiling = replace(tiling, resident=tiling.resident - 1)
     tiling = fitted(matmul, gpu, tiling)
     tiles = cdiv(matmul.n, tiling.task_columns) * cdiv(tiling.up_to, tiling.task_rows)
-    most = min(Plan(matmul, gpu, tiling).chunks // _FEWEST_CHUNKS, most)
+    most = min(Plan(matmul, gpu, tiling).chunks // _FEWEST_CHUNKS, _MOST_PARTS)
     return replace(tiling, parts=max(1, min(tiling.resident * gpu.multiprocessors // tiles, most)))
 
 
 def _by_warps(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     large = GpuTiling(0, 64, 2, row_warps=2, depth=128 if matmul.a.integer else 64)
     few = GpuTiling(16, 16, 2, resident=3), GpuTiling(64, 32, 2, row_warps=2), replace(large, up_to=256)
-    *small, middle = (_split(matmul, gpu, tiling, _MOST_PARTS) for tiling in few)
+    *small, middle = (_split(matmul, gpu, tiling) for tiling in few)
     return [*small, *[middle] * (middle.parts > 1), fitted(matmul, gpu, large)]
 
 
+def _candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Plan]:
+    for rows, panels, column_warps, resident in _HOPPER_TILES:
+        depth = 128 if rows * panels <= 128 or matmul.a.integer else 64
+        tile = GpuTiling(0, rows, panels, 1, column_warps, depth, stages=8, warpgroups=True, resident=resident)
+        plan = Plan(matmul, gpu, tile := fitted(matmul, gpu, tile))
+        if not (plan.obstacle or plan.spills):
+            most = min(max(plan.chunks // _FEWEST_CHUNKS, 1), LARGEST_CLUSTER)
+            tilings = [replace(tile, parts=parts) for parts in range(1, most + 1)]
+            plans = (Plan(matmul, gpu, each) for each in (*tilings, *[replace(tile, multicast=2)] * (rows >= 128)))
+            yield from (each for each in plans if not each.obstacle)
+
+
 def _by_warpgroups(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
-    large = GpuTiling(0, 128, 1, column_warps=8, stages=8, warpgroups=True)
-    few = replace(large, up_to=16, rows=16, resident=2), replace(large, up_to=64, rows=64), replace(large, up_to=128)
-    return [
-        *(_split(matmul, gpu, tiling, LARGEST_CLUSTER) for tiling in few),
-        fitted(matmul, gpu, replace(large, multicast=2)),
-    ]
+    """The best estimate for each range of rows. A range is dropped if the next one's tiling serves it nearly as well."""
+    plans = list(_candidates(matmul, gpu))
+    following = min(plans, key=partial(cycles, rows=_MANY_ROWS))
+    tilings = [following.tiling]
+    for rows in reversed(_HOPPER_LIMITS):
+        best = min(plans, key=partial(cycles, rows=rows))
+        if cycles(best, rows) < _WORTH_A_KERNEL * cycles(following, rows):
+            tilings.insert(0, replace((following := best).tiling, up_to=rows))
+    return tilings
 
 
 def default_gpu_schedule(matmul: Matmul, gpu: Gpu) -> Schedule:

@@ -11,7 +11,7 @@ from support import BF16, FP4, bits, constant_weight, random_weight
 import fractalmm as fm
 from fractalmm import reference, samples, verification
 from fractalmm.arrays import as_array, to_host
-from fractalmm.formats.table import FORMATS, FP8
+from fractalmm.formats.table import E8M0, FORMATS, FP8
 from fractalmm.ir.operators import describe
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.cuda.tiling import GpuTiling
@@ -92,6 +92,17 @@ def test_the_default_schedule(gpu, capability):
     verification.verify(op, kernel, "cuda")
 
 
+@pytest.mark.parametrize("tiling", [replace(CLUSTER, up_to=0, parts=8), replace(HOPPER, panels=2, stages=5, depth=32)])
+def test_the_largest_cluster_and_the_narrowest_swizzle(tiling):
+    op = fm.AllGatherMatmul(1000, 300, "int8", mode="per_token", out="float32")
+    check(op, Schedule((tiling,)), [40])
+
+
+def test_rows_with_different_scales_in_one_tile():
+    op = fm.AllGatherMatmul(256, 64, FP8[0], mode="per_block", out="float32")
+    check(op, Schedule((GpuTiling(0, 128, 1, row_warps=2, stages=2, warpgroups=True),)), [130])
+
+
 def test_row_blocks_are_each_computed_once_in_any_number():
     check(fm.WeightQuantMatmul(32, 70), Schedule((GpuTiling(0, 8, 2, column_warps=1),)), (63, 64, 65, 150))
 
@@ -108,10 +119,15 @@ def test_any_tiling_that_the_tuner_may_try(data):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "mode"),
-    [(FP8[0], "per_tensor"), (FP8[1], "per_tensor"), ("hifloat8", "per_tensor"), *((d, "mx") for d in FP8)],
+    ("dtype", "mode", "capability"),
+    [
+        *((FP8[0], mode, capability) for mode in ("per_tensor", "mx") for capability in (80, 89)),
+        *((FP8[1], mode, 89) for mode in ("per_tensor", "mx")),
+        ("hifloat8", "per_tensor", 89),
+    ],
 )
-def test_every_code_is_decoded_exactly_in_both_operands(dtype, mode):
+def test_every_code_is_decoded_exactly_in_both_operands(gpu, dtype, mode, capability):
+    gpu(capability)
     codes, one = np.arange(256, dtype=np.uint8), FORMATS[dtype].encode(np.ones(1, np.float32))[0]
     x1, x2 = np.r_[one, codes][:, None], np.r_[one, codes][None, :]
     scales = (
@@ -188,6 +204,26 @@ def test_extreme_mx_scales():
     arguments["x1"][2] = 0
     y = on_gpu(arguments | {"x1_scale": x1_scale, "x2_scale": x2_scale}, out_dtype="float32")()
     np.testing.assert_array_equal(y[:, 0], [1 / 8, np.nan, 0])
+
+
+def test_fp4_weights_take_every_mx_scale_exactly():
+    """On Hopper they are scaled as they are decoded. Each row picks one weight, and brings it back into range."""
+    values, codes = FORMATS[FP4].values, np.arange(256, dtype=np.uint8)
+    w = fm.QuantizedWeight(fm.pack(np.tile(values[:, None], (2, 256)), FP4), codes[None].view(E8M0), group_size=32)
+    x = np.vstack([np.eye(16, 32) * 2.0**power for power in (-4, 8)]).astype(BF16)
+    y = on_gpu({"x": x, "w": w}, Schedule((HOPPER,)))()
+    expected = reference.weight_quant_matmul(x, w)
+    np.testing.assert_array_equal(y.astype(np.float32), expected.value.astype(BF16).astype(np.float32))
+
+
+def test_sums_that_are_carried_through_k_keep_the_bound():
+    """Every later term is just too small to count beside the first, which is the worst case for sums that truncate."""
+    x1, x2 = (np.r_[256, np.full(4095, small)].astype(FP8[0]) for small in (0.9375 * 2.0**-4, 2.0**-5))
+    one = np.ones(1, np.float32)
+    arguments = {"x1": x1[None], "x2": fm.pack(np.tile(x2[:, None], 16), FP8[0]), "x1_scale": one, "x2_scale": one}
+    y = on_gpu(arguments, Schedule((HOPPER,)), out_dtype="float32")()
+    assert (y == 2**16).all()
+    reference.all_gather_matmul([x1[None]], arguments["x2"], None, [one], one, "float32").check(y)
 
 
 def test_a_split_k_gives_the_same_bits_each_time():

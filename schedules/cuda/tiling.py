@@ -116,7 +116,7 @@ class Plan:
         arithmetic = gpu.arithmetic(matmul, tiling.warpgroups, min(tiling.depth, _LONGEST_BLOCK))
         self.matmul, self.gpu, self.tiling = matmul, gpu, tiling
         self.definition = definition = Definition(matmul, arithmetic, on_gpu=True)
-        self.multiply = Multiply(arithmetic, tiling.rows * tiling.warpgroups)
+        self.multiply = Multiply(arithmetic, tiling.rows * tiling.warpgroups, gpu.capability >= 89)
         self.tile = WarpTile(matmul.b, self.multiply, tiling.rows, tiling.panels)
         self.blocks = min(tiling.depth // definition.block, definition.blocks)
         """In a chunk."""

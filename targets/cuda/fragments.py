@@ -11,7 +11,7 @@ from ...ir.decode import Expr
 from ...ir.layout import PANEL, WeightLayout
 from ..declaration import Buffer, Stmt
 from .instructions import C_TYPES, WARP, Multiply, unsigned, word
-from .words import RULES, scaled
+from .words import CONVERTING_RULES, RULES, scaled
 
 _BANKS = 32
 
@@ -153,7 +153,8 @@ class Gather:
     def run(self, depth: Expr, column: Expr, depth_left: Expr | None, into: Buffer, first: Expr) -> Stmt:
         """From (depth, column) within the shared weights. Past `depth_left`, the operands are zeros."""
         tile, shared = self._tile, self._shared
-        rule = RULES.get((self._format.name, tile.multiply.arithmetic.b), self._look_up)
+        rules = CONVERTING_RULES if tile.multiply.converts_fp8 else RULES
+        rule = rules.get((self._format.name, tile.multiply.arithmetic.b), self._look_up)
         halves = 0, tile.multiply.step // 2
         starts = [self._base + shared.offset(depth + along, 0) + shared.offset(0, column) for along in halves]
         gather = self._along_lines if tile.layout.transposed else self._across_lines

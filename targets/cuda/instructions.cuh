@@ -39,6 +39,17 @@ FMM_INLINE uint32_t fmm_fma_bfloat16(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   return d;
 }
+// Of the low 16 bits: two e4m3 as two float16, and one float16 as a float32.
+FMM_INLINE uint32_t fmm_widen_e4m3(uint16_t pair) {
+  uint32_t d;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(d) : "h"(pair));
+  return d;
+}
+FMM_INLINE uint32_t fmm_widen_half(uint16_t bits) {
+  uint32_t d;
+  asm("cvt.f32.f16 %0, %1;" : "=r"(d) : "h"(bits));
+  return d;
+}
 FMM_INLINE void fmm_ldmatrix_2(uint32_t* d, int row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                : "=r"(d[0]), "=r"(d[1]) : "r"(fmm_address(row)) : "memory");

@@ -59,6 +59,8 @@ class Multiply:
 
     arithmetic: Arithmetic
     warpgroup_rows: int = 0
+    converts_fp8: bool = False
+    """Whether the GPU has instructions that widen FP8 to an operand."""
 
     @cached_property
     def operand_bytes(self) -> int:

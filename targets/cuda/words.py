@@ -56,6 +56,14 @@ def _small_float(name: str, operand: str, elements: Expr) -> Expr:
     return _fma(operand, fields, 2.0 ** (small.minexp - wide.minexp), _twice(0x8000))
 
 
+def _converted(operand: str, elements: Expr) -> Expr:
+    """e4m3, whose NaN takes the most work to move by hand."""
+    halves = word("fmm_widen_e4m3", word("fmm_permute", elements, 0, 0x4420))
+    if operand == "float16":
+        return halves
+    return word("fmm_permute", word("fmm_widen_half", halves), word("fmm_widen_half", halves >> unsigned(16)), 0x7632)
+
+
 def _int4_as_int8(elements: Expr) -> Expr:
     return (_masked(elements, 0x0F0F, 0x0808) + _twice(0x7878)) ^ _twice(0x8080)
 
@@ -73,3 +81,5 @@ RULES: dict[tuple[str, str], Rule] = {
     ("int4", "int8"): _int4_as_int8,
 }
 """By format and operand type. Any other format is looked up in a table, which its rule in `ir.decode` fills."""
+CONVERTING_RULES = RULES | {(FP8[0], half): partial(_converted, half) for half in _HALVES}
+"""For GPUs that have instructions to convert FP8."""

@@ -12,9 +12,13 @@ from ..formats.table import FORMATS
 from ..signatures import AllGatherMatmul, Operator
 from ..signatures.all_gather import SCALE_BLOCK, scale_shapes
 from ..targets.cpu import Cpu
+from .cuda.c_tables import GpuVariant, gpu_operator
 from .interface import arrays_of, docstring
 
 _HERE = Path(__file__).parent
+_SUPPORT = "const char *fmm_features(void);\nvoid fmm_set_num_threads(int threads);"
+_NO_SUPPORT = '#define fmm_features() ""\n#define fmm_set_num_threads(threads)'
+"""A package for GPUs alone has no threads."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,21 @@ def header(package: str, operators: Mapping[str, Operator]) -> str:
     )
 
 
-def source(package: str, operators: Mapping[str, Operator], variants: Mapping[str, list[Variant]]) -> str:
-    """`variants` are those of one architecture, best first."""
-    functions = (_functions(f"{package}_{name}", op, variants[name]) for name, op in operators.items())
+def source(
+    package: str,
+    operators: Mapping[str, Operator],
+    variants: Mapping[str, list[Variant]],
+    gpu_variants: Mapping[Operator, list[GpuVariant]],
+) -> str:
+    """The variants are those of one architecture, best first."""
+    functions = (
+        _functions(f"{package}_{name}", op, variants[name], gpu_variants.get(op, [])) for name, op in operators.items()
+    )
     return Template((_HERE / "package.c.in").read_text()).substitute(
-        header=header(package, operators), package=package, functions="\n".join(functions)
+        header=header(package, operators),
+        package=package,
+        support=_SUPPORT if any(variants.values()) else _NO_SUPPORT,
+        functions="\n".join(functions),
     )
 
 
@@ -70,7 +84,7 @@ def _gathered_scale_bytes(op: Operator) -> str | None:
     return f"ranks * {rows} * {per_row}"
 
 
-def _functions(function: str, op: Operator, variants: list[Variant]) -> str:
+def _functions(function: str, op: Operator, variants: list[Variant], gpu_variants: list[GpuVariant]) -> str:
     arrays, collective, scale_bytes = arrays_of(op), isinstance(op, AllGatherMatmul), _gathered_scale_bytes(op)
     values = {array.parameter: f"(void *)executor->arguments[{i}]" for i, array in enumerate(arrays)}
     values |= {name: f"executor->arguments[{i}]" for i, name in enumerate(_scalars(op), len(arrays))}
@@ -79,7 +93,8 @@ def _functions(function: str, op: Operator, variants: list[Variant]) -> str:
         values["transport"] = f"(void *){values['transport']}"
     if scale_bytes:
         values["x1_scale"] = "aligned(workspace)"
-    parameters = variants[0].parameters
+    parameters = variants[0].parameters if variants else ()
+    gpu_arguments = [f"(int64_t)({values[name]})" for variant in gpu_variants[:1] for name in variant.parameters[:-1]]
     types = ", ".join("int64_t" if values[name].startswith("executor") else "void *" for name in parameters)
 
     def may_be_null(name: str) -> str:
@@ -100,9 +115,13 @@ def _functions(function: str, op: Operator, variants: list[Variant]) -> str:
         declarations="\n".join(
             f"int32_t {v.symbol}_workspace(int64_t, int64_t *), {v.symbol}_run({types});" for v in variants
         ),
-        variants=", ".join(
-            f'{{"{" ".join(v.cpu.features)}", {v.symbol}_workspace, (Any){v.symbol}_run}}' for v in variants
+        variants="".join(
+            f'{{"{" ".join(v.cpu.features)}", {v.symbol}_workspace, (Any){v.symbol}_run}}, ' for v in variants
         ),
+        gpu_operator=gpu_operator(op, gpu_variants),
+        gpu_arguments=", ".join(gpu_arguments) or "0",
+        gpu_count=len(gpu_arguments),
+        arrays=", ".join(array.name for array in arrays),
         missing=" || ".join(f"(!{array.name} && !({may_be_null(array.name)}))" for array in arrays)
         + " || !transport || !transport->start || !transport->wait" * collective,
         invalid=ranges + " || ".join(misaligned(array.name, array.dtype) for array in arrays),

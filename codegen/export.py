@@ -25,6 +25,7 @@ from . import c_interface, toolchain
 from .build import Build
 from .c_interface import Variant
 from .cuda.build import GpuBuild
+from .cuda.c_tables import GpuVariant
 from .interface import docstring
 
 _RUNTIME = (
@@ -42,6 +43,7 @@ _RUNTIME = (
     "runtime",
 )
 """The part of fractalmm that is copied into each package."""
+_LOADER = "cuda/loader.c", "cuda/loader.h", "cuda/launcher.h"
 
 _INIT = '''"""Kernels compiled by fractalmm {release}: {listed}."""
 
@@ -88,34 +90,22 @@ def package_files(
     for architecture in architectures:
         toolchain.compiler(architecture)  # fail before the long part
     schedules = {(op, cpu): scheduler(op, cpu) for op in dict.fromkeys(operators.values()) for cpu in targets}
-    variants, objects, gpu_libraries = _compile(name, operators, schedules, progress)
+    variants, objects, gpu_variants, gpu_libraries = _compile(name, operators, schedules, progress)
     files, libraries = _python_files(operators), {}
-    if architectures:
-        files[f"include/{name}.h"] = c_interface.header(name, operators).encode()
-    gpu_variants: dict[Operator, list[dict[str, str]]] = defaultdict(list)
-    for (op, gpu), library in gpu_libraries.items():
-        path = f"lib/{PORTABLE.machine}/lib{name}_{gpu.architecture}_{package.digest_of(library)[:12]}.so"
-        files[path] = library
-        gpu_variants[op].append({"target": gpu.name, "architecture": PORTABLE.machine, "library": path})
-    for architecture in architectures:
-        own = {op: [v for v in each if v.cpu.machine == architecture] for op, each in variants.items()}
-        # Each object has a weak copy of TVM's float16 helpers. The linker keeps the first, which must run anywhere.
-        ordered = sorted((v for each in own.values() for v in each), key=lambda variant: len(variant.cpu.features))
-        code = [objects[symbol] for symbol in dict.fromkeys(variant.symbol for variant in ordered)]
-        # The loader knows a library by its name, so a new export in the old place needs a new one.
-        kernels = f"lib{name}_kernels_{package.digest_of(b''.join(code))[:12]}.so"
-        found = {
-            toolchain.support_soname(): toolchain.support_library(architecture),
-            kernels: toolchain.link_kernels(architecture, code, f"-Wl,-soname,{kernels}", "-s"),
-        }
-        wrappers = {**found, "wrappers.c": c_interface.source(name, operators, own).encode()}
-        found[f"lib{name}.so"] = toolchain.link_files(architecture, wrappers, f"-Wl,-soname,lib{name}.so", "-s")
-        found |= toolchain.openmp_library(architecture)
+    files[f"include/{name}.h"] = c_interface.header(name, operators).encode()
+    for architecture in dict.fromkeys([*architectures, *[PORTABLE.machine] * bool(gpu_libraries)]):
+        own = {op_name: [v for v in each if v.cpu.machine == architecture] for op_name, each in variants.items()}
+        found = _cpu_libraries(name, architecture, own, objects) if architecture in architectures else {}
+        if found:
+            roles = zip(("support", "kernels"), found, strict=True)
+            libraries[architecture] = {role: f"lib/{architecture}/{file}" for role, file in roles}
+        has_gpus = architecture == PORTABLE.machine
+        wrappers = c_interface.source(name, operators, own, gpu_variants if has_gpus else {}).encode()
+        inputs = {**found, **toolchain.sources(*_LOADER), "wrappers.c": wrappers}
+        found[f"lib{name}.so"] = toolchain.link_files(architecture, inputs, f"-Wl,-soname,lib{name}.so", "-ldl", "-s")
+        found |= toolchain.openmp_library(architecture) if architecture in architectures else {}
+        found |= gpu_libraries if has_gpus else {}
         files |= {f"lib/{architecture}/{file}": data for file, data in found.items()}
-        libraries[architecture] = {
-            "support": f"lib/{architecture}/{toolchain.support_soname()}",
-            "kernels": f"lib/{architecture}/{kernels}",
-        }
     manifest = {
         "format": package.FORMAT,
         "version": package.VERSION,
@@ -131,10 +121,25 @@ def package_files(
     }
 
 
+def _cpu_libraries(
+    name: str, architecture: str, variants: Mapping[str, list[Variant]], objects: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """The support library and the kernels, by their files' names."""
+    # Each object has a weak copy of TVM's float16 helpers. The linker keeps the first, which must run anywhere.
+    ordered = sorted((v for each in variants.values() for v in each), key=lambda variant: len(variant.cpu.features))
+    code = [objects[symbol] for symbol in dict.fromkeys(variant.symbol for variant in ordered)]
+    # The loader knows a library by its name, so a new export in the old place needs a new one.
+    kernels = f"lib{name}_kernels_{package.digest_of(b''.join(code))[:12]}.so"
+    return {
+        toolchain.support_soname(): toolchain.support_library(architecture),
+        kernels: toolchain.link_kernels(architecture, code, f"-Wl,-soname,{kernels}", "-s"),
+    }
+
+
 def _compile(
     name: str, operators: Mapping[str, Operator], schedules: Schedules, progress: Progress
-) -> tuple[dict[str, list[Variant]], dict[str, bytes], dict[tuple[Operator, Gpu], bytes]]:
-    """Each operator's variants for CPUs, best first, the object code of each, and the libraries for GPUs.
+) -> tuple[dict[str, list[Variant]], dict[str, bytes], dict[Operator, list[GpuVariant]], dict[str, bytes]]:
+    """Each operator's variants for CPUs, best first, with their object code; and those for GPUs, with their libraries.
 
     Equal operators share theirs.
     """
@@ -144,36 +149,45 @@ def _compile(
 
     jobs = [(op, target) for op, target in schedules if isinstance(target, Gpu) or not same_as_base(op, target)]
 
-    def build(number: int) -> tuple[Variant | None, bytes]:
+    def build(number: int) -> tuple[Variant | GpuVariant, bytes]:
         (op, target), symbol = jobs[number], f"fractalmm_{name}_{number}"
         if isinstance(target, Gpu):
-            return None, GpuBuild(op, target, schedules[op, target]).library()
+            library = (for_gpu := GpuBuild(op, target, schedules[op, target])).library()
+            return for_gpu.variant(f"lib{name}_{target.architecture}_{package.digest_of(library)[:12]}.so"), library
         built = Build(op, target, schedules[op, target], symbol)
         return Variant(target, symbol, built.run_parameters), built.object_code()
 
     by_operator: dict[Operator, list[Variant]] = defaultdict(list)
+    gpu_variants: dict[Operator, list[GpuVariant]] = defaultdict(list)
     objects, gpu_libraries = {}, {}
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # LLVM and nvcc run without the GIL
     try:
         progress(0, len(jobs))
         for number, (variant, code) in enumerate(pool.map(build, range(len(jobs)))):
-            if variant:
+            if isinstance(variant, Variant):
                 by_operator[jobs[number][0]].append(variant)
                 objects[variant.symbol] = code
             else:
-                gpu_libraries[jobs[number]] = code
+                gpu_variants[jobs[number][0]].append(variant)
+                gpu_libraries[variant.library] = code
             progress(number + 1, len(jobs))
     finally:
         pool.shutdown(cancel_futures=True)
-    return {op_name: by_operator[op] for op_name, op in operators.items()}, objects, gpu_libraries
+    return {op_name: by_operator[op] for op_name, op in operators.items()}, objects, gpu_variants, gpu_libraries
 
 
-def _record(op: Operator, variants: list[Variant], gpu_variants: list[Any], schedules: Schedules) -> dict[str, Any]:
+def _record(
+    op: Operator, variants: list[Variant], gpu_variants: list[GpuVariant], schedules: Schedules
+) -> dict[str, Any]:
     described = [
         {"target": v.cpu.name, "architecture": v.cpu.machine, "features": v.cpu.features, "symbol": v.symbol}
         for v in variants
     ]
-    record = {**package.record_of(op), "doc": docstring(op), "variants": described, "gpu_variants": gpu_variants}
+    host = PORTABLE.machine
+    for_gpus = [
+        {"target": v.gpu.name, "architecture": host, "library": f"lib/{host}/{v.library}"} for v in gpu_variants
+    ]
+    record = {**package.record_of(op), "doc": docstring(op), "variants": described, "gpu_variants": for_gpus}
     if isinstance(op, AllGatherMatmul):
         for key, kind, default in (("gathering", Cpu, Gathering()), ("gpu_gathering", Gpu, GATHERING)):
             # It depends on the link between the ranks, so one that was tuned for any target serves all of its kind.

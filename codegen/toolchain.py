@@ -76,7 +76,7 @@ def link_files(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> b
 
 
 def sources(*names: str) -> dict[str, bytes]:
-    return {name: (_HERE / name).read_bytes() for name in names}
+    return {Path(name).name: (_HERE / name).read_bytes() for name in names}
 
 
 @cache

@@ -27,18 +27,22 @@ class Expected:
     def rows(self, count: int) -> "Expected":
         return Expected(self.value[:count], self.slack[:count], self.dtype)
 
-    def misses(self, result: np.ndarray) -> np.ndarray:
-        """Which elements lie outside their bounds. Rounding is monotonic, so it is applied to the bounds."""
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest result that each element may have. Rounding is monotonic, so they are rounded."""
         with np.errstate(all="ignore"):
             slack = np.where(np.isfinite(self.value), self.slack, 0)
-            low, high = self._round(self.value - slack), self._round(self.value + slack)
-            found = result.astype(np.float64)
+            return self._round(self.value - slack), self._round(self.value + slack)
+
+    def misses(self, result: np.ndarray) -> np.ndarray:
+        """Which elements lie outside their bounds."""
+        with np.errstate(all="ignore"):
+            low, high, found = (array.astype(np.float64) for array in (*self.bounds(), result))
             return ~((low <= found) & (found <= high) | np.isnan(low) & np.isnan(found))
 
     def _round(self, values: np.ndarray) -> np.ndarray:
         if self.dtype == np.int8:
-            return np.clip(np.rint(np.where(np.isnan(values), 0, values)), -128, 127)
-        return values.astype(self.dtype).astype(np.float64)
+            values = np.clip(np.rint(np.where(np.isnan(values), 0, values)), -128, 127)
+        return values.astype(self.dtype)
 
     def check(self, result: np.ndarray) -> None:
         """Raises AssertionError unless every element is within its bound."""

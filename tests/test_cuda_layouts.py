@@ -9,7 +9,7 @@ import tvm
 from fractalmm.codegen import cuda
 
 TESTS, CUTE = Path(__file__).parent, Path(tvm.__file__).parent / "3rdparty" / "cutlass" / "include"
-SAME_AS_THE_DRIVER = """
+SAME_IN_THE_LAUNCHER = """
 #include <stddef.h>
 #include <cuda.h>
 #include "launcher.c"
@@ -24,6 +24,16 @@ SAME(PROGRAMMATIC_STREAM_SERIALIZATION, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_
 SAME(L2_PROMOTION_256B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B) SAME(BYTES, CU_TENSOR_MAP_DATA_TYPE_UINT8)
 SAME(SWIZZLE(32), CU_TENSOR_MAP_SWIZZLE_32B) SAME(SWIZZLE(64), CU_TENSOR_MAP_SWIZZLE_64B)
 SAME(SWIZZLE(128), CU_TENSOR_MAP_SWIZZLE_128B)
+"""
+SAME_IN_THE_LOADER = """
+#include <cuda.h>
+#include "loader.c"
+#define SAME(ours, theirs) _Static_assert((int)(ours) == (int)(theirs), #ours);
+SAME(MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE) SAME(DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+SAME(DEVICE_MEMORY, CU_MEMORYTYPE_DEVICE) SAME(MULTIPROCESSORS, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+SAME(MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) SAME(MINOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+SAME(DYNAMIC_SHARED_BYTES, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) SAME(NON_BLOCKING, CU_STREAM_NON_BLOCKING)
+SAME(RELAXED_CAPTURE, CU_STREAM_CAPTURE_MODE_RELAXED) SAME(OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY)
 """
 
 
@@ -41,7 +51,8 @@ def test_the_emulated_layouts_are_cutes(headers, tmp_path):
     assert "differs" not in printed and int(printed.split()[-1]) > 60_000
 
 
-def test_the_launcher_lays_out_what_the_driver_reads(headers):
+@pytest.mark.parametrize("source", [SAME_IN_THE_LAUNCHER, SAME_IN_THE_LOADER], ids=["launcher", "loader"])
+def test_our_structures_and_constants_are_the_drivers(headers, source):
     command = "gcc", "-fsyntax-only", *headers, f"-I{Path(cuda.__file__).parent}", "-xc", "-"
-    done = subprocess.run(command, input=SAME_AS_THE_DRIVER, capture_output=True, text=True)
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

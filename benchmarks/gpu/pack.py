@@ -99,7 +99,7 @@ def pack(folder: Path, small: bool = False) -> int:
             jobs += [(f"tilings/{case}/{i}", op, "cuda:sm_90a", Schedule((each,))) for i, each in enumerate(tried)]
             tilings[case] = list(map(str, tried))
     cases = {
-        **dict.fromkeys(("modes", "extremes"), modes),
+        **dict.fromkeys(("modes", "extremes", "c"), modes),
         "streams": [case for case in modes if case.endswith("/int4")],
         "ranks": ["two"],
         **_SANITIZED,

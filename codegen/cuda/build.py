@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ...ir.operators import describe
+from ...runtime.cuda.known_answer import checked_rows
 from ...schedules.cuda.defaults import default_gpu_schedule
 from ...schedules.settings import Schedule
 from ...signatures import Operator
@@ -14,6 +15,7 @@ from .. import toolchain as host_toolchain
 from ..build import object_code, running_passes, te_source
 from ..module import kernel_module, to_llvm
 from . import toolchain
+from .c_tables import GpuVariant
 from .driver import GpuDriver
 from .source import cuda_source, device_module
 
@@ -63,9 +65,14 @@ class GpuBuild:
             "tile_rows": [tiling.task_rows for tiling in self.schedule.tilings],
         }
 
+    def variant(self, library: str) -> GpuVariant:
+        """For an export's C interface, given the name of the file that holds `library()`."""
+        about, parameters = self._description(), self._modules[0]["kernel_at"].params
+        rows = checked_rows(about["first_rows"], about["tile_rows"])
+        return GpuVariant(self.target, library, about["kernels"], rows, tuple(str(each.name) for each in parameters))
+
     def library(self) -> bytes:
-        inputs = host_toolchain.sources("transport.c", "transport.h") | {
-            "launcher.c": host_toolchain.sources("cuda/launcher.c")["cuda/launcher.c"],
+        inputs = host_toolchain.sources("transport.c", "transport.h", "cuda/launcher.c", "cuda/launcher.h") | {
             "host.o": object_code(to_llvm(self._modules[0], PORTABLE, None)),
             "data.s": _DATA.encode(),
             "image.bin": self.image,

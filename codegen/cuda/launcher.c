@@ -1,29 +1,10 @@
 /* Queues a call's work on its stream, through the driver's functions. After a failure, it queues no more. */
-#include <stdint.h>
+#include "launcher.h"
+
 #include <string.h>
 
-/* CUlaunchAttribute, CUlaunchConfig and CUtensorMap, as cuda.h lays them out. */
-typedef struct { int64_t id; uint32_t value[16]; } attribute;
-typedef struct { unsigned grid[3], block[3], shared_bytes; void *stream; attribute *attributes; unsigned count; } config;
-typedef struct { _Alignas(128) int64_t words[16]; } tensor_map;
-enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6, BYTES = 0, L2_PROMOTION_256B = 3, MOST_ARGUMENTS = 24 };
+enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6, BYTES = 0, L2_PROMOTION_256B = 3 };
 #define SWIZZLE(bytes) ((bytes) / 64 + 1)
-
-/* Stored packages are given this too, so fields are only ever added at its end. */
-typedef struct {
-  int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
-  int (*copy)(void *, const void *, uint64_t, void *);
-  void **kernels;
-  void *stream;
-  int32_t status, count;
-  int64_t values[MOST_ARGUMENTS];
-  int (*launch_with)(const config *, void *, void **, void **);
-  int (*encode_map)(tensor_map *, int, uint32_t, void *, const int64_t *, const int64_t *, const int32_t *, const int32_t *,
-                    int, int, int, int);
-  int32_t multiprocessors;
-  int32_t map_number; /* which argument `map` is, counting from 1 */
-  int64_t map[16];
-} launcher;
 
 int fmm_push_size(launcher *l, int64_t size) { return l->values[l->count++] = size, 0; }
 

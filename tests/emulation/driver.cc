@@ -182,6 +182,12 @@ int cuMemFree_v2(void* address) {
   std::lock_guard guard(lock);
   return delete allocations.extract(address).mapped(), blocking();
 }
+int cuPointerGetAttribute(int* value, int which, char* address) {
+  std::lock_guard guard(lock);
+  auto after = allocations.upper_bound(address);
+  bool known = after != allocations.begin() && address < std::prev(after)->second->start + std::prev(after)->second->length;
+  return known && (which == 2 || which == 9) ? (*value = which == 2 ? 2 : 0, 0) : INVALID_VALUE;
+}
 int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t size, void* stream) {
   return queue(stream, [=] { return memcpy(to, from, size), 0; });
 }
@@ -199,6 +205,7 @@ int cuModuleLoadData(void** module, const int64_t* image) {
   *module = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
   return !contexts ? INVALID_CONTEXT : *module ? blocking() : NO_BINARY;
 }
+int cuModuleUnload(void*) { return 0; }
 int cuModuleGetFunction(Kernel** kernel, void* module, const char* name) {
   return (*kernel = (Kernel*)dlsym(module, (std::string("emulated_") + name).c_str())) ? 0 : INVALID_VALUE;
 }

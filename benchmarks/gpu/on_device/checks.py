@@ -16,6 +16,7 @@ from fractalmm.formats.table import E8M0, FLOATS
 from fractalmm.runtime.cuda.driver import device
 from fractalmm.runtime.package import Package, load
 
+from .from_c import CFunction
 from .run import FOLDER, contents
 
 Outcome = dict[str, str] | None
@@ -124,6 +125,10 @@ def modes(case: str) -> Outcome:
 
 def extremes(case: str) -> Outcome:
     return _on(case, _verify_extremes)
+
+
+def c(case: str) -> Outcome:
+    return _on(case, lambda package: CFunction(FOLDER / "checked" / case, package.operators["run"]).verify(37))
 
 
 def streams(case: str) -> Outcome:

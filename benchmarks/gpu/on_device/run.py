@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).parents[1]
-PARTS = ("modes", "extremes", "streams", "ranks", "memcheck", "racecheck", "timings", "tilings")
+PARTS = ("modes", "extremes", "c", "streams", "ranks", "memcheck", "racecheck", "timings", "tilings")
 _TIMED = ("timings", "tilings")
 _MOST_SECONDS = 120
 """For one case."""

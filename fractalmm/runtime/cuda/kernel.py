@@ -20,7 +20,7 @@ from . import driver, known_answer
 
 
 class _Launcher(ctypes.Structure):
-    """launcher, in launcher.c."""
+    """launcher, in launcher.h."""
 
     _fields_ = (
         ("launch", c_void_p),
@@ -70,10 +70,10 @@ class GpuLibrary:
                 with device.aside() as stream:
                     image = ctypes.addressof(ctypes.c_char.in_dll(self._library, "kernel_image"))
                     table = _launcher_for(device, driver.load_kernels(image, self._description["kernels"]))
-                    first_rows = self._description["first_rows"]
-                    tile_rows = self._description.get("tile_rows", first_rows)  # package 1 does not say
+                    first_rows = self._description["first_rows"]  # all that package 1 says
+                    heights = known_answer.checked_rows(first_rows, self._description.get("tile_rows", first_rows))
                     try:
-                        known_answer.check(self._op, partial(self._from_host, table, stream), first_rows, tile_rows)
+                        known_answer.check(self._op, partial(self._from_host, table, stream), heights)
                     except AssertionError as error:
                         raise DeviceError(f"the {self.target} kernel is wrong on {device.name}: {error}") from error
                 self._entries[device.ordinal] = partial(self._run, device, table)

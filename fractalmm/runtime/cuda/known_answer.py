@@ -16,10 +16,14 @@ _COLUMNS = 24
 _SPARE_ROWS = 5
 
 
-def check(op: Operator, entry: Entry, first_rows: Sequence[int], tile_rows: Sequence[int]) -> None:
-    """Raises AssertionError unless each of the nests that start at `first_rows` matches the reference.
+def checked_rows(first_rows: Sequence[int], tile_rows: Sequence[int]) -> list[int]:
+    """For each of the nests that start at `first_rows`: more rows than its tile has, if it takes so many."""
+    nests = zip(first_rows, tile_rows, [*first_rows[1:], np.inf], strict=True)
+    return [int(min(max(first, tile) + _SPARE_ROWS, following - 1)) for first, tile, following in nests]
 
-    Each is given more than its `tile_rows` if it takes so many.
+
+def check(op: Operator, entry: Entry, heights: Sequence[int]) -> None:
+    """Raises AssertionError unless a call on each of these numbers of rows matches the reference.
 
     `entry` takes NumPy arrays. The kernel is compiled for one k and n, so only the rows and the columns that are
     compared can be few.
@@ -28,8 +32,8 @@ def check(op: Operator, entry: Entry, first_rows: Sequence[int], tile_rows: Sequ
         return
     rng = np.random.default_rng(0)
     weights, columns = samples.random_weights(op, rng), samples.some_columns(op.n, _COLUMNS, rng)
-    for first, following, tile in zip(first_rows, [*first_rows[1:], np.inf], tile_rows, strict=True):
-        arguments = samples.random_rows(op, int(min(max(first, tile) + _SPARE_ROWS, following - 1)), rng) | weights
+    for rows in heights:
+        arguments = samples.random_rows(op, rows, rng) | weights
         expected = samples.expected_for(op, [arguments], 0, columns)
         if isinstance(op, WeightQuantMatmul):
             y = WeightQuantCaller(lambda *_: entry)(**arguments, out=None)

@@ -157,10 +157,18 @@ def gpu_bundle(folder: Path, small: bool) -> None:
     click.echo(f"wrote {folder}: {pack(folder, small) / 2**20:.1f} MiB")
 
 
+@main.command("gpu-sass")
+def gpu_sass() -> None:
+    """What nvcc makes of the default Hopper kernels. It needs no GPU."""
+    from .gpu.sass import rows
+
+    _record("gpu_sass", rows())
+
+
 @main.command("all")
 def everything() -> None:
     """Each of the benchmarks, in a process of its own."""
-    for name in [name for name in main.commands if name not in ("gpu-bundle", "all", "tables")]:
+    for name in [name for name in main.commands if name not in ("gpu-bundle", "gpu-sass", "all", "tables")]:
         subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
 
 

@@ -41,8 +41,7 @@ class CpuDriver:
         self.matmul, self.cpu, self.schedule = matmul, cpu, schedule
         self.dot = cpu.dot_for(matmul)
         self.definition = Definition(matmul, self.dot.arithmetic)
-        # An offset is applied to a row's sum, so even in float16 an infinite activation would give NaN.
-        self.wide = Definition(matmul, WIDE) if self.definition.can_overflow or matmul.offset else None
+        self.wide = Definition(matmul, WIDE) if self.definition.needs_wide else None
         self.x_row_bytes = matmul.row_units * size_of(matmul.a.storage)
 
     def _slab_capacity(self, rows: Expr) -> Expr:

@@ -112,13 +112,18 @@ class GpuCode:
         self.library = GpuLibrary(library_cache.load(key, self.build.library, lambda path: CDLL(str(path))), op)
 
     def _sound(self, device: str) -> tuple[GpuLibrary, Entry]:
+        """If another kernel takes this one's place, `build` becomes that one's."""
+
         def libraries() -> Iterator[GpuLibrary]:
             yield self.library
-            if self.build.target.warpgroups and self.library.fits(driver.device_named(device)):
-                yield GpuCode(self._op, self.library.target.removesuffix("a"), None).library
+            if self.library.target.endswith("a") and self.library.fits(driver.device_named(device)):
+                tried.append(GpuCode(self._op, self.library.target.removesuffix("a"), None))
+                yield tried[-1].library
 
         if device not in self._chosen:
+            tried = [self]
             self._chosen[device] = first_sound(libraries(), device)
+            self.build = tried[-1].build
         return self._chosen[device]
 
     def entry(self, device: str) -> Entry:

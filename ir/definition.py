@@ -144,11 +144,16 @@ class Definition:
 
     @property
     def can_overflow(self) -> bool:
-        """Whether some rows may need `WIDE`. Products of narrower types stay far inside float32's range."""
+        """Whether float32 may be too narrow. Products of narrower types stay far inside its range."""
         matmul = self.matmul
         factors = matmul.row_scale, matmul.column_scale, matmul.offset, matmul.row_factor
         types = {matmul.a.name, *(factor.rule for factor in factors if factor)}
         return self.arithmetic is not WIDE and not types.isdisjoint(("bfloat16", "float32", E8M0))
+
+    @property
+    def needs_wide(self) -> bool:
+        """An offset is applied to a row's sum, so even in float16 an infinite activation would give NaN."""
+        return self.can_overflow or (self.matmul.offset is not None and self.arithmetic is not WIDE)
 
     @property
     def a_is_x(self) -> bool:

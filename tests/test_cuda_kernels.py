@@ -197,6 +197,14 @@ def test_extreme_values_give_the_results_that_fit():
         assert run(x=x[:m])[:3, -1].tolist() == [2.0**-80, 2.0**37, np.inf]
 
 
+def test_an_infinite_float16_activation_stays_infinite_beside_an_offset():
+    x = np.ones((30, 64), np.float16)
+    x[1, 3] = np.inf
+    run = on_gpu({"x": x, "w": constant_weight("int4", 64, 16, 32, 7, 1.0, offset=-3)})
+    for m in (3, 30):
+        assert run(x=x[:m])[:2, 0].tolist() == [256, np.inf]
+
+
 def test_extreme_mx_scales():
     x1_scale, x2_scale = np.zeros((3, 1, 2), np.uint8), np.full((1, 5, 2), 254, np.uint8)
     x1_scale[1] = 255

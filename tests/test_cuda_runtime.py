@@ -152,6 +152,7 @@ def test_a_wrong_hopper_kernel_gives_way_and_says_so(w, monkeypatch, tmp_path, e
     )
     with pytest.warns(RuntimeWarning, match=r"sm_90a kernel is wrong.*sm_[89]0 kernel takes its place"):
         assert (kernel(x, w) == 256).all()
+    assert exported or kernel.target == "cuda:sm_90"
 
 
 def test_a_full_gpu_raises_and_does_not_demote_the_kernel(w, monkeypatch):

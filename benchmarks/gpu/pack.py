@@ -32,6 +32,7 @@ CHECKED: dict[str, Operator] = {
     "int8": fm.WeightQuantMatmul(577, 33, "bfloat16", "int8", quant_scale=True),
     "per_tensor": fm.WeightQuantMatmul(640, 130, "float16", "int8", transposed=True, per_tensor=True),
     "fp4": fm.WeightQuantMatmul(520, 64, "float16", FP4, 64),
+    "half_offsets": fm.WeightQuantMatmul(512, 136, "float16", "int8", 64, offset=True),
     "mxfp4": fm.WeightQuantMatmul(1000, 130, "bfloat16", "mxfp4"),
     "fp8": fm.WeightQuantMatmul(1100, 300, "bfloat16", FP8[0], 128, "float32", per_block=True, order=True),
     "fast": fm.AllGatherMatmul(2080, 300, FP8[0], mode="per_block", fast_accumulate=True),

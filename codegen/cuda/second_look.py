@@ -30,7 +30,7 @@ def _element(plan: Plan, memory: Memory, scheduled: Elementwise) -> Callable[...
 
 def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
     """A thread computes those of its `results` again that are in doubt, unless their row holds NaN."""
-    if not plan.definition.can_overflow:
+    if not plan.definition.needs_wide:
         return results
     wide, nan = (_element(plan, memory, schedule(plan.matmul)) for schedule in (schedule_wide, schedule_find_nan))
     searched, depth = (memory.allocate(name, 1, "int64") for name in ("searched", "depth"))

@@ -1,9 +1,14 @@
 """Calls with arrays on an emulated GPU."""
 
 import copy
+import ctypes
 import pickle
+import platform
+import re
 import sys
+import tarfile
 import warnings
+from pathlib import Path
 
 import emulation
 import numpy as np
@@ -14,7 +19,9 @@ from support import constant_weight, python_command, random_weight, run_python
 
 import fractalmm as fm
 from fractalmm import verification
+from fractalmm.codegen.cuda import toolchain
 from fractalmm.communicators.local import only_rank
+from fractalmm.runtime.cuda import driver
 from fractalmm.schedules.search import Search
 from fractalmm.tuning import run, studies, workers
 
@@ -145,7 +152,7 @@ def test_a_wrong_kernel_is_never_used(w, monkeypatch, tmp_path):
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_wrong_hopper_kernel_gives_way_and_says_so(w, monkeypatch, tmp_path, exported):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("EMULATED_FAULT", "fmm_wgmma_wait<0>();|")
+    monkeypatch.setenv("EMULATED_FAULT", "(further >> 4)|(further >> 5)")
     op = fm.WeightQuantMatmul.like(x := ones(300, 256), w)
     kernel = (
         fm.load(fm.export({"up": op}, tmp_path / "kernels", "cuda:sm_90a")).up if exported else fm.compile(op, "cuda")
@@ -185,6 +192,18 @@ def test_an_export_needs_no_compiler_and_serves_both_kinds_of_device(gpu, tmp_pa
     only_gpu = fm.load(fm.export(operators, tmp_path / "only", "cuda:sm_80"))
     with pytest.raises(fm.ArgumentError, match=r"up has no kernel for that\. Export it for 'cpu'"):
         only_gpu.up(np.ones((1, 256), np.float16), constant_weight("int4", 256, 64, 128))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample has no code for this machine")
+def test_a_version_1_package_still_launches(monkeypatch, tmp_path):
+    """Its host code is run as it is stored. The emulation cannot run its fatbin, so that is built from its source."""
+    with tarfile.open(Path(__file__).with_name("samples") / "package_v1_gpu.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    source = re.sub(r'"fence\.proxy[^"]*"', '""', (tmp_path / "on_gpu.cu").read_text())  # only Hopper's used it
+    image, load_kernels = ctypes.create_string_buffer(toolchain.device_code(source, "sm_80")), driver.load_kernels
+    monkeypatch.setattr(driver, "load_kernels", lambda stored, names: load_kernels(ctypes.addressof(image), names))
+    y = fm.load(tmp_path / "on_gpu").linear(ones(3, 512), constant_weight("int4", 512, 64, 128).to("cuda"))
+    assert y.shape == (3, 64) and (y == 512).all()
 
 
 def test_tuning(monkeypatch, tmp_path):

@@ -55,7 +55,7 @@ class _Threads:
 def _elementwise(plan: Plan, memory: Memory, loops: list[Stmt]) -> Kernel:
     threads, early = _Threads(plan, _ELEMENTWISE_THREADS), plan.tiling.warpgroups
     item = threads.block.astype("int64") * threads.count + threads.thread.astype("int64")
-    body = [do("fmm_let_next_kernel_start"), do("fmm_wait_for_earlier_kernels")] * early
+    body = [do("fmm_wait_for_earlier_kernels")] * early
     body += [only_if(item < loop.extent, as_threads(loop, {loop.loop_var: item})) for loop in loops]
     # A load through a restricted pointer may be moved before the wait.
     func = threads.function(memory, sequence(body), restrict=not early)

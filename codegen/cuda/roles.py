@@ -48,7 +48,6 @@ class Roles:
         ranks = (self._rank, zero) if plan.parts > 1 else (zero, self._rank)
         return tirx.SeqStmt(
             [
-                do("fmm_let_next_kernel_start"),
                 tirx.Bind(self._warp, number("fmm_uniform", self._thread // WARP)),
                 *task.bind(dict(zip((nest.part, nest.peer), ranks, strict=True))),
                 task.table(Workers(self._thread, plan.threads)),

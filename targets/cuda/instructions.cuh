@@ -120,8 +120,11 @@ FMM_INLINE void fmm_box_multicast(int to, const CUtensorMap& map, int byte, int 
 FMM_INLINE void fmm_map_prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
 
 // A kernel may start while the one before it runs. Until it has waited, it may only prefetch from global memory.
-FMM_INLINE void fmm_let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" : : : "memory"); }
-FMM_INLINE void fmm_wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" : : : "memory"); }
+// Only then does it let the next one start, which may count on all but this one being complete.
+FMM_INLINE void fmm_wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+  asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
+}
 FMM_INLINE int fmm_blocks() { return gridDim.x; }
 
 FMM_INLINE uint32_t fmm_address_in(int block, int offset) {

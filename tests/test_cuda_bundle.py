@@ -28,7 +28,15 @@ def test_a_dry_run(gpu, tmp_path):
         done = subprocess.run([sys.executable, bundle, *parts], env=environment, capture_output=True, text=True)
         return done, [json.loads(line) for line in (bundle / "results.jsonl").read_text().splitlines()]
 
-    done, rows = run("modes=sm_80/int4", "extremes=sm_90a/per_token", "c=sm_80/per*", "streams=sm_90a/*", "ranks", "timings", "tilings")
+    done, rows = run(
+        "modes=sm_80/int4",
+        "extremes=sm_90a/per_token",
+        "c=sm_80/per*",
+        "streams=sm_90a/*",
+        "ranks",
+        "timings",
+        "tilings",
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert [row["outcome"] for row in rows if "part" in row] == ["passed"] * 7
     assert [row["collectives"] for row in rows if "rank" in row] == [4, 4]

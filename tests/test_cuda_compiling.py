@@ -1,5 +1,6 @@
 """What the real nvcc makes of the kernels."""
 
+import json
 import re
 from dataclasses import asdict, replace
 
@@ -11,11 +12,14 @@ import fractalmm as fm
 from benchmarks.gpu.sass import functions_in
 from fractalmm.codegen.cuda import toolchain
 from fractalmm.ir.operators import describe
+from fractalmm.runtime.package import record_of
 from fractalmm.schedules.cuda.defaults import default_gpu_schedule
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.cuda.tiling import GpuTiling, Plan
 from fractalmm.schedules.settings import Schedule, Tiling
 from fractalmm.targets import GPUS
+from fractalmm.tuning.database import Database
+from fractalmm.tuning.lookup import schedule_anywhere
 
 K = N = 4096
 FAMILIES = {
@@ -75,6 +79,18 @@ def test_the_tuner_is_not_offered_a_tiling_that_spills(nvcc):
     offered = GpuSpace(describe(op), GPUS["cuda:sm_80"], 64).setting(asdict(spilling))
     sass = fm.compile(op, "cuda:sm_80", schedule=Schedule((offered,))).source("sass")
     assert offered == replace(spilling, panels=2) and not functions_in(sass)["multiply_any"].stack_bytes
+
+
+def test_a_tiling_that_release_0_1_stored_still_builds(tmp_path):
+    """Its five stages held no scales, and just fitted."""
+    op = fm.WeightQuantMatmul(K, N, "float16", "int4", 32, "float32", offset=True)
+    tiling = {"rows": 128, "panels": 1, "row_warps": 1, "column_warps": 8, "depth": 128, "stages": 5, "parts": 1}
+    key = {"version": 1, **record_of(op), "target": "cuda:sm_90a", "hardware": "NVIDIA H100"}
+    line = {**key, "rows": [1, None], "tiling": {**tiling, "warpgroups": True}, "speedup": 1.1}
+    (tmp_path / "choices.jsonl").write_text(json.dumps(line) + "\n")
+    (found,) = schedule_anywhere(Database(tmp_path).choices(), op, GPUS["cuda:sm_90a"]).tilings
+    assert found == GpuTiling(0, **tiling | {"stages": 4}, warpgroups=True)
+    assert not Plan(describe(op), GPUS["cuda:sm_90a"], found).obstacle
 
 
 def test_sources(nvcc):

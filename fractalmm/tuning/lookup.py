@@ -12,6 +12,7 @@ from ..ir.operators import describe
 from ..kernel_code import resolve_target, this_machine
 from ..runtime.cuda import driver
 from ..runtime.machine import unfit
+from ..schedules.cuda.defaults import fitted
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
 from ..signatures import Operator, WeightQuantMatmul
@@ -55,8 +56,11 @@ def _tuned_keys(choices: list[Choice], op: Operator) -> list[Key]:
 
 
 def schedule_of(choices: list[Choice], key: Key) -> Schedule:
-    default = default_schedule(describe(key.op), resolve_target(key.target))
-    return default.with_changes(choice.change for choice in choices if choice.key == key)
+    matmul, target = describe(key.op), resolve_target(key.target)
+    schedule = default_schedule(matmul, target).with_changes(choice.change for choice in choices if choice.key == key)
+    if isinstance(target, Gpu):  # a stage may hold more than it did in the release that tuned it
+        return replace(schedule, tilings=tuple(fitted(matmul, target, tiling) for tiling in schedule.tilings))
+    return schedule
 
 
 def schedule_here(choices: list[Choice], op: Operator, target: str) -> Schedule:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 from ...formats.table import cdiv
 from ...ir.matmul import Matmul
@@ -46,9 +47,11 @@ def _split(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
 
 def _by_warps(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     large = GpuTiling(0, 64, 2, row_warps=2, depth=128 if matmul.a.integer else 64)
-    few = GpuTiling(16, 16, 2, resident=3), GpuTiling(64, 32, 2, row_warps=2), replace(large, up_to=256)
-    *small, middle = (_split(matmul, gpu, tiling) for tiling in few)
-    return [*small, *[middle] * (middle.parts > 1), fitted(matmul, gpu, large)]
+    few = GpuTiling(16, 16, 2, resident=3), GpuTiling(64, 32, 2, row_warps=2)
+    middle = (_split(matmul, gpu, replace(large, up_to=rows)) for rows in (128, 256))
+    # A range needs a kernel of its own only if it splits k more than the next.
+    ranges = pairwise([*middle, last := fitted(matmul, gpu, large)])
+    return [*(_split(matmul, gpu, tiling) for tiling in few), *(a for a, b in ranges if a.parts > b.parts), last]
 
 
 def _candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Plan]:
@@ -64,7 +67,7 @@ def _candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Plan]:
 
 
 def _by_warpgroups(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
-    """The best estimate for each range of rows. A range is dropped if the next one's tiling serves it nearly as well."""
+    """The best estimate for each range of rows. A range is dropped if the next one's tiling is nearly as good."""
     plans = list(_candidates(matmul, gpu))
     following = min(plans, key=partial(cycles, rows=_MANY_ROWS))
     tilings = [following.tiling]

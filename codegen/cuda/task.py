@@ -15,7 +15,7 @@ from ...schedules.cuda.tiling import Plan
 from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import WARP, do
 from ...targets.cuda.intrinsics import DECODE, MULTIPLY, Expansion
-from ...targets.declaration import Stmt
+from ...targets.declaration import Buffer, Stmt
 from ..rewriting import map_loops, substitute
 from .memory import Memory, accesses
 from .second_look import with_second_look
@@ -44,10 +44,8 @@ class Task:
     def __init__(self, plan: Plan, nest: Nest, tasks: Stmt, thread: Expr) -> None:
         self.plan, self.nest, self.memory, self.lane = plan, nest, Memory(tasks), thread % WARP
         self.count: Expr = tasks.extent
-        lanes = dict.fromkeys(nest.row_lanes, self.lane % 4) | dict.fromkeys(
-            nest.column_lanes, plan.tile.group(self.lane)
-        )
-        self._body = as_threads(tasks, {variable: value.astype("int64") for variable, value in lanes.items()})
+        row, group = (value.astype("int64") for value in (self.lane % 4, plan.tile.group(self.lane)))
+        self._body = as_threads(tasks, dict.fromkeys(nest.row_lanes, row) | dict.fromkeys(nest.column_lanes, group))
         self._place_registers()
 
         layout = plan.matmul.b
@@ -74,7 +72,7 @@ class Task:
             for name in ("column_scale_local", "column_offset_local")
             if accesses(self._body, name)
         }
-        self.scales = factors.get("column_scale_local")
+        self.scales: Buffer = factors.get("column_scale_local")
         self._expansion = Expansion(
             plan.weights,
             plan.rows,

@@ -2,7 +2,7 @@
 
 from .checkpoints.convert import convert
 from .communicators.local import run_local
-from .compiler import Kernel, compile, get_num_threads, set_num_threads
+from .compiler import Kernel, compile
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, FormatError, MismatchError, TuningWarning
 from .exporting import export
 from .formats.packing import Packed, pack, unpack
@@ -13,6 +13,7 @@ from .functions import all_gather_matmul, weight_quant_matmul
 from .quantize_operands import quantize_x1, quantize_x2, shard_x2
 from .runtime.package import load
 from .signatures import AllGatherMatmul, WeightQuantMatmul
+from .sources import get_num_threads, set_num_threads, use
 from .tuning import tune
 from .weight_files import load_weights, save_weights
 
@@ -49,5 +50,6 @@ __all__ = [
     "trans_quant_param",
     "tune",
     "unpack",
+    "use",
     "weight_quant_matmul",
 ]

@@ -19,8 +19,7 @@ from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, U
 from .formats.packing import Packed
 from .formats.table import E8M0, FORMATS, FP4
 from .formats.weights import QuantizedWeight
-from .functions import kernel_for
-from .kernel_code import best_gpu
+from .kernel_code import check_supported
 from .runtime.all_gather import AllGatherCaller
 from .runtime.cuda.driver import device_named
 from .runtime.library import aligned_address
@@ -30,6 +29,7 @@ from .runtime.weight_quant import WeightQuantCaller
 from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul
 from .signatures.all_gather_arguments import Bound, bind
 from .signatures.vendor import check_comm_mode, check_group_sizes, check_reserved, size_of_group
+from .sources import kernel_for
 from .tensor_memory import mark_written
 
 ACLNN_SUCCESS = 0
@@ -86,13 +86,13 @@ _plans = Plans[_Plan]()
 
 
 def _plan(op: Operator, device: str, rows: int, run: Callable[[Any], Callable[..., Any]]) -> _Plan:
-    if device != "cpu":
-        try:
-            best_gpu(device_named(device))
-        except CompileError as error:
-            raise UnsupportedDevice(str(error)) from error
+    try:
+        if device != "cpu":
+            check_supported(device_named(device))
+    except CompileError as error:
+        raise UnsupportedDevice(str(error)) from error
     kernel = kernel_for(op, device, None)
-    size = kernel.code.workspace_size(rows, device) if rows else 0
+    size = kernel.workspace_size(rows, device) if rows else 0
     return _Plan(op, device, size and size + CACHE_LINE - 1, run(kernel))
 
 

@@ -7,7 +7,7 @@ from . import checks
 from .errors import ArgumentError
 from .files import PathLike
 from .formats.weights import QuantizedWeight
-from .kernel_code import CpuCode, GpuCode, is_gpu, this_machine
+from .kernel_code import CpuCode, GpuCode, is_gpu
 from .runtime.all_gather import AllGatherCaller
 from .runtime.library import Entry
 from .runtime.replay import Replays
@@ -36,6 +36,9 @@ class Kernel:
                 f"Move them, or compile it with target={device.partition(':')[0]!r}."
             )
         return if_same(self.op, op, self.code).entry(device)
+
+    def workspace_size(self, rows: int, device: str) -> int:
+        return self.code.workspace_size(rows, device)
 
     @property
     def target(self) -> str:
@@ -127,12 +130,3 @@ def compile(
             raise ArgumentError("database and schedule are both given. Pass one of them.")
         schedule = schedule_here(Database(database).choices(), op, target)
     return (WeightQuantKernel if isinstance(op, WeightQuantMatmul) else AllGatherKernel)(op, target, schedule)
-
-
-def set_num_threads(threads: int | None) -> None:
-    """How many threads a call may use. None, the default, means the cores that the calling thread may run on."""
-    this_machine().set_num_threads(threads)
-
-
-def get_num_threads() -> int:
-    return this_machine().get_num_threads()

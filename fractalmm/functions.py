@@ -5,21 +5,13 @@ from functools import cache
 from typing import Any
 
 from . import checks
-from .compiler import compile
 from .files import PathLike
 from .formats.weights import QuantizedWeight
-from .kernel_code import best_gpu
 from .runtime.all_gather import AllGatherCaller
-from .runtime.cuda.driver import device_named
 from .runtime.replay import Replays
 from .runtime.weight_quant import WeightQuantCaller, replayed
 from .signatures import Operator
-
-
-@cache
-def kernel_for(op: Operator, device: str, database: str | None) -> Any:
-    """The best kernel for arrays on `device`."""
-    return compile(op, device if device == "cpu" else best_gpu(device_named(device)).name, database)
+from .sources import kernel_for
 
 
 @cache
@@ -32,12 +24,6 @@ def callers(database: str | None) -> tuple[Replays, dict[bool, AllGatherCaller],
     checked = WeightQuantCaller(lambda op, device: kernel_for(op, device, database).entry(op, device))
     all_gather = {fast: AllGatherCaller(prepared, fast_accumulate=fast) for fast in (False, True)}
     return replayed(checked), all_gather, checked
-
-
-def forget_kernels() -> None:
-    """Has the next call read its database again."""
-    kernel_for.cache_clear()
-    callers.cache_clear()
 
 
 _weight_quant, _all_gather, checked_weight_quant = callers(None)

@@ -46,10 +46,15 @@ def resolve_target(target: str) -> Cpu | Gpu:
 def best_gpu(device: driver.Device) -> Gpu:
     from .targets import GPUS
 
-    for gpu in GPUS.values():
-        if device.runs(gpu.name) and gpu.shared_bytes <= device.shared_bytes:
-            return gpu
-    raise CompileError(f"{device.name} is sm_{device.capability}, but CUDA kernels need sm_80 or later. Use the CPU.")
+    check_supported(device)
+    return next(gpu for gpu in GPUS.values() if device.runs(gpu.name) and gpu.shared_bytes <= device.shared_bytes)
+
+
+def check_supported(device: driver.Device) -> None:
+    if not device.runs("cuda:sm_80"):
+        raise CompileError(
+            f"{device.name} is sm_{device.capability}, but CUDA kernels need sm_80 or later. Use the CPU."
+        )
 
 
 def is_gpu(target: object) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 from .arrays import aligned_zeros
 from .codegen import cache as library_cache
 from .codegen import probes
-from .compiler import get_num_threads
 from .formats.table import cdiv
 from .ir.decode import operand_storage
 from .ir.layout import PANEL
@@ -22,6 +21,7 @@ from .ir.operators import describe
 from .kernel_code import this_machine
 from .runtime.library import entry_point, open_kernels
 from .signatures import Operator
+from .sources import get_num_threads
 from .targets import resolve
 from .targets.cpu import Cpu, Dot
 

@@ -7,7 +7,7 @@ from emulation import avx512
 from hypothesis import HealthCheck, settings
 
 import fractalmm as fm
-from fractalmm import aclnn, functions
+from fractalmm import sources
 from fractalmm.runtime.cuda import driver
 
 settings.register_profile(
@@ -56,8 +56,6 @@ def gpu(emulation_environment, monkeypatch):
     """An emulated GPU, as a function that sets its capability. It starts as 90."""
     from emulation.libraries import patch_torch
 
-    from fractalmm.torch import ops
-
     for name, value in emulation_environment.items():
         monkeypatch.setenv(name, value)
     emulation.driver()
@@ -65,12 +63,9 @@ def gpu(emulation_environment, monkeypatch):
 
     def become(capability):
         monkeypatch.setenv("EMULATED_CAPABILITY", str(capability))
-        for cached in (driver.library, driver.device, functions.kernel_for):
-            cached.cache_clear()
-        for caller in (functions.checked_weight_quant, *functions._all_gather.values()):
-            caller._known.clear()
-        aclnn._plans.clear()
-        ops._all_gather_caller.cache_clear()
+        driver.library.cache_clear()
+        driver.device.cache_clear()
+        sources.forget_kernels()
 
     become(90)
     yield become

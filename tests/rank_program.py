@@ -67,6 +67,7 @@ if scenario == "works":
 assert (fm.all_gather_matmul(x1, x2, comm)[0] == 256).all()
 if scenario != "works":
     if rank == 2:
+        print(f"rank 2 {scenario}", flush=True)
         time.sleep(0 if scenario == "dies" else 250)
         os._exit(3)
     try:

@@ -26,8 +26,8 @@ ALL_GATHER |= {"stream_mode": 1, "comm_mode": "ccu"}
 
 @pytest.fixture
 def no_compiler(monkeypatch):
-    code = types.SimpleNamespace(workspace_size=lambda rows, device: 0)
-    monkeypatch.setattr(aclnn, "kernel_for", lambda *_: types.SimpleNamespace(prepared=None, code=code))
+    kernel = types.SimpleNamespace(prepared=None, workspace_size=lambda rows, device: 0)
+    monkeypatch.setattr(aclnn, "kernel_for", lambda *_: kernel)
     monkeypatch.setattr(aclnn, "_plans", type(aclnn._plans)())
 
 
@@ -171,6 +171,7 @@ def test_failures_to_build_and_to_communicate(monkeypatch):
 
 
 def test_on_a_gpu(gpu):
+    gpu(80)  # where the parts of k go through the workspace
     w, x, y = (
         constant_weight("int4", 512, 16).to("cuda"),
         torch.ones(2, 512).half().cuda(),

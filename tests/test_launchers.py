@@ -1,5 +1,6 @@
 """Real jobs of several processes."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -28,4 +29,5 @@ def test_a_stalled_rank_is_named_and_the_job_ends(launcher):
 def test_a_dead_rank_ends_the_job(launcher):
     job = launch(launcher, 4, PROGRAM, launcher, "dies")
     assert job.returncode != 0 and "is done" not in job.stdout
-    assert all("gave up: rank 2 " in line for line in job.stdout.splitlines() if "gave up" in line)
+    # The launcher may end the others before they can say why, but none may blame another.
+    assert "rank 2 dies" in job.stdout and set(re.findall(r"gave up: rank (\d)", job.stdout)) <= {"2"}

@@ -5,7 +5,8 @@ import os
 import resource
 import signal
 import subprocess
-from contextlib import contextmanager, suppress
+import tomllib
+from contextlib import contextmanager
 from pathlib import Path
 
 import ml_dtypes
@@ -222,8 +223,15 @@ def test_no_edit_can_break_the_reader_of_operator_lists(tmp_path, edits):
     for position, length, replacement in edits:
         data = data[:position] + replacement + data[position + length :]
     (tmp_path / "ops.toml").write_bytes(data)
-    with suppress(fm.ArgumentError):
-        assert all(op.k >= 1 for op in read_operators(tmp_path / "ops.toml").values())
+    try:
+        operators = read_operators(tmp_path / "ops.toml")
+    except fm.ArgumentError as error:
+        assert data != TOML and "ops.toml" in str(error)
+    else:
+        tables = tomllib.loads(data.decode("utf-8-sig", "replace"))
+        assert {name: (op.k, op.n) for name, op in operators.items()} == {
+            n: (t["k"], t["n"]) for n, t in tables.items()
+        }
 
 
 VALUES = st.recursive(

@@ -63,7 +63,7 @@ class AllGatherCaller:
     ) -> None:
         self._numerics = numerics
         self._find, self._compiled, self._wrap, self._finding = find, compiled, wrap, threading.Lock()
-        self._known: dict[tuple[AllGatherMatmul, str], tuple[Entry, Gathering]] = {}
+        self._known = Plans[tuple[Entry, Gathering]]()
         self._plans = Plans[tuple[_Shape, Replay | None]]()
 
     def _kernel(self, op: AllGatherMatmul, device: str) -> tuple[Entry, Gathering]:

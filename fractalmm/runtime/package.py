@@ -7,12 +7,12 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, CompileError, FormatError
-from ..signatures import KINDS, Operator, WeightQuantMatmul
+from ..signatures import KINDS, Operator, WeightQuantMatmul, if_same
 from ..signatures.all_gather import Gathering
 from .cuda.kernel import GpuLibrary, first_sound
 from .exported import all_gather_function, weight_quant_function
@@ -63,6 +63,38 @@ def record_of(op: Operator) -> dict[str, Any]:
     }
 
 
+class PackagedKernel:
+    """One of a package's operators, with the methods that front ends call on a compiled `Kernel`."""
+
+    def __init__(
+        self, name: str, record: dict[str, Any], on_cpu: CpuEntry | None, gpus: list[Callable[[], Path]]
+    ) -> None:
+        """`gpus` give the libraries, best first."""
+        self.op, self._name, self._record, self._on_cpu, self._gpus = operator_from(record), name, record, on_cpu, gpus
+        self._on_gpu = cache(self._first_sound)
+
+    def _first_sound(self, device: str) -> tuple[GpuLibrary, Entry]:
+        return first_sound((GpuLibrary(ctypes.CDLL(str(path())), self.op) for path in self._gpus), device)
+
+    def serves(self, device: str) -> bool:
+        return bool(self._on_cpu if device == "cpu" else self._gpus)
+
+    def entry(self, op: Operator, device: str) -> Entry:
+        if not self.serves(device):
+            kind = device.partition(":")[0]
+            raise ArgumentError(
+                f"the arrays are on {device}, but {self._name} has no kernel for that. Export it for {kind!r}."
+            )
+        return if_same(self.op, op, self._on_cpu if device == "cpu" and self._on_cpu else self._on_gpu(device)[1])
+
+    def prepared(self, op: Operator, device: str) -> tuple[Entry, Gathering]:
+        return self.entry(op, device), Gathering(**self._record["gathering" if device == "cpu" else "gpu_gathering"])
+
+    def workspace_size(self, rows: int, device: str) -> int:
+        code = self._on_cpu if device == "cpu" else self._on_gpu(device)[0]
+        return code.by_address.workspace_size(rows) if code and code.by_address else 0
+
+
 class Package:
     """Each operator is an attribute. `operators` has their signatures, and `targets` what was chosen for each."""
 
@@ -72,6 +104,7 @@ class Package:
         self.operators = {name: operator_from(record) for name, record in manifest["operators"].items()}
         self.targets: dict[str, str] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._kernels: dict[str, PackagedKernel] = {}
         self._machine: Machine | None = None
         library = self._cpu_library()
         for name, op in self.operators.items():
@@ -87,7 +120,9 @@ class Package:
             variant = self._best_variant(name, record["variants"]) if library else gpus[0]
             self.targets[name] = variant["target"]
             on_cpu = CpuEntry(library, variant["symbol"], not isinstance(op, WeightQuantMatmul)) if library else None
-            self._functions[name] = _function(name, op, partial(self._entry, name, on_cpu, gpus), record)
+            libraries: list[Callable[[], Path]] = [partial(self._verified, each["library"]) for each in gpus]
+            self._kernels[name] = PackagedKernel(name, record, on_cpu, libraries)
+            self._functions[name] = _function(name, self._kernels[name], record["doc"])
 
     def _cpu_library(self) -> ctypes.CDLL | None:
         libraries = self._manifest["libraries"].get(Machine.architecture)
@@ -99,17 +134,6 @@ class Package:
             return open_kernels(kernels)
         except OSError as error:
             raise CompileError(f"{self._folder} cannot be loaded here: {error}") from error
-
-    def _entry(self, name: str, on_cpu: Entry | None, gpus: list[dict[str, Any]], device: str) -> Entry:
-        if device == "cpu" and on_cpu:
-            return on_cpu
-        if device == "cpu" or not gpus:
-            kind = device.partition(":")[0]
-            raise ArgumentError(
-                f"the arrays are on {device}, but {name} has no kernel for that. Export it for {kind!r}."
-            )
-        libraries = (ctypes.CDLL(str(self._verified(variant["library"]))) for variant in gpus)
-        return first_sound((GpuLibrary(library, self.operators[name]) for library in libraries), device)[1]
 
     def _verified(self, name: str) -> Path:
         path = self._folder / name
@@ -146,17 +170,14 @@ class Package:
         return [*super().__dir__(), *self._functions]
 
 
-def _function(name: str, op: Operator, entry: Callable[[str], Entry], record: dict[str, Any]) -> Callable[..., Any]:
+def _function(name: str, kernel: PackagedKernel, doc: str) -> Callable[..., Any]:
+    op = kernel.op
     if isinstance(op, WeightQuantMatmul):
-        function = weight_quant_function(op, entry)
+        function = weight_quant_function(op, partial(kernel.entry, op))
     else:
-
-        def prepared(device: str) -> tuple[Entry, Gathering]:
-            return entry(device), Gathering(**record["gathering" if device == "cpu" else "gpu_gathering"])
-
-        function = all_gather_function(op, prepared)
+        function = all_gather_function(op, partial(kernel.prepared, op))
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = record["doc"]
+    function.__doc__ = doc
     return function
 
 

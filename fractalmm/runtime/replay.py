@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -65,13 +66,25 @@ def _learn(value: Any) -> bool:
 
 
 class Plans[Plan](dict[Any, Plan]):
-    """By the form of the arguments."""
+    """What a front end has found out, by the form of the arguments."""
+
+    def __init__(self) -> None:
+        _all_plans[id(self)] = self
 
     def keep(self, form: Any, plan: Plan) -> None:
         if len(self) >= _MOST_PLANS:
             self.clear()
         if form is not None:
             self[form] = plan
+
+
+_all_plans: WeakValueDictionary[int, Plans[Any]] = WeakValueDictionary()
+
+
+def forget_plans() -> None:
+    for reference in _all_plans.valuerefs():
+        if plans := reference():
+            plans.clear()
 
 
 def tensor_allocator(template: Any, shape: Sequence[int]) -> Callable[[], Any]:

@@ -12,7 +12,7 @@ from ..signatures.weight_quant import WeightQuantMatmul, check_weight, check_x, 
 from ..tensor_memory import mark_written
 from .library import Entry
 from .outputs import can_write_directly, check_out
-from .replay import Launch, Replays
+from .replay import Launch, Plans, Replays
 
 _NAMES = ("x", "w", "bias", "quant_scale", "quant_offset")
 
@@ -22,7 +22,7 @@ def _launch(entry: Entry, rows: int, inputs: list[Any], y: Any) -> None:
 
 
 class WeightQuantCaller:
-    """Checks arguments and runs a kernel on them. `find` gives an operator's kernel for a device, and is asked once.
+    """Checks arguments and runs a kernel on them. `find` gives an operator's kernel for a device.
 
     `w` is a `QuantizedWeight`, perhaps of another copy of the class. If the kernels were compiled without
     `order`, a weight's order is applied to a copy of x.
@@ -30,7 +30,7 @@ class WeightQuantCaller:
 
     def __init__(self, find: Callable[[WeightQuantMatmul, str], Entry], kernels_take_order: bool = True) -> None:
         self._find, self._kernels_take_order = find, kernels_take_order
-        self._known: dict[tuple[Any, ...], tuple[Entry, WeightQuantMatmul, np.dtype[Any]]] = {}
+        self._known = Plans[tuple[Entry, WeightQuantMatmul, np.dtype[Any]]]()
 
     def __call__(
         self, x: Any, w: Any, bias: Any, quant_scale: Any, quant_offset: Any, out: Any, launch: Launch = _launch

@@ -12,7 +12,7 @@ from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from .. import functions, quantize_operands
+from .. import functions, quantize_operands, sources
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
@@ -154,7 +154,7 @@ def _all_gather_caller(form: tuple[Any, ...]) -> AllGatherCaller:
         return rows, Packed(_bytes(x2), x2_dtype, (k, n), layout, transposed)
 
     def find(op: Any, device: str) -> Any:
-        return functions.kernel_for(op, device, None).prepared(op, device)
+        return sources.kernel_for(op, device, None).prepared(op, device)
 
     return AllGatherCaller(find, wrap=wrap, local_scale=local_scale, fast_accumulate=fast_accumulate)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from .. import checks, functions
+from .. import checks, sources
 from ..compiler import check_operator
 from ..errors import ArgumentError
 from ..files import PathLike
@@ -72,5 +72,5 @@ def tune_all(
             now = time.monotonic()
             deadline = now + (start + budget - now) / (len(keys) - number)
             reports[key.op] = Run(key, sizes, records, workers, team, deadline, progress).finish()
-    functions.forget_kernels()
+    sources.forget_kernels()
     return reports

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..compiler import get_num_threads
 from ..errors import CompileError, TuningWarning
 from ..ir.operators import describe
 from ..kernel_code import resolve_target, this_machine
@@ -16,6 +15,7 @@ from ..schedules.cuda.defaults import fitted
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
 from ..signatures import Operator, WeightQuantMatmul
+from ..sources import get_num_threads
 from ..targets import Cpu, Gpu
 from .database import Choice, Key
 

@@ -1,0 +1,96 @@
+"""Where the front ends get their kernels: from the packages that `use` names, or else from the compiler."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from . import checks
+from .compiler import compile
+from .errors import ArgumentError, CompileError
+from .files import PathLike
+from .kernel_code import best_gpu, this_machine
+from .runtime.cuda.driver import device_named
+from .runtime.machine import MAX_THREADS
+from .runtime.package import MANIFEST, Package
+from .runtime.replay import forget_plans
+from .signatures import Operator
+
+
+@dataclass
+class _Settings:
+    packages: tuple[Package, ...] = ()
+    database: str | None = None
+    threads: int | None = None
+
+
+_settings = _Settings()
+
+
+def use(*sources: PathLike) -> None:
+    """Has every front end in this process take its kernels from these exported packages, and this tuning database.
+
+    The first package that has an operator serves it. Any other operator is compiled, with what the database has for
+    it. Each call replaces the last, so `use()` undoes it.
+    """
+    for source in sources:
+        if not isinstance(source, str | os.PathLike):
+            raise ArgumentError(f"a source is a {type(source).__name__}, but must be a folder's path.")
+    folders = [Path(source).expanduser().resolve() for source in sources]
+    packages = tuple(Package(folder) for folder in folders if (folder / MANIFEST).exists())
+    databases = [_database(folder) for folder in folders if not (folder / MANIFEST).exists()]
+    if len(databases) > 1:
+        raise ArgumentError(f"{databases[0]} and {databases[1]} are both tuning databases. Pass only one.")
+    for package in packages if _settings.threads else ():
+        package.set_num_threads(_settings.threads)
+    _settings.packages, _settings.database = packages, next(iter(databases), None)
+    forget_kernels()
+
+
+def _database(folder: Path) -> str:
+    if not any(folder.glob("*.jsonl")):
+        raise ArgumentError(f"{folder} is neither an exported package nor a tuning database. Pass one's folder.")
+    return str(folder)
+
+
+@cache
+def kernel_for(op: Operator, device: str, database: str | None) -> Any:
+    """The best kernel for arrays on `device`. A call that names its own database takes nothing from `use`."""
+    packages = () if database else _settings.packages
+    for package in packages:
+        for kernel in package._kernels.values():
+            if kernel.op == op and kernel.serves(device):
+                return kernel
+    try:
+        target = device if device == "cpu" else best_gpu(device_named(device)).name
+        return compile(op, target, database or _settings.database)
+    except (CompileError, ImportError) as error:
+        if not packages:
+            raise
+        raise CompileError(
+            f"no package in use has {op} for {device}, and it cannot be compiled here: {error} "
+            f"Add it to OPS, and run `fractalmm compile OPS -o {packages[0]._folder} -t {device.partition(':')[0]}`."
+        ) from error
+
+
+def forget_kernels() -> None:
+    """Has each front end's next call look for its kernel again."""
+    kernel_for.cache_clear()
+    forget_plans()
+
+
+def set_num_threads(threads: int | None) -> None:
+    """How many threads a call may use. None, the default, means the cores that the calling thread may run on."""
+    _settings.threads = None if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
+    for package in _settings.packages:
+        package.set_num_threads(threads)
+    # Without a compiler, the packages' kernels are the only ones that can run.
+    with suppress(*[CompileError] * bool(_settings.packages)):
+        this_machine().set_num_threads(threads)
+
+
+def get_num_threads() -> int:
+    on_cpu = (package for package in _settings.packages if package._machine)
+    return (next(on_cpu, None) or this_machine()).get_num_threads()

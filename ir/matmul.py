@@ -61,7 +61,7 @@ class Matmul:
     shift: Factor | None = None
     order: Factor | None = None
     """If set, A[i, p] is x[i, order[p]]."""
-    ranks: "Ranks | None" = None
+    ranks: Ranks | None = None
     """Set if A is the AllGather of each rank's rows."""
     fast_accumulate: bool = False
     """Whether a block's sum may keep fewer bits than a float32."""

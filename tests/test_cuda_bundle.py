@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.gpu import pack
 
 # Every process that it starts gets the emulated GPU, and cannot import the compiler.
@@ -18,6 +20,7 @@ if any(word.startswith(("on_device.", "--multiprocessing")) for word in sys.orig
 """
 
 
+@pytest.mark.thorough
 def test_a_dry_run(gpu, tmp_path):
     bundle = tmp_path / "bundle"
     assert pack.pack(bundle, small=True) < pack.MOST_BYTES

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
-from support import FP4, run_python
+from support import FP4, run_python, thorough
 
 import fractalmm as fm
 from benchmarks.gpu.sass import functions_in
@@ -41,6 +41,7 @@ FAMILIES = {
     "hifloat8": (fm.AllGatherMatmul(K, N, "hifloat8"), "HMMA", "HGMMA"),
     "mx": (fm.AllGatherMatmul(K, N, FP4), "HMMA", "HGMMA"),
 }
+IN_CI = "int4", "offsets", "per_block", "mxfp4"
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def nvcc():
         pytest.skip(str(error))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name if name in IN_CI else thorough(name) for name in FAMILIES])
 def test_the_sass_has_the_intended_instructions_and_no_spills(nvcc, family):
     op, by_warp, by_warpgroup = FAMILIES[family]
     for function, plan in first_and_last(op, "cuda:sm_80"):

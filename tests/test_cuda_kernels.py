@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, FP4, bits, constant_weight, random_weight
+from support import BF16, FP4, bits, constant_weight, examples, random_weight, thorough
 
 import fractalmm as fm
 from fractalmm import reference, samples, verification
@@ -68,7 +68,9 @@ GATHERED = [(mode, dtype) for mode, dtypes in MODES.items() for dtype in dtypes]
 ORDERS = [("nz", False), ("nz", True), ("nd", False), ("nd", True)]
 
 
-@pytest.mark.parametrize(("mode", "dtype"), GATHERED)
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [thorough(*case) if number % 3 == 1 else case for number, case in enumerate(GATHERED)]
+)
 def test_all_gather(mode, dtype):
     number = GATHERED.index((mode, dtype))
     layout, transposed = ORDERS[(number + number // 4) % 4]
@@ -107,7 +109,7 @@ def test_row_blocks_are_each_computed_once_in_any_number():
     check(fm.WeightQuantMatmul(32, 70), Schedule((GpuTiling(0, 8, 2, column_warps=1),)), (63, 64, 65, 150))
 
 
-@settings(max_examples=10)
+@examples(4)
 @given(st.data())
 def test_any_tiling_that_the_tuner_may_try(data):
     dtype, mode = data.draw(st.sampled_from([("bfloat16", None), (FP8[0], "per_block"), ("int4", None), (FP4, None)]))

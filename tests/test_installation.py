@@ -67,6 +67,7 @@ def test_a_wheel_exports_a_wheel_that_needs_no_compiler(checkout, tmp_path):
     assert run(server / "python", "-c", code, cwd=tmp_path, env={**os.environ, "PATH": str(server)}) == "4096"
 
 
+@pytest.mark.thorough
 def test_installing_from_a_git_url(checkout, tmp_path):
     if not shutil.which("git"):
         pytest.skip("git is not installed")

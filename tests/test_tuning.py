@@ -177,6 +177,7 @@ assert report.schedule.gathering != fm.compile(op).schedule.gathering
 """
 
 
+@pytest.mark.thorough
 def test_ranks_tune_together_and_agree(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     job = launch("mpiexec", 2, "-m", "mpi4py", tmp_path / "rank.py", tmp_path / "tuning")

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fractalmm as fm
-from fractalmm import cli, functions, samples, verification
+from fractalmm import cli, samples, sources, verification
 from fractalmm.codegen import export
 from fractalmm.schedules.cuda.tiling import GpuTiling
 from fractalmm.schedules.settings import Override, Tiling
@@ -35,7 +35,7 @@ def test_compile_and_the_one_call_functions_use_it(database, monkeypatch):
     assert kernel.schedule.tilings[-1] == default.tilings[-1]
     verification.verify(OP, kernel)
     compiled, arguments = [], samples.random_arguments(OP, 5, np.random.default_rng(0))
-    monkeypatch.setattr(functions, "compile", lambda *given: compiled.append(fm.compile(*given)) or compiled[-1])
+    monkeypatch.setattr(sources, "compile", lambda *given: compiled.append(fm.compile(*given)) or compiled[-1])
     for _ in range(2):
         samples.expected_for(OP, [arguments]).check(fm.weight_quant_matmul(**arguments, database=database))
     assert [each.schedule for each in compiled] == [kernel.schedule]

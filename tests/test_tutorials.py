@@ -17,9 +17,12 @@ def output_of(name, *arguments):
     return done.stdout
 
 
-def test_the_readmes_example():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert run_python(example + "\nprint(y.shape, y.dtype)").endswith("(16, 4096) bfloat16")
+def readme_examples():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def test_the_readmes_layer():
+    assert run_python(readme_examples()[0] + "\nprint(y.shape, y.dtype)").endswith("(16, 4096) bfloat16")
 
 
 def test_first_kernel():
@@ -49,7 +52,8 @@ def test_porting():
     assert "aclnn: 161002, scale has shape (8, 64)" in output_of("porting.py")
 
 
-def test_language_model(tmp_path):
+@pytest.fixture
+def hub():
     import huggingface_hub
 
     try:
@@ -57,5 +61,15 @@ def test_language_model(tmp_path):
             huggingface_hub.hf_hub_download(name, "config.json")
     except OSError as error:
         pytest.skip(f"the model cannot be fetched here: {error}")
+
+
+@pytest.mark.usefixtures("hub")
+def test_the_readmes_model():
+    exec(readme_examples()[1], names := {})
+    assert len(names["model"].quantization_report.quantized) == 30 * 7
+
+
+@pytest.mark.usefixtures("hub")
+def test_language_model(tmp_path):
     answers = dict(re.findall(r"^(\w+)\S*: '(.*)'$", output_of("language_model.py", tmp_path), re.MULTILINE))
     assert "Paris" in answers["SmolLM2"] and "Berlin" in answers["flan"], answers

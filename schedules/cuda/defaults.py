@@ -58,7 +58,8 @@ def _candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Plan]:
     for rows, panels, column_warps, resident in _HOPPER_TILES:
         depth = 128 if rows * panels <= 128 or matmul.a.integer else 64
         tile = GpuTiling(0, rows, panels, 1, column_warps, depth, stages=8, warpgroups=True, resident=resident)
-        plan = Plan(matmul, gpu, tile := fitted(matmul, gpu, tile))
+        tile = fitted(matmul, gpu, replace(tile, depth=64) if Plan(matmul, gpu, tile).spills else tile)
+        plan = Plan(matmul, gpu, tile)
         if not (plan.obstacle or plan.spills):
             most = min(max(plan.chunks // _FEWEST_CHUNKS, 1), LARGEST_CLUSTER)
             tilings = [replace(tile, parts=parts) for parts in range(1, most + 1)]

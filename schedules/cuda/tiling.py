@@ -201,7 +201,9 @@ class Plan:
         sums, panels = self.sums * (1 if self.carries else 2), self.tiling.panels
         factors = 2 * panels * sum(factor is not None for factor in (self.matmul.column_scale, self.matmul.offset))
         if self.tiling.warpgroups:
-            return sums + 8 * self.steps * panels + factors * bool(self.factors) + 32
+            # The assembler loads the factors of a lane's rows early, and the more so the more blocks there are.
+            early = sum(not shared.factor for shared in self.factors.values()) * self.blocks * self.tiling.rows // 8
+            return sums + 8 * self.steps * panels + factors * bool(self.factors) + early + 32
         return sums + 16 * panels + self.blocks * factors + 48
 
     @property

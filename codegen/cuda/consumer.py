@@ -6,6 +6,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir.decode import Expr
+from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import do
 from ...targets.cuda.intrinsics import pinned
 from ...targets.declaration import Stmt
@@ -37,17 +38,16 @@ class Consumer:
         )
         if not self._plan.carries:
             return tirx.SeqStmt([*self._rows_share_a_scale(), task.loop(nest.zeroed_total), self._begin(0), loop])
-        zeroed_dot, zeroed_total, scaling, factors = (
-            task.at(task.memory.placed(sequence([*map(task.loop, variables)])), {nest.chunk: 0, nest.block: 0})
-            for variables in (
-                [nest.zeroed_dot],
-                [nest.zeroed_total],
-                [nest.scaling],
-                [] if self._plan.factors else nest.factors,
-            )
-        )
+
+        def once(variable: Var) -> Stmt:
+            return task.at(task.memory.placed(task.loop(variable)), {nest.chunk: 0, nest.block: 0})
+
+        zeroed_dot, zeroed_total, scaling = map(once, (nest.zeroed_dot, nest.zeroed_total, nest.scaling))
         # Every block has the same scales, unless the weights have had them already.
-        factors = self._each_scale(lambda scale: _ONE) if self._plan.scales_weights else factors
+        if self._plan.scales_weights:
+            factors = self._each_scale(lambda scale: _ONE)
+        else:
+            factors = sequence([*map(once, nest.factors)])
         return tirx.SeqStmt([zeroed_dot, self._begin(0), loop, zeroed_total, factors, scaling])
 
     def _each_scale(self, change: Callable[[Expr], Expr]) -> Stmt:
@@ -59,17 +59,22 @@ class Consumer:
     def _begin(self, chunk: Expr) -> Stmt:
         """Waits for the next stage, and decodes its first batch."""
         arrived = self._ring.wait_until_full(self._stage[0], self._lap[0])
-        return tirx.SeqStmt([arrived, self._batch(0, chunk, self._stage[0])[0]])
+        return tirx.SeqStmt([arrived, self._decoding(0, chunk, self._stage[0])])
 
-    def _batch(self, number: int, chunk: Expr, stage: Expr) -> list[Stmt]:
-        """Its decoding, and its products."""
-        task, nest = self._task, self._nest
-        which = dict(zip((nest.block, nest.batch), divmod(number, self._in_block), strict=True))
-        parts = (task.expanded(task.at(part, which), task.stage(stage)) for part in task.loop(nest.batch).body.seq)
-        decoding, products = (task.at(part, {nest.chunk: chunk}) for part in parts)
-        if self._plan.scales_weights and which[nest.batch] == 0:
-            decoding = tirx.SeqStmt([self._factors(which[nest.block], chunk, stage), decoding])
-        return [decoding, products]
+    def _in_batch(self, body: Stmt, number: int, chunk: Expr, stage: Expr) -> Stmt:
+        task, nest, (block, batch) = self._task, self._nest, divmod(number, self._in_block)
+        expanded = task.expanded(task.at(body, {nest.block: block, nest.batch: batch}), task.stage(stage))
+        return task.at(expanded, {nest.chunk: chunk})
+
+    def _decoding(self, number: int, chunk: Expr, stage: Expr) -> Stmt:
+        decoding = self._in_batch(self._task.loop(self._nest.decoding), number, chunk, stage)
+        if self._plan.scales_weights and number % self._in_block == 0:
+            return tirx.SeqStmt([self._factors(number // self._in_block, chunk, stage), decoding])
+        return decoding
+
+    def _products(self, number: int, chunk: Expr, stage: Expr) -> Stmt:
+        _, products = self._task.loop(self._nest.batch).body.seq
+        return self._in_batch(products, number, chunk, stage)
 
     def _factors(self, block: int, chunk: Expr, stage: Expr) -> Stmt:
         return self._with_factors(sequence([*map(self._task.loop, self._nest.factors)]), block, chunk, stage)
@@ -118,10 +123,10 @@ class Consumer:
         next_chunk, busy = only_if(chunk + 1 < task.chunks, self._begin(chunk + 1)), False
         for number in range(count):
             last = number == count - 1
-            statements += [sums] * (not busy) + [self._batch(number, chunk, stage)[1]]
+            statements += [sums] * (not busy) + [self._products(number, chunk, stage)]
             # Batches alternate between two sets of registers, and a chunk's first always takes the first set.
             statements += [do("fmm_wgmma_wait<1>")] * busy
-            statements += [next_chunk] * (count % 2 == 0) if last else [self._batch(number + 1, chunk, stage)[0]]
+            statements += [next_chunk] * (count % 2 == 0) if last else [self._decoding(number + 1, chunk, stage)]
             busy = not last if plan.carries else (number + 1) % self._in_block > 0
             if busy:
                 continue

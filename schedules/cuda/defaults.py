@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from ...formats.table import cdiv
 from ...ir.matmul import Matmul
 from ...signatures.all_gather import Gathering
 from ...targets.cuda import Gpu
@@ -40,8 +39,8 @@ def _split(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
     while tiling.resident > 1 and Plan(matmul, gpu, tiling).spills:
         tiling = replace(tiling, resident=tiling.resident - 1)
     tiling = fitted(matmul, gpu, tiling)
-    tiles = cdiv(matmul.n, tiling.task_columns) * cdiv(tiling.up_to, tiling.task_rows)
-    most = min(Plan(matmul, gpu, tiling).chunks // _FEWEST_CHUNKS, _MOST_PARTS)
+    plan = Plan(matmul, gpu, tiling)
+    tiles, most = plan.blocks_for(tiling.up_to), min(plan.chunks // _FEWEST_CHUNKS, _MOST_PARTS)
     return replace(tiling, parts=max(1, min(tiling.resident * gpu.multiprocessors // tiles, most)))
 
 

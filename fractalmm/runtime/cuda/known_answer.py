@@ -13,7 +13,7 @@ from ..library import Entry
 from ..weight_quant import WeightQuantCaller
 
 _COLUMNS = 24
-_SPARE_ROWS = 5
+_SPARE_ROWS = 10
 
 
 def checked_rows(first_rows: Sequence[int], tile_rows: Sequence[int]) -> list[int]:

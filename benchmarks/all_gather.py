@@ -20,8 +20,8 @@ import torch
 import torch.distributed as dist
 
 import fractalmm as fm
-from fractalmm.measure import Call, Floor, cold_copies, rotation, seconds_of
-from fractalmm.samples import bytes_of
+from fractalmm.operators.samples import bytes_of
+from fractalmm.tuning.measure import Call, Floor, cold_copies, rotation, seconds_of
 
 from .all_gather_peers import matmuls, sent_by
 from .goal import check_peer, verdict

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import fractalmm as fm
-from fractalmm.arrays import like
 from fractalmm.formats.table import FORMATS, FP8
+from fractalmm.runtime.arrays import like
 
 Multiply = Callable[[list[Any], Any], Any]
 """From the gathered bytes of `sent_by`, and this rank's x1_scale, to y."""

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm import samples, verification
-from fractalmm.measure import Call, race, rotation
-from fractalmm.signatures import Operator
+from fractalmm import verification
+from fractalmm.operators import Operator, samples
+from fractalmm.tuning.measure import Call, race, rotation
 
 K, N = 3072, 1536
 OPERATORS: dict[str, Operator] = {

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm import samples
-from fractalmm.communicators.local import only_rank
-from fractalmm.measure import race, rotation, seconds_of
+from fractalmm.operators import samples
+from fractalmm.runtime.communicators.local import only_rank
+from fractalmm.tuning.measure import race, rotation, seconds_of
 
 from .sweep.cases import INTERFACES
 from .sweep.interfaces import all_gather_call, weight_quant_call

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fractalmm.arrays import as_numpy
+from fractalmm.runtime.arrays import as_numpy
 
 
 def distance(seconds: float, peer: float, floor: float) -> float:

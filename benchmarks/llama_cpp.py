@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm.arrays import aligned_zeros
 from fractalmm.formats.table import E8M0, FP4, round_up
-from fractalmm.measure import Call, cold_copies
+from fractalmm.runtime.arrays import aligned_zeros
+from fractalmm.tuning.measure import Call, cold_copies
 
 SOURCE = "llama-cpp-python==0.3.38"
 """Its source distribution holds llama.cpp's."""

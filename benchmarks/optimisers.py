@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fractalmm.ir.operators import describe
-from fractalmm.kernel_code import this_machine
+from fractalmm.packaging.kernel_code import this_machine
 from fractalmm.schedules.search import Search
 from fractalmm.schedules.space import CpuSpace, Space
 from fractalmm.targets import resolve

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm.codegen.cache import compiler_version
+from fractalmm.operators import Operator
+from fractalmm.packaging.cache import compiler_version
 from fractalmm.schedules.settings import Schedule
-from fractalmm.signatures import Operator
 from fractalmm.tuning import ROWS
 from fractalmm.tuning.bench import Bench, Race
 from fractalmm.tuning.lookup import key_here

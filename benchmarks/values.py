@@ -8,7 +8,7 @@ import numpy as np
 
 import fractalmm as fm
 from fractalmm.formats.table import FP8
-from fractalmm.measure import race
+from fractalmm.tuning.measure import race
 
 from .cliffs import OPERATORS, ROWS, Contender
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm.measure import Call, Floor, cold_copies, median_seconds, rotation
+from fractalmm.tuning.measure import Call, Floor, cold_copies, median_seconds, rotation
 
 from .goal import check_peer, verdict
 from .weight_quant_peers import Peer, peers_for, use_threads

@@ -13,9 +13,9 @@ import onnxruntime
 import torch
 
 import fractalmm as fm
-from fractalmm.arrays import like
 from fractalmm.formats.table import E8M0, FP4, round_up
-from fractalmm.measure import Call, cold_copies
+from fractalmm.runtime.arrays import like
+from fractalmm.tuning.measure import Call, cold_copies
 
 from . import llama_cpp
 from .instructions import held_to_avx2

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import tvm_ffi
 from tvm import tirx
 
-from ..arrays import CACHE_LINE
 from ..ir.decode import size_of
 from ..ir.definition import PrimFunc
+from ..runtime.arrays import CACHE_LINE
 from .rewriting import with_llvm
 from .routines import Stmt, typed
 

@@ -14,10 +14,10 @@ from ..ir.collective import gather_and_multiply
 from ..ir.definition import Definition
 from ..ir.matmul import Matmul
 from ..ir.operators import describe
-from ..process_state import keeping_interrupts
+from ..operators import Operator
+from ..runtime.process_state import keeping_interrupts
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
-from ..signatures import Operator
 from ..targets.cpu import Cpu
 from . import toolchain
 from .driver import CpuDriver

@@ -9,8 +9,8 @@ from string import Template
 import numpy as np
 
 from ..formats.table import FORMATS
-from ..signatures import AllGatherMatmul, Operator
-from ..signatures.all_gather import SCALE_BLOCK, scale_shapes
+from ..operators import AllGatherMatmul, Operator
+from ..operators.all_gather import SCALE_BLOCK, scale_shapes
 from ..targets.cpu import Cpu
 from .cuda.c_tables import GpuVariant, gpu_operator
 from .interface import arrays_of, docstring

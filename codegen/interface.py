@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ..formats.packing import storage_shape
 from ..formats.table import FORMATS
-from ..signatures import AllGatherMatmul, Operator, WeightQuantMatmul
-from ..signatures.all_gather import scale_shapes
+from ..operators import AllGatherMatmul, Operator, WeightQuantMatmul
+from ..operators.all_gather import scale_shapes
 
 
 @dataclass(frozen=True)

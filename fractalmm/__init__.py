@@ -1,21 +1,21 @@
 """A compiler for quantised and collective matmuls, on Apache TVM."""
 
 from .checkpoints.convert import convert
-from .communicators.local import run_local
-from .compiler import Kernel, compile
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, FormatError, MismatchError, TuningWarning
-from .exporting import export
 from .formats.packing import Packed, pack, unpack
 from .formats.quantize import quantize
 from .formats.scale_words import trans_quant_param
+from .formats.weight_files import load_weights, save_weights
 from .formats.weights import QuantizedWeight
 from .functions import all_gather_matmul, weight_quant_matmul
-from .quantize_operands import quantize_x1, quantize_x2, shard_x2
-from .runtime.package import load
-from .signatures import AllGatherMatmul, WeightQuantMatmul
-from .sources import get_num_threads, set_num_threads, use
+from .operators import AllGatherMatmul, WeightQuantMatmul
+from .packaging.compiler import Kernel, compile
+from .packaging.export import export
+from .packaging.package import load
+from .packaging.sources import get_num_threads, set_num_threads, use
+from .runtime.communicators.local import run_local
+from .runtime.quantize_operands import quantize_x1, quantize_x2, shard_x2
 from .tuning import tune
-from .weight_files import load_weights, save_weights
 
 __version__ = "0.2.0"
 

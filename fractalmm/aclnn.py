@@ -13,24 +13,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import checks
-from .arrays import CACHE_LINE, as_array, common_device
-from .device_arrays import on_gpu
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, UnsupportedDevice
 from .formats.packing import Packed
 from .formats.table import E8M0, FORMATS, FP4
 from .formats.weights import QuantizedWeight
-from .kernel_code import check_supported
+from .operators import AllGatherMatmul, Operator, WeightQuantMatmul
+from .operators.all_gather_arguments import Bound, bind
+from .operators.vendor import check_comm_mode, check_group_sizes, check_reserved, size_of_group
+from .packaging.kernel_code import check_supported
+from .packaging.sources import kernel_for
 from .runtime.all_gather import AllGatherCaller
+from .runtime.arrays import CACHE_LINE, as_array, common_device
 from .runtime.cuda.driver import device_named
+from .runtime.device_arrays import on_gpu
 from .runtime.library import aligned_address
 from .runtime.outputs import check_out
 from .runtime.replay import Plans, Replays, look_at
+from .runtime.tensor_memory import mark_written
 from .runtime.weight_quant import WeightQuantCaller
-from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul
-from .signatures.all_gather_arguments import Bound, bind
-from .signatures.vendor import check_comm_mode, check_group_sizes, check_reserved, size_of_group
-from .sources import kernel_for
-from .tensor_memory import mark_written
 
 ACLNN_SUCCESS = 0
 ACLNN_ERR_PARAM_NULLPTR = 161001

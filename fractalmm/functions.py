@@ -5,13 +5,13 @@ from functools import cache
 from typing import Any
 
 from . import checks
-from .files import PathLike
+from .formats.files import PathLike
 from .formats.weights import QuantizedWeight
+from .operators import Operator
+from .packaging.sources import kernel_for
 from .runtime.all_gather import AllGatherCaller
 from .runtime.replay import Replays
 from .runtime.weight_quant import WeightQuantCaller, replayed
-from .signatures import Operator
-from .sources import kernel_for
 
 
 @cache

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import as_array, moved, to_host
-from .communicators.local import only_rank, run_local
-from .samples import expected_for, random_arguments, random_rows, random_weights
-from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul
-from .signatures.all_gather import MODES
+from .operators import AllGatherMatmul, Operator, WeightQuantMatmul
+from .operators.all_gather import MODES
+from .operators.samples import expected_for, random_arguments, random_rows, random_weights
+from .runtime.arrays import as_array, moved, to_host
+from .runtime.communicators.local import only_rank, run_local
 
 ROWS = (1, 2, 3, 7, 19, 67)
 """Enough to reach every default loop nest, with tails."""

@@ -1,5 +1,5 @@
 """The operators in TE: decode rules, index maps, scales and epilogues."""
 
-from ..process_state import import_without_hooks
+from ..runtime.process_state import import_without_hooks
 
 import_without_hooks("tvm")

@@ -7,8 +7,8 @@ from tvm import te
 
 from ..formats.table import E8M0, FORMATS, cdiv
 from ..formats.weights import MX_GROUP
-from ..signatures import AllGatherMatmul, Operator, WeightQuantMatmul
-from ..signatures.all_gather import SCALE_BLOCK
+from ..operators import AllGatherMatmul, Operator, WeightQuantMatmul
+from ..operators.all_gather import SCALE_BLOCK
 from .decode import Expr
 from .definition import index
 from .layout import WeightLayout

@@ -3,10 +3,10 @@
 from collections.abc import Container
 from typing import Any
 
-from ..arrays import CACHE_LINE
 from ..ir.definition import Definition, Padding
 from ..ir.layout import PANEL
 from ..ir.matmul import WIDE
+from ..runtime.arrays import CACHE_LINE
 from ..targets.cpu import Cpu, Dot
 from ..targets.intrinsics import decode_intrinsic, dot_intrinsic, turn_intrinsic
 from .nest import Nest, finish

@@ -10,12 +10,12 @@ from math import gcd
 
 from tvm import tirx
 
-from ..arrays import CACHE_LINE
 from ..formats.table import cdiv
 from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition, index
 from ..ir.layout import PANEL
 from ..ir.matmul import Factor
+from ..runtime.arrays import CACHE_LINE
 from .scheduled import Prefetch
 from .settings import Tiling
 

@@ -7,7 +7,7 @@ from emulation import avx512
 from hypothesis import HealthCheck, settings
 
 import fractalmm as fm
-from fractalmm import sources
+from fractalmm.packaging import sources
 from fractalmm.runtime.cuda import driver
 
 settings.register_profile(

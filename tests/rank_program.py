@@ -9,7 +9,7 @@ import pytest
 from gather_cases import Case
 
 import fractalmm as fm
-from fractalmm.communicators.exchange import Exchange
+from fractalmm.runtime.communicators.exchange import Exchange
 
 launcher, scenario = sys.argv[1:]
 if launcher == "mpiexec":

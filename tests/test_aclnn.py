@@ -9,11 +9,12 @@ import torch
 from support import BF16, bits, constant_weight, fenced
 
 import fractalmm as fm
-from fractalmm import aclnn, samples
-from fractalmm.communicators.local import only_rank
+from fractalmm import aclnn
 from fractalmm.formats.packing import storage_shape
 from fractalmm.formats.table import FORMATS
-from fractalmm.signatures.all_gather import MODES
+from fractalmm.operators import samples
+from fractalmm.operators.all_gather import MODES
+from fractalmm.runtime.communicators.local import only_rank
 
 INVALID, NULL = aclnn.ACLNN_ERR_PARAM_INVALID, aclnn.ACLNN_ERR_PARAM_NULLPTR
 plan_weight_quant = aclnn.weight_quant_batch_matmul_nz_get_workspace_size

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from support import BF16, FP4, HOST_TARGETS, bits, every_target, examples, fenced, require, thorough
 
 import fractalmm as fm
-from fractalmm.communicators.local import LocalRank
 from fractalmm.formats.packing import pack_codes
 from fractalmm.formats.table import FORMATS, FP8
+from fractalmm.operators.all_gather import Gathering
+from fractalmm.runtime.communicators.local import LocalRank
 from fractalmm.schedules.settings import Schedule
-from fractalmm.signatures.all_gather import Gathering
 
 E4M3 = ml_dtypes.float8_e4m3fn
 KINDS = ("plain", "bfloat16"), ("per_token", "int8"), ("per_channel", "int4"), ("per_block", "hifloat8"), ("mx", FP8[0])

@@ -9,7 +9,7 @@ import pytest
 from support import BF16, FP4
 
 import fractalmm as fm
-from fractalmm.communicators.local import LocalRank
+from fractalmm.runtime.communicators.local import LocalRank
 
 X1, X2 = np.ones((4, 256), "float16"), np.ones((256, 64), "float16")
 FP8 = {"x1": X1.astype("float8_e4m3fn"), "x2": X2.astype("float8_e4m3fn")}

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from support import python_command, run_python, thorough
 
-from fractalmm.codegen import cache
+from fractalmm.packaging import cache
 
 CALL = """
     import numpy as np, fractalmm as fm

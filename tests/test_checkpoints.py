@@ -13,9 +13,9 @@ from torch import nn
 
 import fractalmm as fm
 from fractalmm import cli, reference
-from fractalmm.operator_files import read_operators
+from fractalmm.cli.operator_files import read_operators
+from fractalmm.formats.weight_files import version_of
 from fractalmm.torch import QuantLinear, load_model
-from fractalmm.weight_files import version_of
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}

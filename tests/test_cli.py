@@ -10,7 +10,7 @@ from support import BF16
 import fractalmm as fm
 from fractalmm import verification
 from fractalmm.cli import main
-from fractalmm.operator_files import read_operators
+from fractalmm.cli.operator_files import read_operators
 
 OPS = '# größe\n[up]\nk = 64\nn = 16\nweight = "int8"\n'
 

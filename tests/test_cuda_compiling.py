@@ -12,7 +12,7 @@ import fractalmm as fm
 from benchmarks.gpu.sass import functions_in
 from fractalmm.codegen.cuda import toolchain
 from fractalmm.ir.operators import describe
-from fractalmm.runtime.package import record_of
+from fractalmm.packaging.package import record_of
 from fractalmm.schedules.cuda.defaults import default_gpu_schedule
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.cuda.tiling import GpuTiling, Plan

@@ -8,8 +8,8 @@ import pytest
 
 import fractalmm as fm
 from benchmarks.gpu.on_device.from_c import CFunction, Refused
-from fractalmm.codegen import publish
-from fractalmm.codegen.export import package_files
+from fractalmm.packaging import publish
+from fractalmm.packaging.contents import package_files
 from fractalmm.runtime.cuda import driver
 from fractalmm.schedules.cuda.tiling import GpuTiling
 from fractalmm.schedules.settings import Schedule

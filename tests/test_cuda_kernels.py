@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 from support import BF16, FP4, bits, constant_weight, examples, random_weight, thorough
 
 import fractalmm as fm
-from fractalmm import reference, samples, verification
-from fractalmm.arrays import as_array, to_host
+from fractalmm import reference, verification
 from fractalmm.formats.table import E8M0, FORMATS, FP8
 from fractalmm.ir.operators import describe
+from fractalmm.operators import samples
+from fractalmm.operators.all_gather import MODES
+from fractalmm.runtime.arrays import as_array, to_host
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.cuda.tiling import GpuTiling
 from fractalmm.schedules.settings import Schedule
-from fractalmm.signatures.all_gather import MODES
 from fractalmm.targets import GPUS
 
 pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("error:.*takes its place")]

@@ -20,7 +20,7 @@ from support import constant_weight, python_command, random_weight, run_python
 import fractalmm as fm
 from fractalmm import verification
 from fractalmm.codegen.cuda import toolchain
-from fractalmm.communicators.local import only_rank
+from fractalmm.runtime.communicators.local import only_rank
 from fractalmm.runtime.cuda import driver
 from fractalmm.schedules.search import Search
 from fractalmm.tuning import run, studies, workers

@@ -13,8 +13,9 @@ import pytest
 from support import BF16, constant_weight, launch, run_python
 
 import fractalmm as fm
-from fractalmm import samples, verification
-from fractalmm.runtime.package import digest_of
+from fractalmm import verification
+from fractalmm.operators import samples
+from fractalmm.packaging.package import digest_of
 
 ROOT = Path(__file__).parents[1]
 SMALL = fm.WeightQuantMatmul(64, 16, "float16", "int4", 32)

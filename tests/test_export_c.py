@@ -10,10 +10,11 @@ import pytest
 from support import FP4, python_command, thorough
 
 import fractalmm as fm
-from fractalmm import reference, samples, verification
+from fractalmm import reference, verification
+from fractalmm.cli.operator_files import read_operators
 from fractalmm.codegen.interface import arrays_of
 from fractalmm.formats.table import FORMATS
-from fractalmm.operator_files import read_operators
+from fractalmm.operators import samples
 
 TESTS, HOST = Path(__file__).parent, platform.machine()
 TUTORIALS = TESTS.parent / "tutorials"

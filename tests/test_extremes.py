@@ -6,8 +6,8 @@ from support import BF16, E8M0, FP4, bits, constant_weight, every_float_target, 
 
 import fractalmm as fm
 from fractalmm import reference, verification
-from fractalmm.arrays import as_array, to_host
 from fractalmm.formats.table import FP8
+from fractalmm.runtime.arrays import as_array, to_host
 from fractalmm.schedules.cuda.tiling import GpuTiling
 from fractalmm.schedules.settings import Schedule
 

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fractalmm as fm
 from fractalmm import aclnn, reference
-from fractalmm.communicators.transport import Link
+from fractalmm.runtime.communicators.transport import Link
 from fractalmm.runtime.weight_quant import WeightQuantCaller
 from fractalmm.torch import npu_weight_quant_batchmatmul
 from fractalmm.torch.nz import NzTensor

@@ -15,7 +15,8 @@ import torch
 from support import BF16, E8M0, FP4, bits, random_weight, run_python
 
 import fractalmm as fm
-from fractalmm import verification, weight_files
+from fractalmm import verification
+from fractalmm.formats import weight_files
 from fractalmm.torch import QuantLinear, load_model
 
 SAMPLES = Path(__file__).with_name("samples")

@@ -18,11 +18,12 @@ from hypothesis import strategies as st
 from support import every_float_target, fenced, python_command, random_weight, run_on, run_python, thorough
 
 import fractalmm as fm
-from fractalmm import reference, samples, verification
+from fractalmm import reference, verification
+from fractalmm.cli.operator_files import read_operators
 from fractalmm.formats.table import FORMATS
-from fractalmm.operator_files import read_operators
+from fractalmm.operators import samples
+from fractalmm.operators.all_gather import MODES
 from fractalmm.schedules.settings import Override, Tiling
-from fractalmm.signatures.all_gather import MODES
 from fractalmm.tuning.database import Choice, Database
 from fractalmm.tuning.lookup import key_here
 
@@ -168,7 +169,7 @@ def test_a_kill_just_before_the_end_leaves_what_was_stored(stored, call):
     before = contents(stored)
     code = f"""
         import os, fractalmm as fm
-        from fractalmm.codegen import publish
+        from fractalmm.packaging import publish
         os.replace = publish._swap = lambda *paths: os.kill(os.getpid(), 9)
         {call}
     """

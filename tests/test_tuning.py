@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from support import bits, examples, launch, python_command
 
 import fractalmm as fm
-from fractalmm import samples
 from fractalmm.ir.operators import describe
-from fractalmm.kernel_code import resolve_target
+from fractalmm.operators import samples
+from fractalmm.packaging.kernel_code import resolve_target
 from fractalmm.schedules.search import Search
 from fractalmm.schedules.settings import Override, Schedule, Tiling
 from fractalmm.schedules.space import CpuSpace, GatheringSpace

@@ -10,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fractalmm as fm
-from fractalmm import cli, samples, sources, verification
-from fractalmm.codegen import export
+from fractalmm import cli, verification
+from fractalmm.operators import samples
+from fractalmm.operators.all_gather import Gathering
+from fractalmm.packaging import contents as export
+from fractalmm.packaging import sources
 from fractalmm.schedules.cuda.tiling import GpuTiling
 from fractalmm.schedules.settings import Override, Tiling
-from fractalmm.signatures.all_gather import Gathering
 from fractalmm.tuning.database import CHOICES, Choice, Database
 from fractalmm.tuning.lookup import key_here
 

@@ -10,8 +10,9 @@ from click.testing import CliRunner
 from support import constant_weight, run_python
 
 import fractalmm as fm
-from fractalmm import aclnn, cli, sources
-from fractalmm.communicators.local import only_rank
+from fractalmm import aclnn, cli
+from fractalmm.packaging import sources
+from fractalmm.runtime.communicators.local import only_rank
 from fractalmm.schedules.settings import Override, Tiling
 from fractalmm.torch import QuantLinear, load_model, npu_weight_quant_batchmatmul
 from fractalmm.tuning.database import Choice, Database

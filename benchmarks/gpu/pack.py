@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import fractalmm as fm
-from fractalmm.codegen.export import package_files
 from fractalmm.formats.table import FP4, FP8
 from fractalmm.ir.operators import describe
-from fractalmm.runtime.package import record_of
+from fractalmm.operators import Operator
+from fractalmm.operators.all_gather import MODES, Gathering
+from fractalmm.packaging.contents import package_files
+from fractalmm.packaging.package import record_of
 from fractalmm.schedules.cuda.defaults import default_gpu_schedule
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.settings import Schedule
-from fractalmm.signatures import Operator
-from fractalmm.signatures.all_gather import MODES, Gathering
 from fractalmm.targets import GPUS
 
 HERE = Path(__file__).parent

@@ -15,11 +15,11 @@ import torch
 import fractalmm as fm
 from fractalmm import aclnn
 from fractalmm.formats.table import FORMATS
-from fractalmm.measure import Call
-from fractalmm.signatures import Operator
+from fractalmm.operators import Operator
 from fractalmm.torch import QuantLinear, npu_all_gather_quant_mm, npu_weight_quant_batchmatmul
 from fractalmm.torch.nz import NzTensor
 from fractalmm.torch.tensors import tensor_of
+from fractalmm.tuning.measure import Call
 
 _EXPORTS = tempfile.TemporaryDirectory(prefix="fractalmm-sweep-")
 _CARRIERS = {"int32": torch.int32, "float32": torch.float32, None: torch.uint8}

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm import samples
-from fractalmm.arrays import as_numpy
-from fractalmm.measure import cold_copies
-from fractalmm.runtime.package import record_of
+from fractalmm.operators import samples
+from fractalmm.packaging.package import record_of
+from fractalmm.runtime.arrays import as_numpy
+from fractalmm.tuning.measure import cold_copies
 
 from ..all_gather import as_a_rank
 from ..instructions import held_to_avx2, hold_the_rest

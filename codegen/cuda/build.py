@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from ...ir.operators import describe
+from ...operators import Operator
 from ...runtime.cuda.known_answer import checked_rows
 from ...schedules.cuda.defaults import default_gpu_schedule
 from ...schedules.settings import Schedule
-from ...signatures import Operator
 from ...targets import PORTABLE
 from ...targets.cuda import Gpu
 from .. import toolchain as host_toolchain

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ... import samples
 from ...formats.packing import Packed
-from ...signatures import AllGatherMatmul, Operator
+from ...operators import AllGatherMatmul, Operator, samples
 from ...targets.cuda import Gpu
 
 _PERIOD = 1021

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, FormatError
-from ..files import PathLike
+from ..formats.files import PathLike
 from ..formats.quantize import checked_options, quantize
-from ..progress import progress_bar
-from ..weight_files import save_weights
+from ..formats.weight_files import save_weights
+from ..tuning.progress import progress_bar
 from .compressed_tensors import compressed_tensors
 from .configs import stores_k_first, tied_vocabularies, without_quantization
 from .converted import RECORD, as_stored

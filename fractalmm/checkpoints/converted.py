@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import FormatError
-from ..files import PathLike
+from ..formats.files import PathLike
 from ..formats.packing import Packed
 from ..formats.table import FLOATS
+from ..formats.weight_files import load_weights
 from ..formats.weights import QuantizedWeight
-from ..signatures import Operator, WeightQuantMatmul
-from ..signatures.all_gather import SCALE_BLOCK
-from ..weight_files import load_weights
+from ..operators import Operator, WeightQuantMatmul
+from ..operators.all_gather import SCALE_BLOCK
 from .source import CONFIGS
 
 RECORD = "conversion.json"

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 
 from ..errors import ArgumentError, FormatError
-from ..files import PathLike
+from ..formats.files import PathLike
 from ..formats.table import E8M0, FLOATS
 from .configs import QUANTIZATION_KEYS, nested
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import aligned_zeros, as_array, as_numpy, dense, moved, to_host
 from ..errors import ArgumentError
-from ..tensor_memory import ArrayHolder, addresses
+from ..runtime.arrays import aligned_zeros, as_array, as_numpy, dense, moved, to_host
+from ..runtime.tensor_memory import ArrayHolder, addresses
 from .blocks import for_each
 from .table import FORMATS, TILE_HEIGHT, Format, cdiv
 

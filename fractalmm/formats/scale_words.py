@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_numpy, like
 from ..errors import ArgumentError
+from ..runtime.arrays import as_numpy, like
 
 SCALE_MASK = -0x2000
 """The bits of a float32 that a word keeps, as an int32."""

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_array, common_device, dense, moved, to_host
 from ..errors import ArgumentError
-from ..tensor_memory import ArrayHolder, addresses
+from ..runtime.arrays import as_array, common_device, dense, moved, to_host
+from ..runtime.tensor_memory import ArrayHolder, addresses
 from .packing import Packed, unpack
 from .table import E8M0, FLOATS, FORMATS, FP4, FP8, cdiv
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..arrays import CACHE_LINE, data_address, dense, empty_beside, like
-from ..communicators import transport_for
-from ..communicators.exchange import Exchange, Facts
 from ..errors import ArgumentError
 from ..formats.packing import Packed, unpack
 from ..formats.table import FORMATS
-from ..signatures.all_gather import AllGatherMatmul, Gathering
-from ..signatures.all_gather_arguments import Bound, bind
+from ..operators.all_gather import AllGatherMatmul, Gathering
+from ..operators.all_gather_arguments import Bound, bind
+from .arrays import CACHE_LINE, data_address, dense, empty_beside, like
 from .bridge import Alone, Bridge, alone
+from .communicators import transport_for
+from .communicators.exchange import Exchange, Facts
 from .library import UNSIGNED, Entry, aligned_address, own_workspace
 from .outputs import can_write_directly
 from .replay import Plans, Replay, look_at
@@ -182,6 +182,6 @@ def _mover(exchange: Exchange, comm: Any, y: Any) -> Any:
         return Alone()
     if not hasattr(comm, "get_group_store"):
         raise ArgumentError(f"x1 is on {y.device}, so comm must be a torch process group, not a {type(comm).__name__}.")
-    from ..communicators.streams import StreamGather
+    from .communicators.streams import StreamGather
 
     return StreamGather(comm, y)

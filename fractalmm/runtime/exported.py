@@ -7,14 +7,14 @@ knows them by their attributes.
 from collections.abc import Callable
 from typing import Any
 
-from ..arrays import as_array
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS
 from ..formats.weights import QuantizedWeight, check_order
-from ..signatures import AllGatherMatmul, WeightQuantMatmul, if_same
-from ..signatures.all_gather import Gathering
+from ..operators import AllGatherMatmul, WeightQuantMatmul, if_same
+from ..operators.all_gather import Gathering
 from .all_gather import AllGatherCaller
+from .arrays import as_array
 from .library import Entry
 from .replay import Replays
 from .weight_quant import WeightQuantCaller

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import CACHE_LINE, data_address
-from ..process_state import import_without_hooks
+from .arrays import CACHE_LINE, data_address
+from .process_state import import_without_hooks
 
 Entry = Callable[..., None]
 """A kernel as a function of its scalars and arrays. It allocates a `workspace` unless given the address of one."""

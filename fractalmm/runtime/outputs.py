@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_array, common_device
 from ..errors import ArgumentError
+from .arrays import as_array, common_device
 
 
 def check_out(argument: str, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], x: Any) -> np.ndarray:

@@ -14,9 +14,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ..arrays import as_numpy, data_address, like
-from ..tensor_memory import mark_written
+from .arrays import as_numpy, data_address, like
 from .library import Entry, address_of, own_workspace
+from .tensor_memory import mark_written
 
 Look = tuple[Any, list[int]]
 """All that the rules see of some arguments, or None if that is not known; and the addresses of their arrays."""

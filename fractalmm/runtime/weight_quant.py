@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import common_device, dense, empty_beside, like
 from ..formats.table import FORMATS
-from ..signatures.weight_quant import WeightQuantMatmul, check_weight, check_x, epilogue_arrays, epilogue_types
-from ..tensor_memory import mark_written
+from ..operators.weight_quant import WeightQuantMatmul, check_weight, check_x, epilogue_arrays, epilogue_types
+from .arrays import common_device, dense, empty_beside, like
 from .library import Entry
 from .outputs import can_write_directly, check_out
 from .replay import Launch, Plans, Replays
+from .tensor_memory import mark_written
 
 _NAMES = ("x", "w", "bias", "quant_scale", "quant_offset")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch.distributed
 
-from ..communicators.local import only_rank
 from ..errors import ArgumentError
-from ..signatures.vendor import size_of_group
+from ..operators.vendor import size_of_group
+from ..runtime.communicators.local import only_rank
 
 _others: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 

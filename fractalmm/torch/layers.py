@@ -11,17 +11,17 @@ from torch._C import _is_any_autocast_enabled
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import checks
-from ..arrays import as_array, to_host
 from ..checkpoints.saved import FORM_TYPES, form_of
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.quantize import quantize
 from ..formats.table import E8M0
 from ..formats.weights import QuantizedWeight, check_order
-from ..quantize_operands import quantize_x2
-from ..signatures.all_gather import MODES, SCALE_BLOCK, check_mode
-from ..signatures.all_gather_arguments import mode_of
-from ..signatures.weight_quant import check_weight
+from ..operators.all_gather import MODES, SCALE_BLOCK, check_mode
+from ..operators.all_gather_arguments import mode_of
+from ..operators.weight_quant import check_weight
+from ..runtime.arrays import as_array, to_host
+from ..runtime.quantize_operands import quantize_x2
 from . import ops
 from .dequantized import PARTS, Dequantized, Form, weight_of
 from .groups import Group

@@ -12,7 +12,7 @@ from .. import checks
 from ..checkpoints.converted import RECORD, Converted
 from ..checkpoints.layers import LayerReport, patterns_of
 from ..errors import ArgumentError
-from ..files import PathLike
+from ..formats.files import PathLike
 from ..formats.quantize import checked_options
 from ..formats.table import FLOATS
 from . import filling

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import checks
-from ..arrays import as_array, moved, to_host
 from ..errors import ArgumentError
 from ..formats.packing import Packed, pack
 from ..formats.scale_words import SCALE_MASK, trans_quant_param
 from ..formats.table import E8M0, FORMATS, FP4
-from ..signatures.all_gather import OPERAND_TYPES
-from ..signatures.all_gather_arguments import mode_of
-from ..signatures.vendor import check_comm_mode, check_group_sizes, check_reserved
+from ..operators.all_gather import OPERAND_TYPES
+from ..operators.all_gather_arguments import mode_of
+from ..operators.vendor import check_comm_mode, check_group_sizes, check_reserved
+from ..runtime.arrays import as_array, moved, to_host
 from . import ops
 from .groups import name_of, named
 from .nz import NzTensor, tiles_of

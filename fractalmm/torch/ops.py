@@ -12,15 +12,17 @@ from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from .. import functions, quantize_operands, sources
+from .. import functions
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
 from ..formats.weights import QuantizedWeight
+from ..operators.all_gather import scale_shapes
+from ..operators.vendor import size_of_group
+from ..packaging import sources
+from ..runtime import quantize_operands
 from ..runtime.all_gather import AllGatherCaller
 from ..runtime.replay import Launch, Replays, look_at
-from ..signatures.all_gather import scale_shapes
-from ..signatures.vendor import size_of_group
 from .groups import named
 from .nz import tiles_of
 from .tensors import tensor_of

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..arrays import to_host
 from ..formats.packing import pack_codes
 from ..formats.weights import QuantizedWeight
+from ..runtime.arrays import to_host
 from .tensors import StandIn, aten
 
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..arrays import like
 from ..errors import ArgumentError
+from ..runtime.arrays import like
 
 aten = torch.ops.aten
 _ON_CPU = torch.empty(0, device="cpu")

@@ -6,13 +6,14 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from .. import checks, sources
-from ..compiler import check_operator
+from .. import checks
 from ..errors import ArgumentError
-from ..files import PathLike
-from ..kernel_code import is_gpu
-from ..progress import progress_bar
-from ..signatures import Operator
+from ..formats.files import PathLike
+from ..operators import Operator
+from ..packaging import sources
+from ..packaging.compiler import check_operator
+from ..packaging.kernel_code import is_gpu
+from .progress import progress_bar
 from .report import Report
 from .team import Team
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import reference, samples
-from ..arrays import as_array, moved, to_host
-from ..communicators.local import only_rank
-from ..compiler import compile
-from ..kernel_code import is_gpu
-from ..measure import Call, Floor, rotation, seconds_of
+from .. import reference
+from ..operators import samples
+from ..packaging.compiler import compile
+from ..packaging.kernel_code import is_gpu
+from ..runtime.arrays import as_array, moved, to_host
+from ..runtime.communicators.local import only_rank
 from ..schedules.settings import Schedule
 from ..verification import call_alone, placed
 from .database import Key
+from .measure import Call, Floor, rotation, seconds_of
 from .team import Team
 
 _COLUMNS = 112
@@ -90,14 +91,14 @@ class Bench:
     def _floor(self) -> Any:
         if not self._on_gpu:
             return Floor(self._op, self._target)
-        from ..gpu_timing import GpuFloor
+        from .gpu_timing import GpuFloor
 
         return GpuFloor(self._op, fp8_cores=self._target.endswith("a"))
 
     def _seconds(self, call: Call, count: int) -> float:
         if not self._on_gpu:
             return statistics.median(seconds_of(call) for _ in range(count))
-        from ..gpu_timing import seconds_on_gpu
+        from .gpu_timing import seconds_on_gpu
 
         return seconds_on_gpu(call, count, captured=self._team.size == 1)
 

@@ -15,12 +15,12 @@ from typing import Any
 
 from .. import checks
 from ..errors import ArgumentError, FormatError, TuningWarning
-from ..files import PathLike
-from ..runtime.package import operator_from, record_of
+from ..formats.files import PathLike
+from ..operators import Operator
+from ..operators.all_gather import Gathering
+from ..packaging.package import operator_from, record_of
 from ..schedules.cuda.tiling import GpuTiling
 from ..schedules.settings import Override, Tiling
-from ..signatures import Operator
-from ..signatures.all_gather import Gathering
 from ..targets import CPUS, GPUS
 
 VERSION = 1

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from ..errors import CompileError, TuningWarning
 from ..ir.operators import describe
-from ..kernel_code import resolve_target, this_machine
+from ..operators import Operator, WeightQuantMatmul
+from ..packaging.kernel_code import resolve_target, this_machine
+from ..packaging.sources import get_num_threads
 from ..runtime.cuda import driver
 from ..runtime.machine import unfit
 from ..schedules.cuda.defaults import fitted
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
-from ..signatures import Operator, WeightQuantMatmul
-from ..sources import get_num_threads
 from ..targets import Cpu, Gpu
 from .database import Choice, Key
 

@@ -9,7 +9,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from .. import checks
-from ..files import PathLike, replacing
+from ..formats.files import PathLike, replacing
 from .report import Report
 
 _BAR = 0.4

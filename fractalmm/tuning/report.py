@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from ..files import PathLike
-from ..signatures import Operator
+from ..formats.files import PathLike
+from ..operators import Operator
 
 if TYPE_CHECKING:
     from ..schedules.settings import Schedule

@@ -12,11 +12,11 @@ import numpy as np
 
 from ..errors import CompileError, TuningWarning
 from ..ir.operators import describe
-from ..kernel_code import resolve_target
+from ..operators import AllGatherMatmul
+from ..packaging.kernel_code import resolve_target
 from ..schedules.cuda.space import GpuSpace
 from ..schedules.settings import Schedule
 from ..schedules.space import CpuSpace
-from ..signatures import AllGatherMatmul
 from ..targets import Gpu
 from .database import Choice, Database, Key, Trial
 from .lookup import schedule_of

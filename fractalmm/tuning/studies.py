@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
+from ..operators.all_gather import Gathering
 from ..schedules.search import Search
 from ..schedules.settings import Override, Schedule
 from ..schedules.space import GatheringSpace, Space
-from ..signatures.all_gather import Gathering
 from .database import Trial
 from .track import Track, faster, ratio
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..communicators import transport_for
-from ..communicators.exchange import DEFAULT_TIMEOUT, Exchange
 from ..errors import MismatchError
+from ..runtime.communicators import transport_for
+from ..runtime.communicators.exchange import DEFAULT_TIMEOUT, Exchange
 
 _FACTS = (("call", "tune"),)
 

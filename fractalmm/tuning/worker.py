@@ -6,7 +6,7 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
-from ..sources import set_num_threads
+from ..packaging.sources import set_num_threads
 from .bench import Bench
 from .database import Key
 

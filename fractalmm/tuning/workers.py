@@ -13,8 +13,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..packaging.sources import get_num_threads
 from ..runtime.cuda import driver
-from ..sources import get_num_threads
 from .database import Key
 
 COMMAND = [sys.executable, "-P", "-m", "fractalmm.tuning.worker"]

@@ -10,11 +10,12 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from fractalmm import samples, verification
-from fractalmm.arrays import as_array, to_host
+from fractalmm import verification
 from fractalmm.formats.table import E8M0, FLOATS
+from fractalmm.operators import samples
+from fractalmm.packaging.package import Package, load
+from fractalmm.runtime.arrays import as_array, to_host
 from fractalmm.runtime.cuda.driver import device
-from fractalmm.runtime.package import Package, load
 
 from .from_c import CFunction
 from .run import FOLDER, contents

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fractalmm import samples
 from fractalmm.formats.packing import Packed
 from fractalmm.formats.table import FORMATS
+from fractalmm.operators import Operator, samples
 from fractalmm.runtime.cuda import driver
-from fractalmm.signatures import Operator
 
 
 class Refused(Exception):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fractalmm.signatures import Operator, WeightQuantMatmul
+from fractalmm.operators import Operator, WeightQuantMatmul
 
 Peer = Callable[[Any, int], Callable[[], Any]]
 """From an operator and m to a call, with a weight that no other call shares."""

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import torch.distributed
 
-from fractalmm import samples, verification
-from fractalmm.arrays import as_array, to_host
-from fractalmm.signatures import AllGatherMatmul
+from fractalmm import verification
+from fractalmm.operators import AllGatherMatmul, samples
+from fractalmm.runtime.arrays import as_array, to_host
 
 from .checks import packages
 from .run import record

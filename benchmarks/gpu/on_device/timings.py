@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from fractalmm import samples, verification
-from fractalmm.arrays import as_array, to_host
-from fractalmm.gpu_timing import floor_seconds, seconds_on_gpu
+from fractalmm import verification
+from fractalmm.operators import Operator, samples
+from fractalmm.packaging.package import load, operator_from
+from fractalmm.runtime.arrays import as_array, to_host
 from fractalmm.runtime.cuda.driver import device
-from fractalmm.runtime.package import load, operator_from
-from fractalmm.signatures import Operator
+from fractalmm.tuning.gpu_timing import floor_seconds, seconds_on_gpu
 
 from .peers import peers_for
 from .run import FOLDER, contents

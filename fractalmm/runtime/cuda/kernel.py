@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ...device_arrays import DeviceArray
 from ...errors import CompileError, DeviceError
-from ...signatures import AllGatherMatmul, Operator
+from ...operators import AllGatherMatmul, Operator
+from ..device_arrays import DeviceArray
 from ..library import ByAddress, Entry
 from . import driver, known_answer
 

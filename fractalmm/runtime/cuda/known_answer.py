@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ... import samples
-from ...communicators.local import only_rank
-from ...signatures import Operator, WeightQuantMatmul
-from ...signatures.all_gather import Gathering
+from ...operators import Operator, WeightQuantMatmul, samples
+from ...operators.all_gather import Gathering
 from ..all_gather import AllGatherCaller
+from ..communicators.local import only_rank
 from ..library import Entry
 from ..weight_quant import WeightQuantCaller
 

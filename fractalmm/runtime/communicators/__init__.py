@@ -6,7 +6,7 @@ from functools import cache
 from numbers import Real
 from typing import Any
 
-from ..errors import ArgumentError
+from ...errors import ArgumentError
 from .transport import Transport
 
 DEFAULT_TIMEOUT = 300.0

@@ -3,20 +3,20 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from . import checks
-from .errors import ArgumentError
-from .files import PathLike
-from .formats.weights import QuantizedWeight
+from .. import checks
+from ..errors import ArgumentError
+from ..formats.files import PathLike
+from ..formats.weights import QuantizedWeight
+from ..operators import AllGatherMatmul, Operator, WeightQuantMatmul, if_same
+from ..operators.all_gather import Gathering
+from ..runtime.all_gather import AllGatherCaller
+from ..runtime.library import Entry
+from ..runtime.replay import Replays
+from ..runtime.weight_quant import WeightQuantCaller, replayed
 from .kernel_code import CpuCode, GpuCode, is_gpu
-from .runtime.all_gather import AllGatherCaller
-from .runtime.library import Entry
-from .runtime.replay import Replays
-from .runtime.weight_quant import WeightQuantCaller, replayed
-from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul, if_same
-from .signatures.all_gather import Gathering
 
 if TYPE_CHECKING:
-    from .schedules.settings import Schedule
+    from ..schedules.settings import Schedule
 
 
 class Kernel:
@@ -116,15 +116,15 @@ def compile(
     """
     check_operator("op", op)
     if schedule is not None:
-        from .schedules.settings import Schedule
+        from ..schedules.settings import Schedule
 
         if not isinstance(schedule, Schedule):
             raise ArgumentError(
                 f"schedule is a {type(schedule).__name__}, but must be a Schedule. Wrap a tiling: Schedule((tiling,))."
             )
     if database is not None:
-        from .tuning.database import Database
-        from .tuning.lookup import schedule_here
+        from ..tuning.database import Database
+        from ..tuning.lookup import schedule_here
 
         if schedule is not None:
             raise ArgumentError("database and schedule are both given. Pass one of them.")

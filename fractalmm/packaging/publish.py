@@ -13,8 +13,8 @@ from pathlib import Path
 from wheel.wheelfile import WheelFile
 
 from ..errors import ArgumentError, FormatError
-from ..files import replacing, staging
-from ..runtime.package import MANIFEST, read_manifest
+from ..formats.files import replacing, staging
+from .package import MANIFEST, read_manifest
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

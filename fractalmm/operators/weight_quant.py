@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..arrays import as_array
 from ..errors import ArgumentError
 from ..formats.table import E8M0, FLOATS, FP4, FP8, cdiv
 from ..formats.weights import MX_GROUP, SCALE_TYPES, WEIGHT_TYPES, QuantizedWeight, check_scaling
+from ..runtime.arrays import as_array
 
 QUANT_SCALE_TYPES = ("float32", "int64", "uint64")
 
@@ -96,7 +96,7 @@ class WeightQuantMatmul:
     @classmethod
     def like(
         cls, x: Any, w: QuantizedWeight, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
-    ) -> "WeightQuantMatmul":
+    ) -> WeightQuantMatmul:
         """The operator that takes these arguments."""
         rows = check_x(x, check_weight(w).shape)
         return cls.of(rows.dtype, w, *epilogue_types(epilogue_arrays(w.shape[1], bias, quant_scale, quant_offset)))
@@ -104,7 +104,7 @@ class WeightQuantMatmul:
     @classmethod
     def of(
         cls, x: Any, w: QuantizedWeight, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
-    ) -> "WeightQuantMatmul":
+    ) -> WeightQuantMatmul:
         """The operator for a weight and the dtypes of the other arguments."""
         epilogue = {"bias": bias, "quant_scale": quant_scale, "quant_offset": quant_offset is not None}
         return cls(x=x, **dict(w.traits), **epilogue, order=w.order is not None)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .formats.table import FORMATS
-from .signatures import Operator, WeightQuantMatmul
+from ..formats.table import FORMATS
+from ..operators import Operator, WeightQuantMatmul
 
 _PROBE_BYTES = 256 << 20
 _PROBE_SIDE = 4096

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .errors import ArgumentError
+from ..errors import ArgumentError
 
 ALIGNMENT = 16
 """Kernels copy this many bytes at a time."""

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..errors import ArgumentError, CollectiveError, MismatchError
+from ...errors import ArgumentError, CollectiveError, MismatchError
 from . import DEFAULT_TIMEOUT, seconds_of, transport_for
 from .transport import Link
 

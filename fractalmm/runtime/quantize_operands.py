@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from . import checks
+from .. import checks
+from ..errors import ArgumentError
+from ..formats.blocks import as_float32, for_each
+from ..formats.packing import Packed, as_matrix, pack_codes
+from ..formats.quantize import covering_scale, finite_range, round_scaled
+from ..formats.table import E8M0, FORMATS, Format, cdiv, round_up
+from ..formats.weights import MX_GROUP
+from ..operators.all_gather import OPERAND_TYPES, SCALE_BLOCK, check_mode
 from .arrays import as_array, like, moved, to_host
 from .communicators.exchange import Exchange
-from .errors import ArgumentError
-from .formats.blocks import as_float32, for_each
-from .formats.packing import Packed, as_matrix, pack_codes
-from .formats.quantize import covering_scale, finite_range, round_scaled
-from .formats.table import E8M0, FORMATS, Format, cdiv, round_up
-from .formats.weights import MX_GROUP
-from .signatures.all_gather import OPERAND_TYPES, SCALE_BLOCK, check_mode
 
 _BAND_ELEMENTS = 1 << 19
 """Lines are quantised a band at a time, which bounds the memory and stays in the cache."""

@@ -14,33 +14,30 @@ from pathlib import Path
 from typing import Any
 
 from .. import errors
+from ..codegen import c_interface, toolchain
+from ..codegen.build import Build
+from ..codegen.c_interface import Variant
+from ..codegen.cuda.build import GpuBuild
+from ..codegen.cuda.c_tables import GpuVariant
+from ..codegen.interface import docstring
 from ..ir.operators import describe
-from ..runtime import exported, package
+from ..operators import AllGatherMatmul, Operator
+from ..operators.all_gather import Gathering
+from ..runtime import exported
 from ..schedules.cuda.defaults import GATHERING
 from ..schedules.settings import Schedule
-from ..signatures import AllGatherMatmul, Operator
-from ..signatures.all_gather import Gathering
 from ..targets import PORTABLE, Cpu, Gpu
-from . import c_interface, toolchain
-from .build import Build
-from .c_interface import Variant
-from .cuda.build import GpuBuild
-from .cuda.c_tables import GpuVariant
-from .interface import docstring
+from . import package
 
 _RUNTIME = (
     "errors.py",
     "checks.py",
-    "arrays.py",
-    "device_arrays.py",
-    "tensor_memory.py",
-    "process_state.py",
     "reference.py",
-    "samples.py",
     "formats",
-    "signatures",
-    "communicators",
+    "operators",
     "runtime",
+    "packaging/__init__.py",
+    "packaging/package.py",
 )
 """The part of fractalmm that is copied into each package."""
 _LOADER = "cuda/loader.c", "cuda/loader.h", "cuda/launcher.h"
@@ -51,7 +48,7 @@ import os as _os
 
 from ._fractalmm.errors import ArgumentError, CollectiveError
 from ._fractalmm.formats.packing import Packed
-from ._fractalmm.runtime.package import Package as _Package
+from ._fractalmm.packaging.package import Package as _Package
 
 __all__ = {public}
 

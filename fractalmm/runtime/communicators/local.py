@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..errors import CollectiveError
+from ... import checks
+from ...errors import CollectiveError
 from .transport import Transport
 
 MAX_RANKS = 256

@@ -8,21 +8,21 @@ from typing import Any
 
 import click
 
-from . import __version__, checks, tuning, verification
-from .checkpoints.convert import convert
-from .codegen import cache as library_cache
-from .communicators.launchers import launched
-from .compiler import compile
-from .errors import ArgumentError, CollectiveError, CompileError, DeviceError
-from .exporting import export
-from .formats.packing import Packed
-from .formats.table import FLOATS
-from .formats.weights import WEIGHT_TYPES, QuantizedWeight
-from .kernel_code import STAGES, is_gpu, this_machine
+from .. import __version__, checks, tuning, verification
+from ..checkpoints.convert import convert
+from ..errors import ArgumentError, CollectiveError, CompileError, DeviceError
+from ..formats.packing import Packed
+from ..formats.table import FLOATS
+from ..formats.weight_files import load_weights, version_of
+from ..formats.weights import WEIGHT_TYPES, QuantizedWeight
+from ..packaging import cache as library_cache
+from ..packaging.compiler import compile
+from ..packaging.export import export
+from ..packaging.kernel_code import STAGES, is_gpu, this_machine
+from ..packaging.package import load, operator_from, read_manifest
+from ..runtime.communicators.launchers import launched
+from ..tuning.progress import progress_bar
 from .operator_files import read_operators
-from .progress import progress_bar
-from .runtime.package import load, operator_from, read_manifest
-from .weight_files import load_weights, version_of
 
 _EXISTING = click.Path(exists=True, path_type=Path)
 _database_option = click.option("-d", "--database", type=_EXISTING, help="A folder that `tune` has written.")
@@ -110,7 +110,7 @@ def tune(
 
     It goes on from what the database holds.
     """
-    from .tuning.picture import check_path, draw
+    from ..tuning.picture import check_path, draw
 
     listed, plot = read_operators(operators), check_path(plot or database / "report.png")
     with launched(comm) as (world, rank):
@@ -210,7 +210,7 @@ def check(source: Path | None, targets: list[str], as_json: bool) -> None:
         raise ArgumentError("--target is given, but a package picks its own. Drop it.")
     operators = package.operators if package else read_operators(source) if source else verification.SAMPLE_OPERATORS
     if "all" in targets:
-        from .targets import runnable
+        from ..targets import runnable
 
         targets = [cpu.name for cpu in runnable(this_machine().features)]
     if not source and any(map(is_gpu, targets)):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..arrays import as_array, common_device, dense
 from ..errors import ArgumentError
 from ..formats.packing import Packed, pack
 from ..formats.table import E8M0, FLOATS, FORMATS, FP4, Format
+from ..runtime.arrays import as_array, common_device, dense
 from .all_gather import MODES, OPERAND_TYPES, AllGatherMatmul, check_mode, scale_shapes
 from .weight_quant import QUANT_SCALE_TYPES, check_bias
 

@@ -112,7 +112,7 @@ class AllGatherMatmul:
         out_dtype: Any = None,
         *,
         fast_accumulate: bool = False,
-    ) -> "AllGatherMatmul":
+    ) -> AllGatherMatmul:
         """The operator that takes these arguments."""
         from .all_gather_arguments import bind
 

@@ -7,16 +7,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from . import checks
+from .. import checks
+from ..errors import ArgumentError, CompileError
+from ..formats.files import PathLike
+from ..operators import Operator
+from ..runtime.cuda.driver import device_named
+from ..runtime.machine import MAX_THREADS
+from ..runtime.replay import forget_plans
 from .compiler import compile
-from .errors import ArgumentError, CompileError
-from .files import PathLike
 from .kernel_code import best_gpu, this_machine
-from .runtime.cuda.driver import device_named
-from .runtime.machine import MAX_THREADS
-from .runtime.package import MANIFEST, Package
-from .runtime.replay import forget_plans
-from .signatures import Operator
+from .package import MANIFEST, Package
 
 
 @dataclass

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import aligned_zeros
-from .codegen import cache as library_cache
-from .codegen import probes
-from .formats.table import cdiv
-from .ir.decode import operand_storage
-from .ir.layout import PANEL
-from .ir.operators import describe
-from .kernel_code import this_machine
-from .runtime.library import entry_point, open_kernels
-from .signatures import Operator
-from .sources import get_num_threads
-from .targets import resolve
-from .targets.cpu import Cpu, Dot
+from ..codegen import probes
+from ..formats.table import cdiv
+from ..ir.decode import operand_storage
+from ..ir.layout import PANEL
+from ..ir.operators import describe
+from ..operators import Operator
+from ..packaging import cache as library_cache
+from ..packaging.kernel_code import this_machine
+from ..packaging.sources import get_num_threads
+from ..runtime.arrays import aligned_zeros
+from ..runtime.library import entry_point, open_kernels
+from ..targets import resolve
+from ..targets.cpu import Cpu, Dot
 
 Call = Callable[[], object]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI, run
 
-from ..errors import ArgumentError, CollectiveError
+from ...errors import ArgumentError, CollectiveError
 from .transport import Transport
 
 _SPIN_SECONDS = 0.01

@@ -7,20 +7,20 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from .codegen import cache as library_cache
-from .codegen import toolchain
-from .errors import CompileError
-from .runtime.cuda import driver
-from .runtime.cuda.kernel import GpuLibrary, first_sound
-from .runtime.library import ByAddress, CpuEntry, Entry, open_kernels
-from .runtime.machine import Machine, unfit
-from .signatures import AllGatherMatmul, Operator
-from .signatures.all_gather import Gathering
+from ..codegen import toolchain
+from ..errors import CompileError
+from ..operators import AllGatherMatmul, Operator
+from ..operators.all_gather import Gathering
+from ..runtime.cuda import driver
+from ..runtime.cuda.kernel import GpuLibrary, first_sound
+from ..runtime.library import ByAddress, CpuEntry, Entry, open_kernels
+from ..runtime.machine import Machine, unfit
+from . import cache as library_cache
 
 if TYPE_CHECKING:
-    from .codegen.build import Build
-    from .schedules.settings import Schedule
-    from .targets import Cpu, Gpu
+    from ..codegen.build import Build
+    from ..schedules.settings import Schedule
+    from ..targets import Cpu, Gpu
 
 STAGES = ("te", "tir", "llvm", "asm", "cuda", "sass")
 
@@ -36,7 +36,7 @@ def this_machine() -> Machine:
 
 def resolve_target(target: str) -> Cpu | Gpu:
     """ "cpu" and "cuda" are the best that this machine runs."""
-    from .targets import GPUS, resolve
+    from ..targets import GPUS, resolve
 
     if target != "cuda":
         return GPUS[target] if is_gpu(target) and target in GPUS else resolve(target, this_machine().features)
@@ -44,7 +44,7 @@ def resolve_target(target: str) -> Cpu | Gpu:
 
 
 def best_gpu(device: driver.Device) -> Gpu:
-    from .targets import GPUS
+    from ..targets import GPUS
 
     check_supported(device)
     return next(gpu for gpu in GPUS.values() if device.runs(gpu.name) and gpu.shared_bytes <= device.shared_bytes)
@@ -83,8 +83,8 @@ class CpuCode:
 
     @cached_property
     def build(self) -> Build:
-        from .codegen.build import Build
-        from .targets import resolve
+        from ..codegen.build import Build
+        from ..targets import resolve
 
         return Build(self._op, resolve(self._target, this_machine().features), self._schedule)
 
@@ -109,7 +109,7 @@ class GpuCode:
     stages = (*STAGES[:2], *STAGES[4:])
 
     def __init__(self, op: Operator, target: str, schedule: Schedule | None) -> None:
-        from .codegen.cuda.build import GpuBuild
+        from ..codegen.cuda.build import GpuBuild
 
         self._op, self.build = op, GpuBuild(op, cast("Gpu", resolve_target(target)), schedule)
         self.gathering, self._chosen = self.build.schedule.gathering, dict[str, tuple[GpuLibrary, Entry]]()

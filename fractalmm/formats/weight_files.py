@@ -12,13 +12,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from . import checks
-from .arrays import as_array, dense, to_host
-from .errors import ArgumentError, FormatError
+from .. import checks
+from ..errors import ArgumentError, FormatError
+from ..runtime.arrays import as_array, dense, to_host
 from .files import PathLike, replacing
-from .formats.packing import Packed
-from .formats.table import FORMATS, FP8
-from .formats.weights import QuantizedWeight
+from .packing import Packed
+from .table import FORMATS, FP8
+from .weights import QuantizedWeight
 
 VERSION = 3
 """A file says the least that it needs: 2 for a weight with an `order`, and 3 for an FP8 `QuantizedWeight`."""

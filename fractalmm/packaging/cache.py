@@ -14,12 +14,12 @@ from pathlib import Path
 
 import platformdirs
 
+from ..codegen.toolchain import scratch_folder
 from ..errors import CompileError
-from .toolchain import scratch_folder
 
 MAX_BYTES = 256 << 20
 _DIGEST_BYTES = 32
-_COMPILER_PACKAGES = ("formats", "signatures", "ir", "targets", "schedules", "codegen")
+_COMPILER_PACKAGES = ("formats", "operators", "ir", "targets", "schedules", "codegen")
 
 
 def folder() -> Path:

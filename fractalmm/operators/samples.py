@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from . import reference
-from .formats.packing import Packed, storage_shape
-from .formats.scale_words import trans_quant_param
-from .formats.table import E8M0, FORMATS, FP8
-from .formats.weights import QuantizedWeight
-from .signatures import AllGatherMatmul, Operator, WeightQuantMatmul
-from .signatures.all_gather import scale_shapes
+from .. import reference
+from ..formats.packing import Packed, storage_shape
+from ..formats.scale_words import trans_quant_param
+from ..formats.table import E8M0, FORMATS, FP8
+from ..formats.weights import QuantizedWeight
+from . import AllGatherMatmul, Operator, WeightQuantMatmul
+from .all_gather import scale_shapes
 
 
 def random_operand(

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, CompileError, FormatError
-from ..signatures import KINDS, Operator, WeightQuantMatmul, if_same
-from ..signatures.all_gather import Gathering
-from .cuda.kernel import GpuLibrary, first_sound
-from .exported import all_gather_function, weight_quant_function
-from .library import CpuEntry, Entry, open_kernels
-from .machine import Machine, unfit
+from ..operators import KINDS, Operator, WeightQuantMatmul, if_same
+from ..operators.all_gather import Gathering
+from ..runtime.cuda.kernel import GpuLibrary, first_sound
+from ..runtime.exported import all_gather_function, weight_quant_function
+from ..runtime.library import CpuEntry, Entry, open_kernels
+from ..runtime.machine import Machine, unfit
 
 FORMAT = "fractalmm package"
 VERSION = 2

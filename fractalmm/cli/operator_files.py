@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .checkpoints.converted import operators_in
-from .errors import ArgumentError
-from .exporting import check_name
-from .signatures import KINDS, Operator
+from ..checkpoints.converted import operators_in
+from ..errors import ArgumentError
+from ..operators import KINDS, Operator
+from ..packaging.export import check_name
 
 _MOST_BYTES = 1 << 20
 _EXAMPLE = 'Each operator is a table: [up_proj], and under it k = 4096, n = 14336, weight = "int4", and so on.'

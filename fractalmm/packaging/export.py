@@ -9,11 +9,11 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from ..errors import ArgumentError
+from ..formats.files import PathLike
+from ..operators import Operator
 from .compiler import check_operator
-from .errors import ArgumentError
-from .files import PathLike
-from .runtime.package import PUBLIC
-from .signatures import Operator
+from .package import PUBLIC
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _TAKEN_MODULES = ("fractalmm", "fmm", "numpy", "ml_dtypes", "tvm", "tvm_ffi", "torch", "mpi4py", "gomp", "c", "m", "dl")
@@ -63,11 +63,11 @@ def export(
     except InvalidVersion as error:
         raise ArgumentError(f"version is {version!r}, but must be like '1.0'.") from error
 
-    from .codegen import publish
-    from .codegen.export import package_files
-    from .targets import for_export
-    from .tuning.database import Database
-    from .tuning.lookup import schedule_anywhere
+    from ..targets import for_export
+    from ..tuning.database import Database
+    from ..tuning.lookup import schedule_anywhere
+    from . import publish
+    from .contents import package_files
 
     resolved = for_export([targets] if isinstance(targets, str) else targets)
     publish.earlier_files(folder)

@@ -10,8 +10,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from ..errors import ArgumentError, UnsupportedDevice
 from .device_arrays import DeviceArray, numpy_dtype, on_gpu
-from .errors import ArgumentError, UnsupportedDevice
 from .tensor_memory import view_of
 
 CACHE_LINE = 64

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from . import reference
-from .checkpoints.source import Checkpoint
-from .compiler import compile
-from .errors import ArgumentError
-from .formats.quantize import quantize
-from .measure import median_seconds, rotation
-from .signatures import WeightQuantMatmul
+from .. import reference
+from ..checkpoints.source import Checkpoint
+from ..errors import ArgumentError
+from ..formats.quantize import quantize
+from ..operators import WeightQuantMatmul
+from ..packaging.compiler import compile
+from ..tuning.measure import median_seconds, rotation
 
 ROWS = (1, 16, 256)
 _CHECKED_ROWS = 23

@@ -1,0 +1,1 @@
+"""The cache of compiled kernels, and exported packages: making them, opening them, and taking kernels from them."""

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import fractalmm as fm
-from fractalmm.operators.samples import bytes_of
+from fractalmm.formats.random import bytes_of
 from fractalmm.tuning.measure import Call, Floor, cold_copies, rotation, seconds_of
 
 from .all_gather_peers import matmuls, sent_by

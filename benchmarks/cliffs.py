@@ -9,7 +9,8 @@ import numpy as np
 
 import fractalmm as fm
 from fractalmm import verification
-from fractalmm.operators import Operator, samples
+from fractalmm.formats.random import bytes_of
+from fractalmm.operators import Operator
 from fractalmm.tuning.measure import Call, race, rotation
 
 K, N = 3072, 1536
@@ -31,11 +32,11 @@ _SECONDS = 0.1
 class Contender:
     def __init__(self, op: Operator) -> None:
         self._op, self._kernel, self._rng = op, fm.compile(op), np.random.default_rng(0)
-        weights = samples.random_weights(op, self._rng)
-        self._cold = rotation(weights, samples.bytes_of(weights))
+        weights = op.random_weights(self._rng)
+        self._cold = rotation(weights, bytes_of(weights))
 
     def on(self, m: int, **given: Any) -> Call:
-        rows, call = samples.random_rows(self._op, m, self._rng) | given, partial(verification.call_alone, self._kernel)
+        rows, call = self._op.random_rows(m, self._rng) | given, partial(verification.call_alone, self._kernel)
         return lambda: call(rows | next(self._cold))
 
 

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm.operators import samples
 from fractalmm.runtime.communicators.local import only_rank
 from fractalmm.tuning.measure import race, rotation, seconds_of
 
@@ -140,10 +139,10 @@ def tiny_calls() -> Iterator[Row]:
         fm.AllGatherMatmul(64, 64, "bfloat16"),
         np.random.default_rng(0),
     )
-    arguments = samples.random_arguments(op, 1, rng)
+    arguments = op.random_arguments(1, rng)
     calls = {name: weight_quant_call(op, name, arguments, 1) for name in INTERFACES}
     calls["AllGather on one rank"] = all_gather_call(
-        collective, "function", samples.random_arguments(collective, 1, rng), only_rank(), 1
+        collective, "function", collective.random_arguments(1, rng), only_rank(), 1
     )
     race(calls, 0.1)
     for name, seconds in race(calls, 0.2).items():

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fractalmm.codegen import toolchain
-from fractalmm.packaging.kernel_code import this_machine
+from fractalmm.packaging.host import this_machine
 from fractalmm.targets.x86 import AVX2
 
 from .onnx_model import matmul_nbits_model

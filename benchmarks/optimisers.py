@@ -6,8 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fractalmm.ir.operators import describe
-from fractalmm.packaging.kernel_code import this_machine
+from fractalmm.packaging.host import this_machine
 from fractalmm.schedules.search import Search
 from fractalmm.schedules.space import CpuSpace, Space
 from fractalmm.targets import resolve
@@ -84,7 +83,7 @@ def run() -> Iterator[dict[str, Any]]:
     with Workers(alone=False, on_gpu=False) as workers:
         for case, m in SEARCHES:
             op, target = CASES[case]
-            key, space = key_here(op, target), CpuSpace(describe(op), resolve(target, this_machine().features), m)
+            key, space = key_here(op, target), CpuSpace(op.computation(), resolve(target, this_machine().features), m)
             track = Track(key, workers, Team(None), math.inf, lambda: None)
             track.warm_up([((m,), False)])
             study = TilingStudy(track, schedule_of([], key), (m,), space)

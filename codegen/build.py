@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import tvm
+
 from ..errors import CompileError
 from ..ir.collective import gather_and_multiply
 from ..ir.definition import Definition
 from ..ir.matmul import Matmul
-from ..ir.operators import describe
 from ..operators import Operator
 from ..runtime.process_state import keeping_interrupts
 from ..schedules.defaults import default_schedule
@@ -49,34 +50,33 @@ def object_code(llvm: Any) -> bytes:
 
 
 @running_passes()
-def te_source(matmul: Matmul, definition: Definition | None) -> str:
+def te_module(matmul: Matmul, definition: Definition | None) -> Any:
     stages = {"all_gather_matmul": gather_and_multiply(matmul)} if matmul.ranks else {}
     if definition:
         stages |= {"prepare": definition.prepare(), "multiply": definition.multiply()}
-    return "\n\n".join(func.with_attr("global_symbol", name).script() for name, func in stages.items())
+    return tvm.IRModule({name: func.with_attr("global_symbol", name) for name, func in stages.items()})
 
 
 class Build:
     """`op` for `cpu`. `name` prefixes its symbols."""
 
     def __init__(self, op: Operator, cpu: Cpu, schedule: Schedule | None = None, name: str = "kernel") -> None:
-        self.target, self.name, self._matmul = cpu, name, describe(op)
+        self.target, self.name, self._op, self._matmul = cpu, name, op, op.computation()
         self.schedule = schedule or default_schedule(self._matmul, cpu)
         self._driver = CpuDriver(self._matmul, cpu, self.schedule) if op.n else None
+
+    @property
+    def te(self) -> Any:
+        return te_module(self._matmul, self._driver.definition if self._driver else None)
 
     @cached_property
     def tir(self) -> Any:
         with running_passes():
-            return kernel_module(self._matmul, self._driver, self.name)
-
-    @property
-    def run_parameters(self) -> tuple[str, ...]:
-        """The names of the C entry point's parameters."""
-        return tuple(str(param.name) for param in self.tir[f"{self.name}_run"].params)
+            return kernel_module(self._op, self._matmul, self._driver, self.name)
 
     @cached_property
     def llvm(self) -> Any:
-        return to_llvm(self.tir, self.target, self.name)
+        return to_llvm(self.tir, self.target)
 
     def object_code(self) -> bytes:
         return object_code(self.llvm)
@@ -85,8 +85,4 @@ class Build:
         return toolchain.link_kernels(self.target.machine, [self.object_code()])
 
     def source(self, stage: str) -> str:
-        if stage == "te":
-            return te_source(self._matmul, self._driver.definition if self._driver else None)
-        if stage == "tir":
-            return str(self.tir.script())
         return str(self.llvm.inspect_source("ll" if stage == "llvm" else "asm"))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from ..ir.decode import Expr, operand_storage
@@ -33,6 +34,11 @@ def _library(cpu: Cpu, params: list[Any], task: Expr, body: Stmt, wrappers: str 
     func = tirx.PrimFunc(params, whole).with_attr({"global_symbol": "probe", "s_tir": True})
     module = tirx.transform.StmtSimplify()(tirx.transform.FlattenBuffer()(tvm.IRModule({"probe": func})))
     return toolchain.link_kernels(cpu.machine, [object_code(to_llvm(module, cpu, "probe"))])
+
+
+def function_at(address: int) -> Any:
+    """A probe, as a function of arrays."""
+    return tvm_ffi.Function.__from_extern_c__(address)
 
 
 def _array(name: str, shape: tuple[Expr, ...], dtype: str, scope: str = "global") -> Any:

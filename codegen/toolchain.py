@@ -1,4 +1,4 @@
-"""The C compiler's jobs: building the support library, and linking TVM's object files. It imports no TVM."""
+"""The C compiler's jobs: building our own libraries, and linking TVM's object files. It imports no TVM."""
 
 import hashlib
 import os
@@ -12,10 +12,13 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+from .. import errors
 from ..errors import CompileError
 
-_HERE = Path(__file__).parent
+_NATIVE = Path(errors.__file__).with_name("runtime") / "native"
 _SUPPORT_SOURCES = ("threads.c", "machine.c", "transport.c", "transport.h")
+_ENTRY_SOURCES = ("entry.c", "cuda.c", "entry.h", "interface.h", "launcher.h", "transport.h")
+_RUNTIME_SOURCES = (*_ENTRY_SOURCES, "cache.c", "python.c", "torch.c", "cache.h", "limited_api.h")
 _OPENMP = "libgomp.so.1"
 _SHARED_MEMORY = "/dev/shm"
 
@@ -23,8 +26,16 @@ _SHARED_MEMORY = "/dev/shm"
 @cache
 def support_soname() -> str:
     """It changes with the source, so that kernels of different releases can share a process."""
-    digest = hashlib.sha256(b"".join(sources(*_SUPPORT_SOURCES).values())).hexdigest()
-    return f"libfractalmm_support_{digest[:12]}.so"
+    return _soname("support", _SUPPORT_SOURCES)
+
+
+@cache
+def runtime_soname() -> str:
+    return _soname("runtime", _RUNTIME_SOURCES)
+
+
+def _soname(role: str, names: tuple[str, ...]) -> str:
+    return f"libfractalmm_{role}_{hashlib.sha256(b''.join(sources(*names).values())).hexdigest()[:12]}.so"
 
 
 def compiler(architecture: str) -> list[str]:
@@ -76,12 +87,25 @@ def link_files(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> b
 
 
 def sources(*names: str) -> dict[str, bytes]:
-    return {Path(name).name: (_HERE / name).read_bytes() for name in names}
+    return {name: (_NATIVE / name).read_bytes() for name in names}
 
 
 @cache
 def support_library(architecture: str) -> bytes:
     return link_files(architecture, sources(*_SUPPORT_SOURCES), "-fopenmp", f"-Wl,-soname,{support_soname()}")
+
+
+@cache
+def runtime_library(architecture: str) -> bytes:
+    """The native entry for Python and PyTorch. PyTorch's exceptions pass through it."""
+    flags = "-fvisibility=hidden", "-fexceptions", "-ldl", "-lpthread", "-s", f"-Wl,-soname,{runtime_soname()}"
+    return link_files(architecture, sources(*_RUNTIME_SOURCES), *flags)
+
+
+def link_interface(architecture: str, soname: str, wrappers: bytes, libraries: Mapping[str, bytes]) -> bytes:
+    """The native entry for an export's C interface."""
+    inputs = {**libraries, **sources(*_ENTRY_SOURCES, "two_phases.c", "two_phases.h"), "wrappers.c": wrappers}
+    return link_files(architecture, inputs, "-fvisibility=hidden", "-ldl", "-lpthread", "-s", f"-Wl,-soname,{soname}")
 
 
 def link_kernels(architecture: str, objects: list[bytes], *flags: str) -> bytes:
@@ -92,5 +116,5 @@ def link_kernels(architecture: str, objects: list[bytes], *flags: str) -> bytes:
 
 def openmp_library(architecture: str) -> dict[str, bytes]:
     """The compiler's libgomp by its name, for machines that have no compiler and so may have none."""
-    path = Path(_run_compiler(architecture, f"-print-file-name={_OPENMP}", folder=_HERE).strip())
+    path = Path(_run_compiler(architecture, f"-print-file-name={_OPENMP}", folder=_NATIVE).strip())
     return {_OPENMP: path.read_bytes()} if path.is_absolute() else {}

@@ -1,5 +1,8 @@
 """A compiler for quantised and collective matmuls, on Apache TVM."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .checkpoints.convert import convert
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, FormatError, MismatchError, TuningWarning
 from .formats.packing import Packed, pack, unpack
@@ -11,13 +14,27 @@ from .functions import all_gather_matmul, weight_quant_matmul
 from .operators import AllGatherMatmul, WeightQuantMatmul
 from .packaging.compiler import Kernel, compile
 from .packaging.export import export
-from .packaging.package import load
-from .packaging.sources import get_num_threads, set_num_threads, use
+from .packaging.sources import get_num_threads, load, set_num_threads, use
+from .runtime.communicators.gathering import Gathering
 from .runtime.communicators.local import run_local
 from .runtime.quantize_operands import quantize_x1, quantize_x2, shard_x2
 from .tuning import tune
 
+if TYPE_CHECKING:
+    from .schedules.cuda.tiling import GpuTiling as GpuTiling
+    from .schedules.settings import Schedule as Schedule
+    from .schedules.settings import Tiling as Tiling
+
 __version__ = "0.2.0"
+_IN_THE_COMPILER = {"Schedule": "settings", "Tiling": "settings", "GpuTiling": "cuda.tiling"}
+
+
+def __getattr__(name: str) -> Any:
+    """These load TVM, so they wait until they are asked for."""
+    if name not in _IN_THE_COMPILER:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".schedules.{_IN_THE_COMPILER[name]}", __name__), name)
+
 
 __all__ = [
     "AllGatherMatmul",
@@ -26,6 +43,7 @@ __all__ = [
     "CompileError",
     "DeviceError",
     "FormatError",
+    "Gathering",
     "Kernel",
     "MismatchError",
     "Packed",

@@ -5,10 +5,11 @@ Phase 1 checks the arguments and compiles. Phase 2 reads the inputs, so they may
 
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -17,20 +18,17 @@ from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, U
 from .formats.packing import Packed
 from .formats.table import E8M0, FORMATS, FP4
 from .formats.weights import QuantizedWeight
-from .operators import AllGatherMatmul, Operator, WeightQuantMatmul
-from .operators.all_gather_arguments import Bound, bind
+from .operators import AllGatherMatmul, WeightQuantMatmul
 from .operators.vendor import check_comm_mode, check_group_sizes, check_reserved, size_of_group
-from .packaging.kernel_code import check_supported
-from .packaging.sources import kernel_for
-from .runtime.all_gather import AllGatherCaller
-from .runtime.arrays import CACHE_LINE, as_array, common_device
-from .runtime.cuda.driver import device_named
+from .packaging.host import check_supported, gpu_named
+from .packaging.sources import IN_USE
+from .runtime import native
+from .runtime.arrays import as_array
+from .runtime.call import Bound, Key, Launch, form_and_memory
+from .runtime.collective import call_collective, call_key
 from .runtime.device_arrays import on_gpu
-from .runtime.library import aligned_address
 from .runtime.outputs import check_out
-from .runtime.replay import Plans, Replays, look_at
 from .runtime.tensor_memory import mark_written
-from .runtime.weight_quant import WeightQuantCaller
 
 ACLNN_SUCCESS = 0
 ACLNN_ERR_PARAM_NULLPTR = 161001
@@ -71,74 +69,71 @@ def _required(**arguments: Any) -> None:
             raise _Missing(f"{name} is None, but is required.")
 
 
-class _Plan(NamedTuple):
-    """What phase 1 finds. It holds for any arguments of the same form."""
-
-    op: Any
-    device: str
-    workspace_size: int
-    run: Callable[..., Any]
-    """From the arguments, their `look`, and the address of the `workspace`."""
-    ranks: int = 0
-
-
-_plans = Plans[_Plan]()
-
-
-def _plan(op: Operator, device: str, rows: int, run: Callable[[Any], Callable[..., Any]]) -> _Plan:
-    try:
-        if device != "cpu":
-            check_supported(device_named(device))
-    except CompileError as error:
-        raise UnsupportedDevice(str(error)) from error
-    kernel = kernel_for(op, device, None)
-    size = kernel.workspace_size(rows, device) if rows else 0
-    return _Plan(op, device, size and size + CACHE_LINE - 1, run(kernel))
-
-
 class Executor:
     """What phase 1 hands to phase 2. It runs once."""
 
-    __slots__ = "_form", "_group", "_plan", "_unused"
+    __slots__ = "_bind", "_collective", "_entry", "_hash", "_key", "_size", "_unused"
 
-    def __init__(self, plan: _Plan, form: Any, values: tuple[Any, ...], group: tuple[Any, ...]) -> None:
-        self._plan, self._form, self._unused, self._group = plan, form, [values], group
+    def __init__(self, key: Key, bind: Callable[[], Bound], ranks: int = 1, collective: Any = None) -> None:
+        """`collective` runs one, from a workspace."""
+        entry, self._size, self._hash = native.find(IN_USE.scope, key, ranks)
+        if entry is None:
+            op, row_shape, (x, *_) = bind()
+            try:
+                if x.device != "cpu":
+                    check_supported(gpu_named(x.device))
+            except CompileError as error:
+                raise UnsupportedDevice(str(error)) from error
+            entry = IN_USE.entry(op, x.device)
+            self._size = entry.workspace_size(ranks * prod(row_shape))
+            self._hash = native.find(IN_USE.scope, key, ranks)[2]
+        self._key, self._bind, self._collective, self._entry, self._unused = key, bind, collective, entry, [True]
 
-    def _address(self, workspace: Any, size: Any) -> int:
-        device, needed = self._plan.device, self._plan.workspace_size
-        if type(size) is not int or size != needed:
-            checks.integer("workspace_size", size, needed, sys.maxsize)
-        if not needed:
-            return 0
-        if type(workspace) is not np.ndarray:
-            _required(workspace=workspace)
-            workspace = as_array("workspace", np.asarray(workspace) if isinstance(workspace, bytearray) else workspace)
-        if workspace.device != device:
-            raise ArgumentError(f"workspace is on {workspace.device}, but the output is on {device}. Move it there.")
-        flags = workspace.flags
-        if workspace.nbytes < size or not (flags.c_contiguous and flags.writeable):
-            raise ArgumentError(f"workspace has {workspace.nbytes} bytes, but must be {size}, contiguous and writable.")
-        return aligned_address(workspace)
+    def _checked(self, workspace: Any, size: Any) -> Any:
+        checks.integer("workspace_size", size, self._size, sys.maxsize)
+        if not self._size:
+            return None
+        _required(workspace=workspace)
+        array = as_array("workspace", np.asarray(workspace) if isinstance(workspace, bytearray) else workspace)
+        if array.device != self._entry.device:
+            raise ArgumentError(
+                f"workspace is on {array.device}, but the output is on {self._entry.device}. Move it there."
+            )
+        if array.nbytes < size or not (array.flags.c_contiguous and array.flags.writeable):
+            raise ArgumentError(f"workspace has {array.nbytes} bytes, but must be {size}, contiguous and writable.")
+        return array.reshape(-1).view(np.uint8)
 
-    def run(self, workspace: Any, size: Any, stream: Any) -> None:
-        address = self._address(workspace, size)
-        handle = None if stream is None or self._plan.device == "cpu" else _handle_of(stream)
+    def run(self, workspace: Any, size: Any) -> None:
         try:
-            values = self._unused.pop()
+            self._unused.pop()
         except IndexError:
             raise ArgumentError("executor has run already. Call phase 1 again.") from None
-        look = look_at(values)
-        if look[0] != self._form:
+        key, as_planned = self._key, workspace is not None and type(size) is int and size == self._size
+        if as_planned and not self._collective and native.call(IN_USE.scope, key, workspace, self._hash) is not None:
+            return mark_written(key[-1])
+        try:
+            workspace = self._checked(workspace, size)
+        except ArgumentError:
+            self._unused.append(True)
+            raise
+        if native.find(IN_USE.scope, key, 1)[2] != self._hash:
             raise ArgumentError("an argument has changed its shape or type since phase 1. Call phase 1 again.")
-        if handle is None:
-            self._plan.run(*self._group, *values, look=look, workspace=address)
-            return
-        # Each library that has an argument may copy it, and must do that on the same stream.
-        arrays = (on_gpu(value.data if isinstance(value, Packed) else value) for value in values)
+        if self._collective:
+            return self._collective(workspace)
+        if workspace is None or native.call(IN_USE.scope, key, workspace, self._hash) is None:
+            launch = Launch(IN_USE, key, self._bind())
+            launch.run(workspace)
+            launch.result(None)
+        return mark_written(key[-1])
+
+    @contextmanager
+    def on_stream(self, stream: Any) -> Iterator[None]:
+        """Each library that has an argument may copy it, and must do that on the same stream."""
+        libraries = {type(array): array for array in map(on_gpu, self._key[1:]) if array is not None}
         with ExitStack() as streams:
-            for array in {type(array): array for array in arrays if array is not None}.values():
-                streams.enter_context(array.on_stream(handle))
-            self._plan.run(*self._group, *values, look=look, workspace=address)
+            for array in libraries.values():
+                streams.enter_context(array.on_stream(_handle_of(stream)))
+            yield
 
 
 def _handle_of(stream: Any) -> int:
@@ -150,23 +145,16 @@ def _handle_of(stream: Any) -> int:
     return int(handle)
 
 
-def _first_phase(check: Callable[..., _Plan], values: tuple[Any, ...], *group: Any) -> tuple[int, int, Executor | None]:
-    form = look_at(values)[0]
+def _second_phase(is_collective: bool, workspace: Any, workspace_size: Any, executor: Any, stream: Any) -> int:
     try:
-        plan = _plans.get(form)
-        if plan is None or (group and size_of_group(*group) != plan.ranks):
-            _plans.keep(form, plan := check(*group, *values))
-    except _FAILURES as error:
-        return _status_of(error), 0, None
-    return ACLNN_SUCCESS, plan.workspace_size, Executor(plan, form, values, group)
-
-
-def _second_phase(kind: type, workspace: Any, workspace_size: Any, executor: Any, stream: Any) -> int:
-    try:
-        if type(executor) is not Executor or type(executor._plan.op) is not kind:
+        if type(executor) is not Executor or bool(executor._collective) != is_collective:
             _required(executor=executor)
             raise ArgumentError("executor is not from this operator's phase 1. Pass the one that it returned.")
-        executor.run(workspace, workspace_size, stream)
+        if stream is None:
+            executor.run(workspace, workspace_size)
+        else:
+            with executor.on_stream(stream):
+                executor.run(workspace, workspace_size)
     except _FAILURES as error:
         return _status_of(error)
     return ACLNN_SUCCESS
@@ -191,35 +179,36 @@ def weight_quant_batch_matmul_nz_get_workspace_size(
     y: Any,
 ) -> tuple[int, int, Executor | None]:
     """Gives `(status, workspace_size, executor)`. `weight` is a FRACTAL_NZ `Packed`, and optional ones may be None."""
-    arrays = x, weight, antiquant_scale, antiquant_offset, bias, quant_scale, quant_offset
-    return _first_phase(_check_weight_quant, (*arrays, antiquant_group_size, y))
+    epilogue = bias, quant_scale, quant_offset
+    try:
+        form, codes = form_and_memory(weight)
+        key = f"aclnn {antiquant_group_size!r} {form}", x, codes, antiquant_scale, antiquant_offset, None, *epilogue, y
+        bind = partial(
+            _bind_weight_quant, x, weight, antiquant_scale, antiquant_offset, antiquant_group_size, epilogue, y
+        )
+        executor = Executor(key, bind)
+    except _FAILURES as error:
+        return _status_of(error), 0, None
+    return ACLNN_SUCCESS, executor._size, executor
 
 
-def _check_weight_quant(*values: Any) -> _Plan:
-    x, weight, scale, offset, bias, quant_scale, quant_offset, group_size, y = values
+def _bind_weight_quant(x: Any, weight: Any, scale: Any, offset: Any, group_size: Any, epilogue: Any, y: Any) -> Bound:
     _required(x=x, weight=weight, antiquant_scale=scale, y=y)
     rows = _matrix("x", as_array("x", x))
     w = QuantizedWeight(weight, scale, offset, checks.integer("antiquant_group_size", group_size, 0))
     checks.dtype_name("x", rows.dtype, ("float16", "bfloat16"))
     checks.dtype_name("weight", w.dtype, ("int8", "int4", FP4))
-    op = WeightQuantMatmul.like(rows, w, bias, quant_scale, quant_offset)
+    bound = WeightQuantMatmul.bind(None, rows, w, *epilogue)
+    op = bound.op
     checks.dtype_name("antiquant_scale", op.scale, (op.x, E8M0))
     checks.dtype_name("antiquant_offset", op.offset or op.x, (op.x,))
-    optional = {"bias": bias, "quant_scale": quant_scale, "quant_offset": quant_offset}
-    common_device({"x": rows, "weight": w.scale} | {k: as_array(k, v) for k, v in optional.items() if v is not None})
     check_out("y", y, (len(rows), op.n), FORMATS[op.out].dtype, rows)
-    return _plan(op, rows.device, len(rows), lambda kernel: Replays(partial(_run_weight_quant, kernel)))
-
-
-def _run_weight_quant(kernel: Any, x: Any, weight: Any, scale: Any, offset: Any, *rest: Any) -> Any:
-    bias, quant_scale, quant_offset, group_size, y, launch = rest
-    w = QuantizedWeight(weight, scale, offset, group_size)
-    return WeightQuantCaller(kernel.entry)(x, w, bias, quant_scale, quant_offset, y, launch)
+    return bound
 
 
 def weight_quant_batch_matmul_nz(workspace: Any, workspace_size: int, executor: Any, stream: Any) -> int:
     """Writes y, and gives a status. `workspace` is any array of that many bytes on y's device."""
-    return _second_phase(WeightQuantMatmul, workspace, workspace_size, executor, stream)
+    return _second_phase(False, workspace, workspace_size, executor, stream)
 
 
 def _check_as_the_vendor_does(bound: Bound, bias: Any, scales: dict[str, Any]) -> None:
@@ -270,45 +259,51 @@ def all_gather_matmul_v2_get_workspace_size(
 ) -> tuple[int, int, Executor | None]:
     """Gives `(status, workspace_size, executor)`. `group` is a communicator. This phase sends nothing over it."""
     reserved = quant_scale, block_size, gather_index, comm_turn, stream_mode, group_size, comm_mode, amax_out
-    return _first_phase(_check_all_gather, (x1, x2, bias, x1_scale, x2_scale, output, gather_out, *reserved), group)
+    arrays = x1, x2, bias, x1_scale, x2_scale, output
+    form = f"aclnn {reserved[1:-1]!r}" if quant_scale is None and amax_out is None else None
+    given, bind = (form, *arrays), partial(_bind_all_gather, group, reserved, *arrays)
+
+    def storage() -> Any:
+        return (
+            None
+            if gather_out is None
+            else _gathered_storage(gather_out, executor._entry.op, as_array("output", output))
+        )
+
+    def run(workspace: Any) -> None:
+        into = storage()
+        launch, gathered = call_collective(IN_USE, given, bind, group, into is not None, None, workspace)
+        launch.result(None)
+        if into is not None:
+            into[...] = gathered.view(into.dtype).reshape(into.shape)
+            mark_written(into)
+
+    try:
+        _required(x1=x1, x2=x2, output=output)
+        executor = Executor(call_key(*given), bind, size_of_group(group), run)
+        storage()
+    except _FAILURES as error:
+        return _status_of(error), 0, None
+    return ACLNN_SUCCESS, executor._size, executor
 
 
-def _check_all_gather(group: Any, *values: Any) -> _Plan:
-    x1, x2, bias, x1_scale, x2_scale, output, gather_out, *reserved = values
+def _bind_all_gather(group: Any, reserved: Any, *arrays: Any) -> Bound:
+    x1, x2, bias, x1_scale, x2_scale, output = arrays
     quant_scale, block_size, gather_index, comm_turn, stream_mode, group_size, comm_mode, amax_out = reserved
-    _required(x1=x1, x2=x2, output=output)
     check_reserved(quant_scale=quant_scale, block_size=block_size, gather_index=gather_index, comm_turn=comm_turn)
     checks.integer("stream_mode", stream_mode, 1, 1)
     check_comm_mode(comm_mode)
     if amax_out is not None and as_array("amax_out", amax_out).size:
         raise ArgumentError("amax_out is reserved, and must be None or empty.")
     out_dtype = as_array("output", output).dtype
-    bound = bind(_matrix("x1", x1), x2, bias, x1_scale, x2_scale, out_dtype, local_scale=True)
+    bound = AllGatherMatmul.bind(None, _matrix("x1", x1), x2, bias, x1_scale, x2_scale, out_dtype, local_scale=True)
     _check_as_the_vendor_does(bound, bias, {"x1_scale": x1_scale, "x2_scale": x2_scale})
     packed_sizes = checks.integer("group_size", group_size, 0, (1 << 48) - 1)
     check_group_sizes("group_size", [packed_sizes >> shift & 0xFFFF for shift in (32, 16, 0)], bound.op.mode)
-    op, ranks = bound.op, size_of_group(group)
-    y = check_out("output", output, (ranks * len(bound.x1), op.n), out_dtype, bound.x1)
-    _gathered_storage(gather_out, op, y)
-    plan = _plan(
-        op, y.device, len(y), lambda kernel: partial(_run_all_gather, AllGatherCaller(kernel.prepared, op), op)
-    )
-    return plan._replace(ranks=ranks)
-
-
-def _run_all_gather(
-    caller: AllGatherCaller, op: AllGatherMatmul, group: Any, *values: Any, look: Any, workspace: int
-) -> None:
-    x1, x2, bias, x1_scale, x2_scale, output, gather_out, *_ = values
-    y = as_array("output", output)
-    storage = None if gather_out is None else _gathered_storage(gather_out, op, y)
-    _, rows = caller(x1, x2, group, bias, x1_scale, x2_scale, op.out, storage is not None, None, y, workspace)
-    if storage is not None:
-        storage[...] = (rows.data if isinstance(rows, Packed) else as_array("gather_out", rows)).view(storage.dtype)
-        mark_written(storage)
-    mark_written(y)
+    check_out("output", output, (size_of_group(group) * bound.row_shape[0], bound.op.n), out_dtype, bound.inputs[0])
+    return bound
 
 
 def all_gather_matmul_v2(workspace: Any, workspace_size: int, executor: Any, stream: Any) -> int:
     """Writes output and gather_out, and gives a status. Every rank calls it together."""
-    return _second_phase(AllGatherMatmul, workspace, workspace_size, executor, stream)
+    return _second_phase(True, workspace, workspace_size, executor, stream)

@@ -1,32 +1,11 @@
 """The operators as plain functions, which compile a kernel the first time that they see a signature."""
 
-import os
-from functools import cache
 from typing import Any
 
-from . import checks
 from .formats.files import PathLike
 from .formats.weights import QuantizedWeight
-from .operators import Operator
-from .packaging.sources import kernel_for
-from .runtime.all_gather import AllGatherCaller
-from .runtime.replay import Replays
-from .runtime.weight_quant import WeightQuantCaller, replayed
-
-
-@cache
-def callers(database: str | None) -> tuple[Replays, dict[bool, AllGatherCaller], WeightQuantCaller]:
-    """Both operators, the second by `fast_accumulate`; and the first again, for a front end with its own `Replays`."""
-
-    def prepared(op: Operator, device: str) -> Any:
-        return kernel_for(op, device, database).prepared(op, device)
-
-    checked = WeightQuantCaller(lambda op, device: kernel_for(op, device, database).entry(op, device))
-    all_gather = {fast: AllGatherCaller(prepared, fast_accumulate=fast) for fast in (False, True)}
-    return replayed(checked), all_gather, checked
-
-
-_weight_quant, _all_gather, checked_weight_quant = callers(None)
+from .operators import AllGatherMatmul, WeightQuantMatmul
+from .packaging.sources import IN_USE, source_with
 
 
 def weight_quant_matmul(
@@ -45,8 +24,8 @@ def weight_quant_matmul(
     `round(result * quant_scale + quant_offset)`, clamped. It is written to `out` if that is given.
     `database` is a folder that `tune` has written.
     """
-    caller = _weight_quant if database is None else callers(os.path.abspath(database))[0]
-    return caller(x, w, bias, quant_scale, quant_offset, out)
+    source = IN_USE if database is None else source_with(database)
+    return WeightQuantMatmul.call(source, x, w, bias, quant_scale, quant_offset, out)
 
 
 def all_gather_matmul(
@@ -69,6 +48,7 @@ def all_gather_matmul(
     The mode follows from x1's dtype and the scales. `timeout` bounds each wait for another rank, 300 s by default.
     `database` is a folder that `tune` has written. `fast_accumulate` allows FP8 tensor cores, which lose bits.
     """
-    by_numerics = _all_gather if database is None else callers(os.path.abspath(database))[1]
-    caller = by_numerics[fast_accumulate is not False and checks.flag("fast_accumulate", fast_accumulate)]
-    return caller(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout)
+    source = IN_USE if database is None else source_with(database)
+    return AllGatherMatmul.call(
+        source, x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout, fast_accumulate=fast_accumulate
+    )

@@ -7,7 +7,6 @@ import numpy as np
 
 from .operators import AllGatherMatmul, Operator, WeightQuantMatmul
 from .operators.all_gather import MODES
-from .operators.samples import expected_for, random_arguments, random_rows, random_weights
 from .runtime.arrays import as_array, moved, to_host
 from .runtime.communicators.local import only_rank, run_local
 
@@ -34,11 +33,12 @@ def placed(arguments: dict[str, Any], where: Any) -> dict[str, Any]:
     return {name: place(value) for name, value in arguments.items()}
 
 
-def call_alone(function: Callable[..., Any], arguments: dict[str, Any], comm: Any = None) -> Any:
+def call_alone(op: Operator, function: Callable[..., Any], arguments: dict[str, Any], comm: Any = None) -> Any:
     """The y of a kernel or an exported operator, by default on one rank."""
-    if "x1" in arguments:
+    if op.is_collective():
         return function(**arguments, comm=comm or only_rank(), gather_out=False)[0]
-    return function(arguments["x"], arguments["w"], **{k: v for k, v in arguments.items() if k not in ("x", "w")})
+    named = dict(arguments)
+    return function(named.pop(op.inputs()[0]), named.pop("w" if "w" in named else op.inputs()[1]), **named)
 
 
 def verify(op: Operator, function: Callable[..., Any], gpu: Any = None) -> None:
@@ -47,18 +47,14 @@ def verify(op: Operator, function: Callable[..., Any], gpu: Any = None) -> None:
     With `gpu`, an array or a device, the arguments are moved there.
     """
     rng = np.random.default_rng(0)
-    if gpu is not None:
-        weights = random_weights(op, rng)
-        for m in GPU_ROWS:
-            arguments = random_rows(op, m, rng) | weights
-            expected_for(op, [arguments]).check(to_host(as_array("y", call_alone(function, placed(arguments, gpu)))))
-    elif isinstance(op, WeightQuantMatmul):
-        arguments = random_arguments(op, max(ROWS), rng)
-        expected, x, w = expected_for(op, [arguments]), arguments.pop("x"), arguments.pop("w")
-        for m in ROWS:
-            expected.rows(m).check(function(x[:m], w, **arguments))
-    else:
+    if op.is_collective() and gpu is None:
         for m in ROWS[::2] + ROWS[-1:]:
-            each = [random_arguments(op, m, rng) for _ in range(2)]
+            each = [op.random_arguments(m, rng) for _ in range(2)]
             results = run_local(2, lambda comm: function(comm=comm, **each[comm.rank]))  # noqa: B023
-            expected_for(op, each, 1).check(results[1][0])
+            op.expected(each, 1).check(results[1][0])
+        return
+    weights = op.random_weights(rng)
+    for m in ROWS if gpu is None else GPU_ROWS:
+        arguments = op.random_rows(m, rng) | weights
+        y = call_alone(op, function, arguments if gpu is None else placed(arguments, gpu))
+        op.expected([arguments]).check(to_host(as_array("y", y)))

@@ -1,4 +1,4 @@
-"""The one computation that every mode of both operators is, described as data.
+"""The one computation that every mode of every operator is, described as data.
 
     total[i, j] = sum over k-blocks b of  column_scale[b, j] * row_scale[i, b] * dot_b(A[i, :], B[:, j] + offset[b, j])
     y[i, j]     = round((total[i, j] + bias[j]) * row_factor[i] * column_factor[j] + shift[j])
@@ -9,11 +9,12 @@ A factor that a mode lacks is None.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tvm import te
+
 from ..formats.table import FORMATS, Format, cdiv
 from .decode import Expr
 from .layout import WeightLayout
 
-_ARGUMENT_ORDER = ("x1_scale", "x2_scale", "scale", "offset", "order", "bias", "quant_scale", "quant_offset")
 _WORDS = {"packed_scale": "uint64", "packed_offset": "uint64", "index": "uint32"}
 
 
@@ -35,6 +36,15 @@ class Factor:
     def storage(self) -> str:
         return _WORDS.get(self.rule) or FORMATS[self.rule].storage
 
+    @staticmethod
+    def per_column(argument: str, rule: str | None, n: int) -> Factor | None:
+        return Factor(argument, rule, n, lambda depth, j: j) if rule else None
+
+    @staticmethod
+    def per_block(argument: str, rule: str, k: int, n: int, side: int) -> Factor:
+        across = cdiv(n, side)
+        return Factor(argument, rule, cdiv(k, side) * across, lambda depth, j: depth // side * across + j // side)
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -43,6 +53,10 @@ class Ranks:
     count: Expr
     rows: Expr
     """On each rank."""
+
+    @staticmethod
+    def variables() -> Ranks:
+        return Ranks(te.var("ranks", "int64"), te.var("shard_rows", "int64"))
 
 
 @dataclass(frozen=True)
@@ -76,9 +90,8 @@ class Matmul:
 
     @property
     def factors(self) -> dict[str, Factor]:
-        """By argument, in the order that kernels take them."""
-        found = {factor.argument: factor for factor in vars(self).values() if isinstance(factor, Factor)}
-        return {name: found[name] for name in sorted(found, key=_ARGUMENT_ORDER.index)}
+        """By argument."""
+        return {factor.argument: factor for factor in vars(self).values() if isinstance(factor, Factor)}
 
     @property
     def arguments(self) -> tuple[str, ...]:

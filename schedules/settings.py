@@ -8,7 +8,7 @@ from typing import Any
 from .. import checks
 from ..errors import ArgumentError
 from ..ir.layout import PANEL
-from ..operators.all_gather import Gathering
+from ..runtime.communicators.gathering import Gathering
 
 # A task's tiles are on its thread's stack.
 _RANGES = {

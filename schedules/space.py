@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from ..formats.table import cdiv
 from ..ir.matmul import Matmul
-from ..operators.all_gather import Gathering
+from ..runtime.communicators.gathering import Gathering
 from ..targets.cpu import Cpu
 from .settings import MOST_CHUNK, MOST_SUMS, TALLEST_TILE, Tiling
 

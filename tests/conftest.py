@@ -8,7 +8,6 @@ from hypothesis import HealthCheck, settings
 
 import fractalmm as fm
 from fractalmm.packaging import sources
-from fractalmm.runtime.cuda import driver
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -63,8 +62,6 @@ def gpu(emulation_environment, monkeypatch):
 
     def become(capability):
         monkeypatch.setenv("EMULATED_CAPABILITY", str(capability))
-        driver.library.cache_clear()
-        driver.device.cache_clear()
         sources.forget_kernels()
 
     become(90)

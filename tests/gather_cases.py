@@ -6,8 +6,8 @@ import numpy as np
 from support import FP4, bits
 
 import fractalmm as fm
+from fractalmm.formats.random import expected_for, random_operand
 from fractalmm.operators.all_gather import MODES, scale_shapes
-from fractalmm.operators.samples import expected_for, random_operand
 
 MODE_TYPES = [(mode, dtype) for mode, dtypes in MODES.items() for dtype in dtypes]
 

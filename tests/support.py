@@ -17,7 +17,7 @@ from hypothesis import settings
 
 import fractalmm as fm
 from fractalmm.formats.table import FORMATS, FP8
-from fractalmm.packaging.kernel_code import this_machine
+from fractalmm.packaging.host import this_machine
 from fractalmm.targets import CPUS
 
 FP4, E8M0 = "float4_e2m1fn", "float8_e8m0fnu"

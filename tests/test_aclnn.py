@@ -12,7 +12,6 @@ import fractalmm as fm
 from fractalmm import aclnn
 from fractalmm.formats.packing import storage_shape
 from fractalmm.formats.table import FORMATS
-from fractalmm.operators import samples
 from fractalmm.operators.all_gather import MODES
 from fractalmm.runtime.communicators.local import only_rank
 
@@ -27,9 +26,9 @@ ALL_GATHER |= {"stream_mode": 1, "comm_mode": "ccu"}
 
 @pytest.fixture
 def no_compiler(monkeypatch):
-    kernel = types.SimpleNamespace(prepared=None, workspace_size=lambda rows, device: 0)
-    monkeypatch.setattr(aclnn, "kernel_for", lambda *_: kernel)
-    monkeypatch.setattr(aclnn, "_plans", type(aclnn._plans)())
+    monkeypatch.setattr(
+        aclnn.IN_USE, "entry", lambda op, device: types.SimpleNamespace(op=op, workspace_size=lambda rows: 0)
+    )
 
 
 def described(shape, dtype, transposed, format, carrier=None):
@@ -80,19 +79,19 @@ def run(second_phase, planned):
     ids=["per_tensor", "per_channel", "per_group", "mx"],
 )
 def test_weight_quant_runs_on_what_its_inputs_hold_in_phase_2(op):
-    given = samples.random_arguments(op, 5, np.random.default_rng(0))
+    given = op.random_arguments(5, np.random.default_rng(0))
     x, w, y = np.zeros((op.k, 5), op.x).T, given["w"], np.zeros((5, op.n), op.out)
     optional = given["quant_scale"], given["quant_offset"], given["bias"]
     planned = plan_weight_quant(x, w.packed, w.scale, w.offset, *optional, op.group_size, y)
     x[...] = given["x"]
     run(aclnn.weight_quant_batch_matmul_nz, planned)
-    samples.expected_for(op, [given]).check(y)
+    op.expected([given]).check(y)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_all_gather_runs(mode):
     op, rng = fm.AllGatherMatmul(70, 33, MODES[mode][-1], mode=mode, bias=True), np.random.default_rng(0)
-    each = [samples.random_arguments(op, 3, rng) for _ in range(2)]
+    each = [op.random_arguments(3, rng) for _ in range(2)]
     sizes = {"per_block": 549764202624, "mx": 32}.get(mode, 0)
 
     def on_rank(comm):
@@ -100,7 +99,7 @@ def test_all_gather_runs(mode):
         gathered = described((6, 70), op.x1, False, "ND")
         given = each[comm.rank] | {"group": comm, "output": y, "gather_out": gathered, "group_size": sizes}
         run(aclnn.all_gather_matmul_v2, plan_all_gather(**ALL_GATHER | given))
-        samples.expected_for(replace(op, local_scale=True), each, comm.rank).check(y)
+        replace(op, local_scale=True).expected(each, comm.rank).check(y)
         stored = gathered.data if isinstance(gathered, fm.Packed) else bits(gathered)
         assert np.array_equal(stored, np.concatenate([own["x1"].data for own in each]))
 

@@ -14,7 +14,7 @@ from support import BF16, FP4, HOST_TARGETS, bits, every_target, examples, fence
 import fractalmm as fm
 from fractalmm.formats.packing import pack_codes
 from fractalmm.formats.table import FORMATS, FP8
-from fractalmm.operators.all_gather import Gathering
+from fractalmm.runtime.communicators.gathering import Gathering
 from fractalmm.runtime.communicators.local import LocalRank
 from fractalmm.schedules.settings import Schedule
 

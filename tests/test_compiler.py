@@ -8,7 +8,6 @@ import pytest
 from support import constant_weight
 
 import fractalmm as fm
-from fractalmm.ir.operators import describe
 from fractalmm.schedules.settings import Schedule, Tiling
 from fractalmm.targets import CPUS
 
@@ -83,4 +82,4 @@ def test_a_target_with_a_base_multiplies_quantised_weights_as_that_does(target):
             ("float16", "bfloat16", "float32"), ("int4", "int8", "mxfp4"), (False, True)
         )
     )
-    assert all(CPUS[target].adds_nothing_for(describe(op)) for op in operators)
+    assert all(CPUS[target].adds_nothing_for(op.computation()) for op in operators)

@@ -12,7 +12,7 @@ RANK = """
     import fractalmm as fm
     from fractalmm.schedules.cuda.tiling import GpuTiling
     from fractalmm.schedules.settings import Schedule
-    from fractalmm.operators.all_gather import Gathering
+    from fractalmm.runtime.communicators.gathering import Gathering
 
     rank = int(sys.argv[1])
     dist.init_process_group("gloo", "file://" + sys.argv[2], rank=rank, world_size=2)

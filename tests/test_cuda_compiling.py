@@ -11,8 +11,6 @@ from support import FP4, run_python, thorough
 import fractalmm as fm
 from benchmarks.gpu.sass import functions_in
 from fractalmm.codegen.cuda import toolchain
-from fractalmm.ir.operators import describe
-from fractalmm.packaging.package import record_of
 from fractalmm.schedules.cuda.defaults import default_gpu_schedule
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.cuda.tiling import GpuTiling, Plan
@@ -70,14 +68,14 @@ def test_the_sass_has_the_intended_instructions_and_no_spills(nvcc, family):
 
 def first_and_last(op, target):
     """Of the default tilings."""
-    first, *_, last = default_gpu_schedule(describe(op), GPUS[target]).tilings
+    first, *_, last = default_gpu_schedule(op.computation(), GPUS[target]).tilings
     functions = functions_in(fm.compile(op, target, schedule=Schedule((first, last))).source("sass"))
-    return [(functions[f"multiply_{t.up_to or 'any'}"], Plan(describe(op), GPUS[target], t)) for t in (first, last)]
+    return [(functions[f"multiply_{t.up_to or 'any'}"], Plan(op.computation(), GPUS[target], t)) for t in (first, last)]
 
 
 def test_the_tuner_is_not_offered_a_tiling_that_spills(nvcc):
     op, spilling = FAMILIES["mxfp4"][0], GpuTiling(0, 32, 4, 2, 4, depth=64, stages=3)
-    offered = GpuSpace(describe(op), GPUS["cuda:sm_80"], 64).setting(asdict(spilling))
+    offered = GpuSpace(op.computation(), GPUS["cuda:sm_80"], 64).setting(asdict(spilling))
     sass = fm.compile(op, "cuda:sm_80", schedule=Schedule((offered,))).source("sass")
     assert offered == replace(spilling, panels=2) and not functions_in(sass)["multiply_any"].stack_bytes
 
@@ -86,12 +84,12 @@ def test_a_tiling_that_release_0_1_stored_still_builds(tmp_path):
     """Its five stages held no scales, and just fitted."""
     op = fm.WeightQuantMatmul(K, N, "float16", "int4", 32, "float32", offset=True)
     tiling = {"rows": 128, "panels": 1, "row_warps": 1, "column_warps": 8, "depth": 128, "stages": 5, "parts": 1}
-    key = {"version": 1, **record_of(op), "target": "cuda:sm_90a", "hardware": "NVIDIA H100"}
+    key = {"version": 1, **op.record(), "target": "cuda:sm_90a", "hardware": "NVIDIA H100"}
     line = {**key, "rows": [1, None], "tiling": {**tiling, "warpgroups": True}, "speedup": 1.1}
     (tmp_path / "choices.jsonl").write_text(json.dumps(line) + "\n")
     (found,) = schedule_anywhere(Database(tmp_path).choices(), op, GPUS["cuda:sm_90a"]).tilings
     assert found == GpuTiling(0, **tiling | {"stages": 4}, warpgroups=True)
-    assert not Plan(describe(op), GPUS["cuda:sm_90a"], found).obstacle
+    assert not Plan(op.computation(), GPUS["cuda:sm_90a"], found).obstacle
 
 
 def test_sources(nvcc):

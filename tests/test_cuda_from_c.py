@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import fractalmm as fm
-from benchmarks.gpu.on_device.from_c import CFunction, Refused
+from benchmarks.gpu.on_device.from_c import CFunction, Refused, allocated
 from fractalmm.packaging import publish
 from fractalmm.packaging.contents import package_files
-from fractalmm.runtime.cuda import driver
 from fractalmm.schedules.cuda.tiling import GpuTiling
 from fractalmm.schedules.settings import Schedule
 from fractalmm.targets import GPUS
@@ -54,14 +53,16 @@ def test_a_wrong_kernel_gives_way_or_is_refused(tmp_path, monkeypatch):
 
 
 def test_what_cannot_run_is_named_and_a_later_call_works(gpu, tmp_path, monkeypatch):
-    function, host = exported(tmp_path, INT4, "cuda:sm_90a"), c_void_p(np.empty(8).ctypes.data)
-    with driver.allocated(64) as there:
+    function, memory = exported(tmp_path, INT4, "cuda:sm_90a"), np.empty(1 << 16, np.uint8)
+    with allocated(memory.size) as first:
+        there, host = ([c_void_p(start + (i << 14)) for i in range(4)] for start in (first.value, memory.ctypes.data))
         for addresses, setting, message in [
-            ([there, host, there, there], (), "161002.*on one device"),
-            ([c_void_p(there.value + 8), *[there] * 3], (), "161002.*aligned to 16 bytes"),
-            ([host] * 4, (), "361001.*for GPUs alone"),
-            ([there] * 4, ("EMULATED_CAPABILITY", "89"), "361001.*no kernel that it runs"),
-            ([there] * 4, ("EMULATED_FULL", "1"), "361001.*on the GPU"),
+            ([there[0], host[1], *there[2:]], (), "161002.*on one device"),
+            ([c_void_p(first.value + 8), *there[1:]], (), "161002.*aligned to 16 bytes"),
+            ([*there[:3], first], (), "161002.*overlaps"),
+            (host, (), "361001.*for GPUs alone"),
+            (there, ("EMULATED_CAPABILITY", "89"), "361001.*no kernel that it runs"),
+            (there, ("EMULATED_FULL", "1"), "361001.*on the GPU"),
         ]:
             with monkeypatch.context() as patch, pytest.raises(Refused, match=message):
                 patch.setenv(*setting or ("EMULATED_FULL", "0"))

@@ -11,8 +11,6 @@ from support import BF16, FP4, bits, constant_weight, examples, random_weight, t
 import fractalmm as fm
 from fractalmm import reference, verification
 from fractalmm.formats.table import E8M0, FORMATS, FP8
-from fractalmm.ir.operators import describe
-from fractalmm.operators import samples
 from fractalmm.operators.all_gather import MODES
 from fractalmm.runtime.arrays import as_array, to_host
 from fractalmm.schedules.cuda.space import GpuSpace
@@ -34,16 +32,16 @@ def on_gpu(arguments, schedule=EACH_KIND, **signature):
     kind = fm.WeightQuantMatmul if "x" in arguments else fm.AllGatherMatmul
     kernel = fm.compile(kind.like(**arguments, **signature), "cuda", schedule=schedule)
     return lambda **changed: to_host(
-        as_array("y", verification.call_alone(kernel, verification.placed(arguments | changed, "cuda")))
+        as_array("y", verification.call_alone(kernel.op, kernel, verification.placed(arguments | changed, "cuda")))
     )
 
 
 def check(op, schedule, rows):
     kernel, rng = fm.compile(op, "cuda", schedule=schedule), np.random.default_rng(1)
     for m in rows:
-        arguments = samples.random_arguments(op, m, rng)
-        y = verification.call_alone(kernel, verification.placed(arguments, "cuda"))
-        samples.expected_for(op, [arguments]).check(to_host(as_array("y", y)))
+        arguments = op.random_arguments(m, rng)
+        y = verification.call_alone(kernel.op, kernel, verification.placed(arguments, "cuda"))
+        op.expected([arguments]).check(to_host(as_array("y", y)))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +114,7 @@ def test_any_tiling_that_the_tuner_may_try(data):
     dtype, mode = data.draw(st.sampled_from([("bfloat16", None), (FP8[0], "per_block"), ("int4", None), (FP4, None)]))
     op, m = fm.AllGatherMatmul(data.draw(st.integers(200, 700)), 75, dtype, mode=mode), data.draw(st.integers(1, 70))
     op = replace(op, transposed=data.draw(st.booleans()))
-    space = GpuSpace(describe(op), GPUS["cuda:sm_90a"], m)
+    space = GpuSpace(op.computation(), GPUS["cuda:sm_90a"], m)
     tiling = space.setting({name: data.draw(st.sampled_from(values)) for name, values in space.axes.items()})
     check(op, Schedule((tiling,)), [m])
 
@@ -156,8 +154,8 @@ def test_fp8_tensor_cores_are_asked_for_by_name_and_each_bound_holds(x1, x2, tra
     op = fm.AllGatherMatmul(2048, 128, x1, x2, "per_block", "float32", transposed=transposed, fast_accumulate=fast)
     kernel = fm.compile(op, "cuda", schedule=Schedule((HOPPER,)) if fast else None)
     assert (f"f32.{x2[7:11]}.{x1[7:11]}" in kernel.source("cuda")) == fast
-    given = samples.random_arguments(replace(op, fast_accumulate=False), 130, np.random.default_rng(0))
-    y = verification.call_alone(kernel, verification.placed(given, "cuda")).cpu().numpy()
+    given = replace(op, fast_accumulate=False).random_arguments(130, np.random.default_rng(0))
+    y = verification.call_alone(kernel.op, kernel, verification.placed(given, "cuda")).cpu().numpy()
     operands = [given["x1"]], given["x2"], None, [given["x1_scale"]], given["x2_scale"], "float32"
     reference.all_gather_matmul(*operands, fast_accumulate=fast).check(y)
     assert reference.all_gather_matmul(*operands).misses(y).any() == fast

@@ -20,8 +20,8 @@ from support import constant_weight, python_command, random_weight, run_python
 import fractalmm as fm
 from fractalmm import verification
 from fractalmm.codegen.cuda import toolchain
+from fractalmm.runtime import cuda
 from fractalmm.runtime.communicators.local import only_rank
-from fractalmm.runtime.cuda import driver
 from fractalmm.schedules.search import Search
 from fractalmm.tuning import run, studies, workers
 
@@ -200,14 +200,16 @@ def test_a_version_1_package_still_launches(monkeypatch, tmp_path):
     with tarfile.open(Path(__file__).with_name("samples") / "package_v1_gpu.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     source = re.sub(r'"fence\.proxy[^"]*"', '""', (tmp_path / "on_gpu.cu").read_text())  # only Hopper's used it
-    image, load_kernels = ctypes.create_string_buffer(toolchain.device_code(source, "sm_80")), driver.load_kernels
-    monkeypatch.setattr(driver, "load_kernels", lambda stored, names: load_kernels(ctypes.addressof(image), names))
+    image, stored = ctypes.create_string_buffer(toolchain.device_code(source, "sm_80")), cuda.address_of
+    monkeypatch.setattr(
+        cuda, "address_of", lambda *symbol: ctypes.addressof(image) if "kernel_image" in symbol else stored(*symbol)
+    )
     y = fm.load(tmp_path / "on_gpu").linear(ones(3, 512), constant_weight("int4", 512, 64, 128).to("cuda"))
     assert y.shape == (3, 64) and (y == 512).all()
 
 
 def test_tuning(monkeypatch, tmp_path):
-    start = "import emulation; emulation.start(); from fractalmm import gpu_timing; gpu_timing._PROBE_SIDE = 64"
+    start = "import emulation; emulation.start(); from fractalmm.tuning import gpu_timing; gpu_timing._PROBE_SIDE = 64"
     monkeypatch.setattr(
         workers, "COMMAND", python_command(f"{start}\nfrom fractalmm.tuning.worker import main; main()")
     )

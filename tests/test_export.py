@@ -14,7 +14,6 @@ from support import BF16, constant_weight, launch, run_python
 
 import fractalmm as fm
 from fractalmm import verification
-from fractalmm.operators import samples
 from fractalmm.packaging.package import digest_of
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +51,7 @@ def test_loaded_operators_match_the_reference(exported, name):
 
 def test_it_picks_the_best_variant_and_gives_the_same_bits(exported):
     kernel, package = fm.compile(OPERATORS["up"]), fm.load(exported)
-    given = samples.random_arguments(kernel.op, 40, np.random.default_rng(0))
+    given = kernel.op.random_arguments(40, np.random.default_rng(0))
     x, w, bias = given["x"], given["w"], given["bias"]
     assert kernel.target.startswith(package.targets["up"])
     for weight in (w.packed.data, w.packed.data, w.packed.data.view(np.int32), w.packed, w.packed.data.tobytes()):
@@ -178,7 +177,7 @@ def test_damaged_and_newer_packages(copied):
         (text[:100], "is damaged"),
         ("[]", "is damaged"),
         (text.replace('"k": 64', '"k": 65'), "is damaged or was edited"),
-        (text.replace('"version": 2', '"version": 3'), "format version 3, and this release reads up to 2"),
+        (text.replace('"version": 3', '"version": 4'), "format version 4, and this release reads up to 3"),
     ]:
         manifest.write_text(changed)
         with pytest.raises(fm.FormatError, match=message):

@@ -10,11 +10,9 @@ import pytest
 from support import FP4, python_command, thorough
 
 import fractalmm as fm
-from fractalmm import reference, verification
+from fractalmm import verification
 from fractalmm.cli.operator_files import read_operators
-from fractalmm.codegen.interface import arrays_of
 from fractalmm.formats.table import FORMATS
-from fractalmm.operators import samples
 
 TESTS, HOST = Path(__file__).parent, platform.machine()
 TUTORIALS = TESTS.parent / "tutorials"
@@ -53,22 +51,14 @@ def program_text(statements):
 def one_call(name, op, m, folder):
     """The C for a call on random arguments, the file in which it leaves y, and what y should be."""
     rng, stem = np.random.default_rng(m), f"{name}.{m}"
-    if isinstance(op, fm.WeightQuantMatmul):
-        given = samples.random_arguments(op, m, rng)
-        expected, scalars = reference.weight_quant_matmul(**given), f"{m}"
-        given |= {"weight": given["w"].packed, "scale": given["w"].scale, "offset": given["w"].offset}
-        given["order"] = given["w"].order
-    else:
-        given = samples.random_arguments(op, m, rng)
-        expected, scalars = samples.expected_for(op, [given] * 2), f"{m}, 2, 0, {m // 3}, &transport"
+    given, ranks = op.random_arguments(m, rng), 1 + op.is_collective()
+    expected, scalars = op.expected([given] * ranks), f"{m}, 2, 0, {m // 3}, &transport" if ranks > 1 else f"{m}"
     y_bytes, arrays = expected.value.size * FORMATS[op.out].dtype.itemsize, []
-    for array in arrays_of(op):
-        if array.written:
-            arrays.append("y" if array.name == "y" else f"fenced({2 * given['x1'].data.nbytes})")
-            continue
-        data = given[array.name].data if isinstance(given[array.name], fm.Packed) else given[array.name]
-        (folder / f"{stem}.{array.name}").write_bytes(data.tobytes())
-        arrays.append(f'read_file("{stem}.{array.name}", {data.nbytes})')
+    for parameter, data in zip(op.inputs(), op.bind(op, **given).inputs, strict=True):
+        if data is not None:
+            (folder / f"{stem}.{parameter}").write_bytes(data.tobytes())
+            arrays.append(f'read_file("{stem}.{parameter}", {data.nbytes})')
+    arrays += ["y", f"fenced({2 * given['x1'].data.nbytes})"] if ranks > 1 else ["y"]
     code = f"""{{ void *y = fenced({y_bytes});
         EXPECT(0, kernels_{name}_get_workspace_size({", ".join(arrays)}, {scalars}, &size, &executor));
         EXPECT(0, kernels_{name}(fenced(size), size, &executor, NULL));

@@ -21,7 +21,6 @@ import fractalmm as fm
 from fractalmm import reference, verification
 from fractalmm.cli.operator_files import read_operators
 from fractalmm.formats.table import FORMATS
-from fractalmm.operators import samples
 from fractalmm.operators.all_gather import MODES
 from fractalmm.schedules.settings import Override, Tiling
 from fractalmm.tuning.database import Choice, Database
@@ -58,7 +57,7 @@ def test_memory_stays_flat_over_many_calls():
 @pytest.mark.parametrize("mode", MODES)
 def test_the_collective_stays_within_its_arrays(mode):
     op = fm.AllGatherMatmul(131, 33, MODES[mode][-1], mode=mode, bias=True, layout="nd", transposed=len(mode) % 2 == 1)
-    kernel, arguments = fm.compile(op), samples.random_arguments(op, 3, np.random.default_rng(0))
+    kernel, arguments = fm.compile(op), op.random_arguments(3, np.random.default_rng(0))
 
     def fence(value, at_end):
         if isinstance(value, fm.Packed):
@@ -66,8 +65,10 @@ def test_the_collective_stays_within_its_arrays(mode):
         return value if value is None else fenced(value, at_end)
 
     for at_end in (False, True):
-        y = verification.call_alone(kernel, {name: fence(value, at_end) for name, value in arguments.items()})
-        samples.expected_for(op, [arguments]).check(y)
+        y = verification.call_alone(
+            kernel.op, kernel, {name: fence(value, at_end) for name, value in arguments.items()}
+        )
+        op.expected([arguments]).check(y)
 
 
 def _ends(values, rng):
@@ -101,13 +102,13 @@ def test_activations_at_every_exponent_and_tiny_scales(target, x_type, weight, t
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "per_channel"])
 def test_a_collectives_nan_stays_in_its_row(mode):
     op = fm.AllGatherMatmul(131, 33, MODES[mode][0], mode=mode)
-    kernel, arguments = fm.compile(op), samples.random_arguments(op, 9, np.random.default_rng(0))
-    clean = verification.call_alone(kernel, arguments)
+    kernel, arguments = fm.compile(op), op.random_arguments(9, np.random.default_rng(0))
+    clean = verification.call_alone(kernel.op, kernel, arguments)
     if FORMATS[op.x1].integer:
         arguments["x1_scale"][4] = np.nan
     else:
         arguments["x1"].data[4, -1] = FORMATS[op.x1].encode(np.float32([np.nan]))[0]
-    y = verification.call_alone(kernel, arguments)
+    y = verification.call_alone(kernel.op, kernel, arguments)
     assert np.isnan(y[4]).all() and np.array_equal(np.delete(y, 4, 0), np.delete(clean, 4, 0))
 
 

@@ -13,9 +13,7 @@ from hypothesis import strategies as st
 from support import bits, examples, launch, python_command
 
 import fractalmm as fm
-from fractalmm.ir.operators import describe
-from fractalmm.operators import samples
-from fractalmm.packaging.kernel_code import resolve_target
+from fractalmm.packaging.host import resolve_target
 from fractalmm.schedules.search import Search
 from fractalmm.schedules.settings import Override, Schedule, Tiling
 from fractalmm.schedules.space import CpuSpace, GatheringSpace
@@ -214,9 +212,9 @@ def test_a_target_that_does_not_run_here(tmp_path):
 @given(st.data())
 def test_no_tiling_that_the_tuner_may_try_changes_a_bit(data):
     op = replace(OP, transposed=data.draw(st.booleans()), x=data.draw(st.sampled_from(["float16", "bfloat16"])))
-    space = CpuSpace(describe(op), resolve_target("cpu"), m := data.draw(st.sampled_from([1, 5, 16, 300])))
+    space = CpuSpace(op.computation(), resolve_target("cpu"), m := data.draw(st.sampled_from([1, 5, 16, 300])))
     tiling = space.setting({name: data.draw(st.sampled_from(values)) for name, values in space.axes.items()})
-    arguments = samples.random_arguments(op, m + 1, np.random.default_rng(0))
+    arguments = op.random_arguments(m + 1, np.random.default_rng(0))
     found = fm.compile(op, schedule=Schedule((tiling,)))(**arguments)
     assert np.array_equal(bits(found), bits(fm.compile(op)(**arguments)))
 

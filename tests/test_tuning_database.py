@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 import fractalmm as fm
 from fractalmm import cli, verification
-from fractalmm.operators import samples
-from fractalmm.operators.all_gather import Gathering
 from fractalmm.packaging import contents as export
 from fractalmm.packaging import sources
+from fractalmm.runtime.communicators.gathering import Gathering
 from fractalmm.schedules.cuda.tiling import GpuTiling
 from fractalmm.schedules.settings import Override, Tiling
 from fractalmm.tuning.database import CHOICES, Choice, Database
@@ -36,10 +35,10 @@ def test_compile_and_the_one_call_functions_use_it(database, monkeypatch):
     assert [kernel.schedule.tiling_for(m) == TILING for m in (2, 3, 9, 10)] == [False, True, True, False]
     assert kernel.schedule.tilings[-1] == default.tilings[-1]
     verification.verify(OP, kernel)
-    compiled, arguments = [], samples.random_arguments(OP, 5, np.random.default_rng(0))
+    compiled, arguments = [], OP.random_arguments(5, np.random.default_rng(0))
     monkeypatch.setattr(sources, "compile", lambda *given: compiled.append(fm.compile(*given)) or compiled[-1])
     for _ in range(2):
-        samples.expected_for(OP, [arguments]).check(fm.weight_quant_matmul(**arguments, database=database))
+        OP.expected([arguments]).check(fm.weight_quant_matmul(**arguments, database=database))
     assert [each.schedule for each in compiled] == [kernel.schedule]
 
 

@@ -71,7 +71,7 @@ def test_a_front_end_follows_each_use_even_after_it_has_run(name, package, monke
     fm.use(package)
     assert (call() == 64).all() and (call() == 64).all()
     fm.use()
-    with pytest.raises(fm.CompileError, match="there is no compiler"):
+    with pytest.raises(RuntimeError if name == "graph" else fm.CompileError, match="there is no compiler"):
         call()
 
 

@@ -12,11 +12,10 @@ from typing import Any
 
 import fractalmm as fm
 from fractalmm.formats.table import FP4, FP8
-from fractalmm.ir.operators import describe
 from fractalmm.operators import Operator
-from fractalmm.operators.all_gather import MODES, Gathering
+from fractalmm.operators.all_gather import MODES
 from fractalmm.packaging.contents import package_files
-from fractalmm.packaging.package import record_of
+from fractalmm.runtime.communicators.gathering import Gathering
 from fractalmm.schedules.cuda.defaults import default_gpu_schedule
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.settings import Schedule
@@ -62,7 +61,7 @@ _SANITIZED = {"memcheck": ["*/int4", "*/offsets", "*/per_token", "*/mx_float4*"]
 """The sanitizers are slow, so they take a sample: both orientations, and 8-bit and 16-bit operands."""
 _SHORT_CHUNKS = Gathering(overlap_from=16, chunk_rows=8, most_chunks=3)
 """So that the small checks overlap too."""
-_HELPERS = ("verification.py", "gpu_timing.py")
+_HELPERS = ("verification.py", "tuning/gpu_timing.py")
 _MAIN = """import sys
 
 from on_device.run import main
@@ -72,12 +71,12 @@ sys.exit(main(sys.argv[1:]))
 
 
 def _default(op: Operator, target: str) -> Schedule:
-    return default_gpu_schedule(describe(op), GPUS[target])
+    return default_gpu_schedule(op.computation(), GPUS[target])
 
 
 def candidates(op: Operator, m: int, most: int) -> list[Any]:
     """The default tiling for `m` rows on an H100, and some that differ from it."""
-    matmul, gpu = describe(op), GPUS["cuda:sm_90a"]
+    matmul, gpu = op.computation(), GPUS["cuda:sm_90a"]
     space, default = GpuSpace(matmul, gpu, m), replace(_default(op, gpu.name).tiling_for(m), up_to=0)
     changes: list[dict[str, Any]] = [{"panels": 3 - default.panels}, {"column_warps": 12 - default.column_warps}]
     changes += [{"parts": default.parts // 2} if default.parts > 1 else {"multicast": 3 - default.multicast}]
@@ -107,7 +106,7 @@ def pack(folder: Path, small: bool = False) -> int:
         "timings": [f"{name}/{m}" for name, (_, rows) in timed.items() for m in rows],
         "tilings": list(tilings),
     }
-    operators = {name: record_of(op) for name, (op, _) in timed.items()}
+    operators = {name: op.record() for name, (op, _) in timed.items()}
     contents = {"cases": cases, "timed": operators, "tilings": tilings, "probe_side": 64 if small else 8192}
 
     def export(path: str, op: Operator, target: str, schedule: Schedule) -> None:
@@ -121,7 +120,8 @@ def pack(folder: Path, small: bool = False) -> int:
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(export, *zip(*jobs, strict=True)))
     for name in _HELPERS:
-        shutil.copy(Path(fm.__file__).with_name(name), folder / "fractalmm")
+        (folder / "fractalmm" / name).parent.mkdir(exist_ok=True)
+        shutil.copy(Path(fm.__file__).parent / name, folder / "fractalmm" / name)
     shutil.copytree(HERE / "on_device", folder / "on_device", ignore=shutil.ignore_patterns("__pycache__"))
     (folder / "__main__.py").write_text(_MAIN)
     (folder / "contents.json").write_text(json.dumps(contents, indent=1))

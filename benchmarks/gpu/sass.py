@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import fractalmm as fm
-from fractalmm.ir.operators import describe
 from fractalmm.schedules.cuda.tiling import Plan
 from fractalmm.targets import GPUS
 
@@ -51,7 +50,7 @@ def rows(target: str = "cuda:sm_90a") -> Iterator[dict[str, Any]]:
         kernel = fm.compile(op, target)
         functions = functions_in(kernel.source("sass"))
         for m in heights:
-            plan = Plan(describe(op), gpu, tiling := kernel.schedule.tiling_for(m))
+            plan = Plan(op.computation(), gpu, tiling := kernel.schedule.tiling_for(m))
             own = {job: functions.get(f"{job}_{tiling.up_to or 'any'}") for job in ("prepare", "multiply", "finish")}
             assert own["multiply"]
             loop = len(own["multiply"].main_loop)

@@ -8,8 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import fractalmm as fm
-
 from ..all_gather import LOOPBACK, MPIEXEC, results_of
 from ..instructions import AVX2_ENVIRONMENT, beyond_avx2
 from .cases import draw
@@ -18,7 +16,7 @@ from .cases import draw
 def run(seed: int, count: int) -> Iterator[dict[str, Any]]:
     groups = defaultdict(list)
     for number, case in enumerate(draw(seed, count)):
-        ranks = 2 if isinstance(case.op, fm.AllGatherMatmul) and not case.all_threads else 1
+        ranks = 2 if case.op.is_collective() and not case.all_threads else 1
         groups[case.avx2 and beyond_avx2(), case.all_threads, ranks].append(number)
     for (avx2, all_threads, ranks), numbers in sorted(groups.items()):
         threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)) if all_threads else 1)}

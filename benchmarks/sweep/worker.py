@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm.operators import samples
-from fractalmm.packaging.package import record_of
+from fractalmm.formats.random import bytes_of, some_columns
 from fractalmm.runtime.arrays import as_numpy
 from fractalmm.tuning.measure import cold_copies
 
@@ -20,14 +19,14 @@ _CHECKED_COLUMNS = 4
 
 
 def _check(case: Case, y: Any, arguments: list[dict[str, Any]], rank: int = 0) -> None:
-    columns = samples.some_columns(case.op.n, _CHECKED_COLUMNS, np.random.default_rng(0))
-    samples.expected_for(case.op, arguments, rank, columns).check(as_numpy("y", y)[:, columns])
+    columns = some_columns(case.op.n, _CHECKED_COLUMNS, np.random.default_rng(0))
+    case.op.expected(arguments, rank, columns).check(as_numpy("y", y)[:, columns])
 
 
 def _weight_quant(op: fm.WeightQuantMatmul, case: Case) -> dict[str, Any]:
     from ..weight_quant import Field
 
-    arguments = samples.random_arguments(op, case.m, np.random.default_rng(0))
+    arguments = op.random_arguments(case.m, np.random.default_rng(0))
     call = weight_quant_call(op, case.interface, arguments, cold_copies(arguments["w"].nbytes))
     _check(case, call(), [arguments])
     return Field(arguments["w"], op.x).race(op, arguments["x"], call)
@@ -36,10 +35,10 @@ def _weight_quant(op: fm.WeightQuantMatmul, case: Case) -> dict[str, Any]:
 def _all_gather(op: fm.AllGatherMatmul, case: Case, world: Any) -> dict[str, Any]:
     from ..all_gather import race
 
-    weights = samples.random_weights(op, np.random.default_rng(0))
-    each = [samples.random_rows(op, case.m, np.random.default_rng(rank)) | weights for rank in range(world.size)]
+    weights = op.random_weights(np.random.default_rng(0))
+    each = [op.random_rows(case.m, np.random.default_rng(rank)) | weights for rank in range(world.size)]
     own = each[world.rank]
-    call = all_gather_call(op, case.interface, own, world, cold_copies(samples.bytes_of(weights)))
+    call = all_gather_call(op, case.interface, own, world, cold_copies(bytes_of(weights)))
     _check(case, call(), each, world.rank)
     return race(world, op, own, {"fractalmm": call})
 
@@ -58,7 +57,7 @@ def _main(folder: str, seed: str, count: str, numbers: str) -> None:
         found = _weight_quant(op, case) if isinstance(op, fm.WeightQuantMatmul) else _all_gather(op, case, world)
         where = {"threads": fm.get_num_threads(), "ranks": world.size, "target": fm.compile(op).target}
         if world.rank == 0:
-            row = {"seed": int(seed), "case": number, **record_of(op), "m": case.m, "interface": case.interface}
+            row = {"seed": int(seed), "case": number, **op.record(), "m": case.m, "interface": case.interface}
             print(json.dumps(row | where | found), flush=True)
 
 

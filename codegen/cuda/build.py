@@ -4,18 +4,17 @@ import json
 from functools import cached_property
 from typing import Any
 
-from ...ir.operators import describe
+import tvm
+
 from ...operators import Operator
-from ...runtime.cuda.known_answer import checked_rows
 from ...schedules.cuda.defaults import default_gpu_schedule
 from ...schedules.settings import Schedule
 from ...targets import PORTABLE
 from ...targets.cuda import Gpu
 from .. import toolchain as host_toolchain
-from ..build import object_code, running_passes, te_source
+from ..build import object_code, running_passes, te_module
 from ..module import kernel_module, to_llvm
 from . import toolchain
-from .c_tables import GpuVariant
 from .driver import GpuDriver
 from .source import cuda_source, device_module
 
@@ -34,7 +33,7 @@ class GpuBuild:
     """`op` for `gpu`."""
 
     def __init__(self, op: Operator, gpu: Gpu, schedule: Schedule | None = None) -> None:
-        self.target, self._matmul = gpu, describe(op)
+        self.target, self._op, self._matmul = gpu, op, op.computation()
         self.schedule = schedule or default_gpu_schedule(self._matmul, gpu)
         self._driver = GpuDriver(self._matmul, gpu, self.schedule) if op.n else None
 
@@ -42,9 +41,17 @@ class GpuBuild:
     def _modules(self) -> tuple[Any, Any]:
         """The host's and the device's."""
         with running_passes():
-            host = kernel_module(self._matmul, self._driver, "kernel", on_gpu=True)
+            host = kernel_module(self._op, self._matmul, self._driver, "kernel", on_gpu=True)
         kernels = self._driver.kernels if self._driver else {}
         return host, device_module({name: kernel.func for name, kernel in kernels.items()}, self.target)
+
+    @property
+    def te(self) -> Any:
+        return te_module(self._matmul, self._driver.plans[-1].definition if self._driver else None)
+
+    @property
+    def tir(self) -> Any:
+        return tvm.IRModule({name: func for module in self._modules for name, func in module.functions_items()})
 
     @cached_property
     def cuda(self) -> str:
@@ -55,8 +62,8 @@ class GpuBuild:
     def image(self) -> bytes:
         return toolchain.device_code(self.cuda, self.target.architecture)
 
-    def _description(self) -> dict[str, Any]:
-        """What `runtime.cuda.kernel` needs to load and call it."""
+    def description(self) -> dict[str, Any]:
+        """What `runtime.cuda` needs to load and call it."""
         limits = [tiling.up_to for tiling in self.schedule.tilings]
         return {
             "target": self.target.name,
@@ -65,24 +72,14 @@ class GpuBuild:
             "tile_rows": [tiling.task_rows for tiling in self.schedule.tilings],
         }
 
-    def variant(self, library: str) -> GpuVariant:
-        """For an export's C interface, given the name of the file that holds `library()`."""
-        about, parameters = self._description(), self._modules[0]["kernel_at"].params
-        rows = checked_rows(about["first_rows"], about["tile_rows"])
-        return GpuVariant(self.target, library, about["kernels"], rows, tuple(str(each.name) for each in parameters))
-
     def library(self) -> bytes:
-        inputs = host_toolchain.sources("transport.c", "transport.h", "cuda/launcher.c", "cuda/launcher.h") | {
-            "host.o": object_code(to_llvm(self._modules[0], PORTABLE, None)),
+        inputs = host_toolchain.sources("transport.c", "transport.h", "launcher.c", "launcher.h") | {
+            "host.o": object_code(to_llvm(self._modules[0], PORTABLE)),
             "data.s": _DATA.encode(),
             "image.bin": self.image,
-            "description.bin": json.dumps(self._description()).encode(),
+            "description.bin": json.dumps(self.description()).encode(),
         }
         return host_toolchain.link_files(PORTABLE.machine, inputs, "-s")
 
     def source(self, stage: str) -> str:
-        if stage == "te":
-            return te_source(self._matmul, self._driver.plans[-1].definition if self._driver else None)
-        if stage == "tir":
-            return "\n\n".join(module.script() for module in self._modules)
         return self.cuda if stage == "cuda" else toolchain.disassembly(self.image)

@@ -16,10 +16,11 @@ from ..formats.table import FLOATS
 from ..formats.weight_files import load_weights, version_of
 from ..formats.weights import WEIGHT_TYPES, QuantizedWeight
 from ..packaging import cache as library_cache
-from ..packaging.compiler import compile
+from ..packaging.compiler import STAGES, compile
 from ..packaging.export import export
-from ..packaging.kernel_code import STAGES, is_gpu, this_machine
-from ..packaging.package import load, operator_from, read_manifest
+from ..packaging.host import is_gpu, this_machine
+from ..packaging.package import operator_from, read_manifest
+from ..packaging.sources import load
 from ..runtime.communicators.launchers import launched
 from ..tuning.progress import progress_bar
 from .operator_files import read_operators
@@ -158,7 +159,7 @@ def inspect(path: Path, as_json: bool) -> None:
         kind, version, held = "package", manifest["version"], "operators"
         items = {
             name: {"kind": record["kind"], **dataclasses.asdict(operator_from(record))}
-            | {"targets": [variant["target"] for variant in record["variants"] + record.get("gpu_variants", [])]}
+            | {"targets": [variant["target"] for variant in record["variants"] + record["gpu_variants"]]}
             for name, record in manifest["operators"].items()
         }
     else:

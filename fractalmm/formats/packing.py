@@ -1,7 +1,6 @@
 """Matrices in forms that NumPy cannot hold: 4-bit pairs, hifloat8, FRACTAL_NZ."""
 
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -12,7 +11,7 @@ import numpy as np
 from .. import checks
 from ..errors import ArgumentError
 from ..runtime.arrays import aligned_zeros, as_array, as_numpy, dense, moved, to_host
-from ..runtime.tensor_memory import ArrayHolder, addresses
+from ..runtime.tensor_memory import ArrayHolder
 from .blocks import for_each
 from .table import FORMATS, TILE_HEIGHT, Format, cdiv
 
@@ -90,16 +89,16 @@ class Packed(ArrayHolder):
         return f"Packed({self._description})"
 
     @cached_property
-    def look(self) -> tuple[str, Iterable[int]] | None:
-        """For `runtime.replay`: all that decides which calls it fits, and its address."""
-        return (sys.intern(self._description), addresses(self._address("data"))) if self.data.device == "cpu" else None
+    def call_key(self) -> tuple[str, Any]:
+        """Its part of a call's key: all that decides which calls it fits, and its memory."""
+        return self._description, self._memory("data")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy has another address, so it leaves `look` behind.
+        # A copy has other memory, so it leaves `call_key` behind.
         return type(self), (self.data, self.dtype, self.shape, self.layout, self.transposed)
 
     def __deepcopy__(self, memo: Any) -> "Packed":
-        data = aligned_zeros(self.data.shape, self.data.dtype) if self.look else self.data.copy()
+        data = aligned_zeros(self.data.shape, self.data.dtype) if self.data.device == "cpu" else self.data.copy()
         data[...] = self.data
         return replace(self, data=data)
 

@@ -1,7 +1,5 @@
 """A quantised weight: its FRACTAL_NZ codes, with the scales and offsets that give them their values."""
 
-import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +9,7 @@ import numpy as np
 from .. import checks
 from ..errors import ArgumentError
 from ..runtime.arrays import as_array, common_device, dense, moved, to_host
-from ..runtime.tensor_memory import ArrayHolder, addresses
+from ..runtime.tensor_memory import ArrayHolder
 from .packing import Packed, unpack
 from .table import E8M0, FLOATS, FORMATS, FP4, FP8, cdiv
 
@@ -130,12 +128,9 @@ class QuantizedWeight(ArrayHolder):
         return *fields.items(), *[("per_block", True)] * self.per_block
 
     @cached_property
-    def look(self) -> tuple[str, Iterable[int]] | None:
-        """For `runtime.replay`: all that decides which calls it fits, and its addresses."""
-        if self.packed.look is None:
-            return None
-        own = (self._address(name) for name in ("scale", "offset", "order") if getattr(self, name) is not None)
-        return sys.intern(repr(self)), addresses(self.packed._address("data"), *own)
+    def call_key(self) -> tuple[Any, ...]:
+        """Its part of a call's key: all that decides which calls it fits, and its four arrays' memory."""
+        return repr(self), self.packed.call_key[1], *map(self._memory, ("scale", "offset", "order"))
 
     def to(self, where: Any) -> "QuantizedWeight":
         """The same weight beside `where`: an array of PyTorch or CuPy, "cpu", or a PyTorch device such as "cuda"."""
@@ -157,7 +152,7 @@ class QuantizedWeight(ArrayHolder):
         return values.astype(name, copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy has other addresses, so it leaves `look` behind.
+        # A copy has other memory, so it leaves `call_key` behind.
         return type(self), (self.packed, self.scale, self.offset, self.group_size, self.order)
 
     def __repr__(self) -> str:

@@ -1,28 +1,31 @@
-"""The signature of the weight-quantised matmul, and the rules for its arguments."""
+"""The weight-quantised matmul."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import checks
+from .. import checks, reference
 from ..errors import ArgumentError
-from ..formats.table import E8M0, FLOATS, FP4, FP8, cdiv
-from ..formats.weights import MX_GROUP, SCALE_TYPES, WEIGHT_TYPES, QuantizedWeight, check_scaling
-from ..runtime.arrays import as_array
+from ..formats.packing import Packed
+from ..formats.random import random_factors, random_operand
+from ..formats.table import E8M0, FLOATS, FORMATS, FP4, FP8, cdiv
+from ..formats.weights import MX_GROUP, SCALE_TYPES, WEIGHT_TYPES, QuantizedWeight, check_order, check_scaling
+from ..runtime.arrays import as_array, common_device
+from ..runtime.call import Bound, call
+from ..runtime.entry import Source
+from .base import Arguments, Operator, own_packed
+from .rules import QUANT_SCALE_TYPES, check_bias, optional_dtype
+from .table import Parameter, Tensor
 
-QUANT_SCALE_TYPES = ("float32", "int64", "uint64")
-
-
-def optional_dtype(argument: str, value: Any, default: str, allowed: tuple[str, ...]) -> str | None:
-    """The dtype of an optional tensor, given as None or False (absent), True (`default`), or a dtype."""
-    if value is None or value is False:
-        return None
-    return checks.dtype_name(argument, default if value is True else value, allowed)
+if TYPE_CHECKING:
+    from ..ir.matmul import Matmul
 
 
 @dataclass(frozen=True)
-class WeightQuantMatmul:
+class WeightQuantMatmul(Operator):
     """y = x @ ((weight + offset) * scale) + bias, for x of shape (m, k) and a FRACTAL_NZ weight of shape (k, n).
 
     `x`, `weight` and `scale` are dtypes; `scale` defaults to x's, and `weight="mxfp4"` is short for fp4 with E8M0
@@ -31,6 +34,19 @@ class WeightQuantMatmul:
     one for each square of side `group_size`. A `quant_scale` makes y int8. With `order`, the weight has one, and the
     kernel applies it to x.
     """
+
+    kind = "weight_quant_matmul"
+    PARAMETERS = (
+        Parameter("x", lambda op: Tensor(op.x, (op.k,), rows=1)),
+        Parameter("weight", lambda op: Tensor(op.weight, (op.k, op.n), layout="nz", transposed=op.transposed)),
+        Parameter("scale", lambda op: Tensor(op.scale, op.scale_shape)),
+        Parameter("offset", lambda op: op.offset and Tensor(op.offset, op.scale_shape)),
+        Parameter("order", lambda op: op.order and Tensor("int32", (op.k,))),
+        Parameter("bias", lambda op: op.bias and Tensor(op.bias, (op.n,))),
+        Parameter("quant_scale", lambda op: op.quant_scale and Tensor(op.quant_scale, (op.n,))),
+        Parameter("quant_offset", lambda op: op.quant_offset and Tensor("float32", (op.n,))),
+        Parameter("y", lambda op: Tensor(op.out, (op.n,), rows=1)),
+    )
 
     k: int
     n: int
@@ -96,18 +112,168 @@ class WeightQuantMatmul:
     @classmethod
     def like(
         cls, x: Any, w: QuantizedWeight, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
-    ) -> WeightQuantMatmul:
+    ) -> "WeightQuantMatmul":
         """The operator that takes these arguments."""
-        rows = check_x(x, check_weight(w).shape)
-        return cls.of(rows.dtype, w, *epilogue_types(epilogue_arrays(w.shape[1], bias, quant_scale, quant_offset)))
+        return cls.bind(None, x, check_weight(w), bias, quant_scale, quant_offset).op
 
     @classmethod
     def of(
         cls, x: Any, w: QuantizedWeight, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
-    ) -> WeightQuantMatmul:
+    ) -> "WeightQuantMatmul":
         """The operator for a weight and the dtypes of the other arguments."""
-        epilogue = {"bias": bias, "quant_scale": quant_scale, "quant_offset": quant_offset is not None}
-        return cls(x=x, **dict(w.traits), **epilogue, order=w.order is not None)
+        return _operator(w.traits, x, bias, quant_scale, quant_offset is not None, w.order is not None)
+
+    def summary(self) -> str:
+        x, weight = "x[:, order]" if self.order else "x", "(weight + offset)" if self.offset else "weight"
+        rounding = ", times quant_scale and rounded to int8" * bool(self.quant_scale)
+        return f"y = {x} @ ({weight} * scale){' + bias' * bool(self.bias)}{rounding}."
+
+    def tuned_like(self) -> "WeightQuantMatmul":
+        """An order changes nothing that is tuned."""
+        return replace(self, order=False)
+
+    def computation(self) -> "Matmul":
+        from ..ir.layout import WeightLayout
+        from ..ir.matmul import Factor, Matmul
+
+        group = self.group_size if self.group_size < self.k else 0
+
+        def like_scale(argument: str, rule: str | None) -> Factor | None:
+            if rule and self.per_tensor:
+                return Factor(argument, rule, 1, lambda depth, j: 0)
+            if rule and self.per_block:
+                return Factor.per_block(argument, rule, self.k, self.n, self.group_size)
+            if rule and group:
+                return Factor(
+                    argument, rule, cdiv(self.k, group) * self.n, lambda depth, j: depth // group * self.n + j
+                )
+            return Factor.per_column(argument, rule, self.n)
+
+        if self.quant_scale == "uint64":
+            factor, shift = (
+                Factor.per_column("quant_scale", rule, self.n) for rule in ("packed_scale", "packed_offset")
+            )
+        else:
+            factor = Factor.per_column("quant_scale", self.quant_scale, self.n)
+            shift = Factor.per_column("quant_offset", "float32" if self.quant_offset else None, self.n)
+        return Matmul(
+            a=FORMATS[self.x],
+            b=WeightLayout(FORMATS[self.weight], self.k, self.n, transposed=self.transposed),
+            out=FORMATS[self.out],
+            group=group,
+            column_scale=like_scale("scale", self.scale),
+            offset=like_scale("offset", self.offset),
+            bias=Factor.per_column("bias", self.bias, self.n),
+            column_factor=factor,
+            shift=shift,
+            order=Factor("order", "index", self.k, lambda depth, i: depth) if self.order else None,
+        )
+
+    @classmethod
+    def bind(  # type: ignore[override]
+        cls, compiled: "WeightQuantMatmul | None", x: Any, w: Any, bias: Any, quant_scale: Any, quant_offset: Any
+    ) -> Bound:
+        """`w` may be of another copy of its class. If `compiled` has no order, w's is applied to a copy of x."""
+        rows, (k, n), order = as_array("x", x), w.shape, w.order
+        if rows.shape[-1:] != (k,):
+            raise ArgumentError(
+                f"x has shape {rows.shape}, but a weight of shape (k, n) = {k, n} needs (..., {k}). "
+                "A PyTorch layer stores (n, k): quantise its weight.T."
+            )
+        epilogue = {"bias": check_bias(bias, n)} | _requantising(n, quant_scale, quant_offset)
+        common_device({"x": rows, "w": w.scale} | epilogue)
+        op = cls.of(rows.dtype, w, *(None if array is None else array.dtype for array in epilogue.values()))
+        if compiled and op.order and not compiled.order:
+            op, rows, order = replace(op, order=False), rows.take(order, -1), None
+        whole = [
+            None if array is None or name not in op.tensors else array if array.size == n else array.repeat(n)
+            for name, array in epilogue.items()
+        ]
+        return Bound(op, rows.shape[:-1], (rows, w.packed.data, w.scale, w.offset, order, *whole))
+
+    @classmethod
+    def bind_arrays(cls, fields: Mapping[str, Any], *inputs: Any) -> Bound:
+        x, weight, scale, offset, order, *epilogue = inputs
+        packed = Packed(weight, fields["weight"], (fields["k"], fields["n"]), fields["layout"], fields["transposed"])
+        tiled = packed if packed.layout == "nz" else packed.with_layout("nz")
+        return cls.bind(None, x, QuantizedWeight(tiled, scale, offset, fields["group_size"], order), *epilogue)
+
+    @classmethod
+    def call(  # type: ignore[override]
+        cls,
+        source: Source,
+        x: Any,
+        w: QuantizedWeight,
+        bias: Any = None,
+        quant_scale: Any = None,
+        quant_offset: Any = None,
+        out: Any = None,
+    ) -> Any:
+        form, codes, scale, offset, order = (w if type(w) is QuantizedWeight else check_weight(w)).call_key
+        key = form, x, codes, scale, offset, order, bias, quant_scale, quant_offset, out
+        return call(source, key, cls.bind, source.op, x, w, bias, quant_scale, quant_offset)
+
+    def exported(self, source: Source) -> Callable[..., Any]:
+        def bind(x: Any, weight: Any, scale: Any, offset: Any, order: Any, *epilogue: Any) -> Bound:
+            if scale is not None:
+                if self.order and order is None:
+                    raise ArgumentError("order is missing, but the weight has one. Pass it, and x as it is.")
+                packed = own_packed(weight) or Packed(weight, self.weight, (self.k, self.n), "nz", self.transposed)
+                weight = QuantizedWeight(packed, scale, offset, self.group_size, order)
+            elif not hasattr(weight, "traits") or offset is not None or order is not None:
+                raise ArgumentError(
+                    "scale is missing. Pass the weight's bytes and its scale, or a QuantizedWeight alone."
+                )
+            return self.bind(self, x, weight, *epilogue)
+
+        def function(
+            x: Any,
+            weight: Any,
+            scale: Any = None,
+            offset: Any = None,
+            bias: Any = None,
+            quant_scale: Any = None,
+            quant_offset: Any = None,
+            out: Any = None,
+            order: Any = None,
+        ) -> Any:
+            if order is not None:  # the one rule that depends on values
+                order = check_order(order, self.k)
+            parts = getattr(weight, "call_key", ("bytes", weight))
+            if len(parts) == 2 or scale is not None or offset is not None or order is not None:
+                parts = f"parts of {parts[0]}", parts[1], scale, offset, order
+            key = parts[0], x, *parts[1:], bias, quant_scale, quant_offset, out
+            return call(source, key, bind, x, weight, scale, offset, order, bias, quant_scale, quant_offset)
+
+        return function
+
+    def random_weights(self, rng: np.random.Generator) -> Arguments:
+        bias = random_factors(rng, self.bias, self.n, 1)
+        packed = random_operand(rng, self.weight, (self.k, self.n), "nz", self.transposed)
+        scale = random_factors(rng, self.scale, self.scale_shape)
+        offset = random_factors(rng, self.offset, self.scale_shape, 8)
+        order = rng.permutation(self.k) if self.order else None
+        return {
+            "w": QuantizedWeight(packed, scale, offset, self.group_size, order),
+            "bias": bias,
+            "quant_scale": random_factors(rng, self.quant_scale, self.n, 2),
+            "quant_offset": random_factors(rng, "float32" if self.quant_offset else None, self.n, 9),
+        }
+
+    def random_rows(self, m: int, rng: np.random.Generator) -> Arguments:
+        return {"x": rng.standard_normal((m, self.k), np.float32).astype(self.x)}
+
+    def expected(
+        self, arguments: list[Arguments], rank: int = 0, columns: reference.Columns = slice(None)
+    ) -> reference.Expected:
+        return reference.weight_quant_matmul(**arguments[rank], columns=columns)
+
+
+@lru_cache(maxsize=1024)
+def _operator(traits: Any, x: Any, bias: Any, quant_scale: Any, quant_offset: bool, order: bool) -> WeightQuantMatmul:
+    return WeightQuantMatmul(
+        x=x, **dict(traits), bias=bias, quant_scale=quant_scale, quant_offset=quant_offset, order=order
+    )
 
 
 def check_weight(w: Any) -> QuantizedWeight:
@@ -116,29 +282,7 @@ def check_weight(w: Any) -> QuantizedWeight:
     return w
 
 
-def check_x(x: Any, weight_shape: tuple[int, int]) -> np.ndarray:
-    rows = x if type(x) is np.ndarray else as_array("x", x)
-    if rows.shape[-1:] != weight_shape[:1]:
-        raise ArgumentError(
-            f"x has shape {rows.shape}, but a weight of shape (k, n) = {weight_shape} needs (..., {weight_shape[0]}). "
-            "A PyTorch layer stores (n, k): quantise its weight.T."
-        )
-    return rows
-
-
-def check_bias(bias: Any, n: int) -> np.ndarray | None:
-    array = None if bias is None else as_array("bias", bias)
-    if array is None or array.shape == (0,):
-        return None
-    checks.shape("bias", array, ((n,), (1, n)), f"n={n}", "Pass one element per column.")
-    return array
-
-
-Epilogue = tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]
-
-
-def epilogue_arrays(n: int, bias: Any, quant_scale: Any, quant_offset: Any) -> Epilogue:
-    """The three optional arguments, with their shapes checked."""
+def _requantising(n: int, quant_scale: Any, quant_offset: Any) -> dict[str, Any]:
     scale, offset = None, None
     if quant_scale is not None:
         scale = as_array("quant_scale", quant_scale)
@@ -148,8 +292,4 @@ def epilogue_arrays(n: int, bias: Any, quant_scale: Any, quant_offset: Any) -> E
         checks.dtype_name("quant_offset", offset.dtype, ("float32",))
         if scale is not None:
             checks.shape("quant_offset", offset, (scale.shape,), "quant_scale", "Pass one offset for each scale.")
-    return check_bias(bias, n), scale, offset
-
-
-def epilogue_types(arrays: Epilogue) -> list[Any]:
-    return [None if array is None else array.dtype for array in arrays]
+    return {"quant_scale": scale, "quant_offset": offset}

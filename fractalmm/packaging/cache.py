@@ -19,7 +19,7 @@ from ..errors import CompileError
 
 MAX_BYTES = 256 << 20
 _DIGEST_BYTES = 32
-_COMPILER_PACKAGES = ("formats", "operators", "ir", "targets", "schedules", "codegen")
+_COMPILER_PACKAGES = ("formats", "operators", "ir", "targets", "schedules", "codegen", "runtime")
 
 
 def folder() -> Path:

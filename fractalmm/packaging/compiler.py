@@ -1,110 +1,155 @@
-"""`compile`, and the kernels that it gives."""
+"""`compile`, and the kernels that it gives: built or found in the cache. A cached CPU kernel needs no TVM."""
 
+import platform
+from collections.abc import Iterator
+from ctypes import CDLL
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .. import checks
 from ..errors import ArgumentError
 from ..formats.files import PathLike
-from ..formats.weights import QuantizedWeight
-from ..operators import AllGatherMatmul, Operator, WeightQuantMatmul, if_same
-from ..operators.all_gather import Gathering
-from ..runtime.all_gather import AllGatherCaller
-from ..runtime.library import Entry
-from ..runtime.replay import Replays
-from ..runtime.weight_quant import WeightQuantCaller, replayed
-from .kernel_code import CpuCode, GpuCode, is_gpu
+from ..operators import KINDS, Operator
+from ..runtime.communicators.gathering import Gathering
+from ..runtime.cuda import GpuLibrary, first_sound
+from ..runtime.entry import Convention, Entry, Source
+from ..runtime.machine import open_kernels, unfit
+from . import cache as library_cache
+from .host import gpu_named, is_gpu, load_runtime, resolve_target, this_machine
 
 if TYPE_CHECKING:
+    from ..codegen.build import Build
     from ..schedules.settings import Schedule
+    from ..targets import Gpu
+
+STAGES = ("te", "tir", "llvm", "asm", "cuda", "sass")
 
 
-class Kernel:
-    """An operator compiled for a target, for any number of rows."""
+class Kernel(Source):
+    """An operator compiled for a target, for any number of rows. It takes what the operator's function takes."""
 
-    op: Any
+    _build: Any
+    _stages: tuple[str, ...]
 
-    def __init__(self, op: Operator, target: str, schedule: Schedule | None) -> None:
-        self.op, self._target = op, target
-        self.code = GpuCode(op, target, schedule) if is_gpu(target) else CpuCode(op, target, schedule)
+    def __init__(self, op: Operator, target: str) -> None:
+        super().__init__(op)
+        self._target = target
 
-    def entry(self, op: Operator, device: str) -> Entry:
-        """The compiled function, for arguments on `device` that belong to `op`."""
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.op.call(self, *arguments, **options)
+
+    def _find(self, op: Operator, device: str) -> Entry:
         if is_gpu(device) != is_gpu(self._target):
             raise ArgumentError(
                 f"the arrays are on {device}, but the kernel is for {self._target}. "
                 f"Move them, or compile it with target={device.partition(':')[0]!r}."
             )
-        return if_same(self.op, op, self.code).entry(device)
+        self.op.check_same(op)
+        return self._load(device)
 
-    def workspace_size(self, rows: int, device: str) -> int:
-        return self.code.workspace_size(rows, device)
+    def _load(self, device: str) -> Entry:
+        raise NotImplementedError
 
     @property
     def target(self) -> str:
         """The instruction set, by name even if "cpu" or "cuda" was asked for."""
-        return self.code.build.target.name
+        return self._build.target.name
 
     @property
     def schedule(self) -> Schedule:
-        return self.code.build.schedule
+        return self._build.schedule
+
+    @property
+    def te(self) -> Any:
+        """A `tvm.IRModule` with a function for each stage of the TE, before it is scheduled."""
+        return self._build.te
+
+    @property
+    def tir(self) -> Any:
+        """A `tvm.IRModule` of what is compiled. For a GPU it has both the host's functions and the device's."""
+        return self._build.tir
 
     def source(self, stage: str = "tir") -> str:
         """The kernel as "te" (before scheduling) or "tir"; "llvm" or "asm" for a CPU, "cuda" or "sass" for a GPU."""
-        return self.code.build.source(checks.choice("stage", stage, self.code.stages))
+        stage = checks.choice("stage", stage, self._stages)
+        return str(getattr(self, stage).script()) if stage in STAGES[:2] else self._build.source(stage)
 
     def __repr__(self) -> str:
         return f"Kernel({self.op}, target={self._target!r})"
 
 
-class WeightQuantKernel(Kernel):
-    @cached_property
-    def _caller(self) -> Replays:
-        return replayed(WeightQuantCaller(self.entry, self.op.order))
-
-    def __call__(
-        self,
-        x: Any,
-        w: QuantizedWeight,
-        bias: Any = None,
-        quant_scale: Any = None,
-        quant_offset: Any = None,
-        out: Any = None,
-    ) -> Any:
-        """Takes what `weight_quant_matmul` takes."""
-        return self._caller(x, w, bias, quant_scale, quant_offset, out)
+class _ForeignTarget(Exception):
+    """The kernel is for another machine than this one."""
 
 
-class AllGatherKernel(Kernel):
-    def prepared(self, op: AllGatherMatmul, device: str) -> tuple[Entry, Gathering]:
-        return self.entry(op, device), self.code.gathering
+class _CpuKernel(Kernel):
+    _stages = STAGES[:4]
+
+    def __init__(self, op: Operator, target: str, schedule: Schedule | None) -> None:
+        super().__init__(op, target)
+        self._schedule, machine = schedule, this_machine()
+        tilings = schedule and schedule.tilings
+        key = op, target, tilings, machine.architecture, sorted(machine.features), platform.libc_ver()
+        self._library: CDLL | None = None
+        try:
+            self._library = library_cache.load(key, self._link, open_kernels)
+        except _ForeignTarget:
+            _ = self._build.llvm  # it cannot run here, but it is compiled all the same
 
     @cached_property
-    def _caller(self) -> AllGatherCaller:
-        return AllGatherCaller(self.prepared, self.op)
+    def _build(self) -> Build:
+        from ..codegen.build import Build
+        from ..targets import resolve
 
-    def __call__(
-        self,
-        x1: Any,
-        x2: Any,
-        comm: Any,
-        bias: Any = None,
-        x1_scale: Any = None,
-        x2_scale: Any = None,
-        out_dtype: Any = None,
-        gather_out: bool = True,
-        timeout: float | None = None,
-    ) -> tuple[Any, Any]:
-        """Takes what `all_gather_matmul` takes. `out_dtype` defaults to the operator's."""
-        out_dtype = self.op.out if out_dtype is None else out_dtype
-        return self._caller(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout)
+        return Build(self.op, resolve(self._target, this_machine().features), self._schedule)
+
+    def _lacking(self) -> list[str]:
+        return this_machine().lacks(self._build.target.machine, self._build.target.features)
+
+    def _link(self) -> bytes:
+        if self._lacking():
+            raise _ForeignTarget
+        return self._build.library()
+
+    def _load(self, device: str) -> Entry:
+        if self._library is None:
+            raise unfit("this kernel", self._target, self._lacking(), "Compile it with target='cpu' to run it here.")
+        load_runtime()
+        gathering = self._schedule.gathering if self._schedule else Gathering()
+        return Entry(self.op, self._library, "kernel", Convention.of(self.op), gathering)
+
+
+class _GpuKernel(Kernel):
+    _stages = (*STAGES[:2], *STAGES[4:])
+
+    def __init__(self, op: Operator, target: str, schedule: Schedule | None) -> None:
+        from ..codegen.cuda.build import GpuBuild
+
+        super().__init__(op, target)
+        self._build = build = GpuBuild(op, cast("Gpu", resolve_target(target)), schedule)
+        key = op, build.target, build.schedule.tilings, platform.machine(), platform.libc_ver()
+        library = library_cache.load(key, build.library, lambda path: CDLL(str(path)))
+        self._library = GpuLibrary(library, op, Convention.of(op), build.schedule.gathering)
+
+    def _load(self, device: str) -> Entry:
+        """If another kernel takes this one's place, its target and source become this one's."""
+        gpu, tried = gpu_named(device), [self]
+
+        def libraries() -> Iterator[GpuLibrary]:
+            yield self._library
+            if self._library.target.endswith("a") and self._library.fits(gpu):
+                tried.append(_GpuKernel(self.op, self._library.target.removesuffix("a"), None))
+                yield tried[-1]._library
+
+        entry = first_sound(libraries(), gpu)
+        self._build = tried[-1]._build
+        return entry
 
 
 def check_operator(argument: str, op: object) -> None:
     if not isinstance(op, Operator):
-        raise ArgumentError(
-            f"{argument} is a {type(op).__name__}, but must be a WeightQuantMatmul or an AllGatherMatmul."
-        )
+        kinds = " or ".join(kind.__name__ for kind in KINDS.values())
+        raise ArgumentError(f"{argument} is a {type(op).__name__}, but must be a {kinds}.")
 
 
 def compile(
@@ -129,4 +174,4 @@ def compile(
         if schedule is not None:
             raise ArgumentError("database and schedule are both given. Pass one of them.")
         schedule = schedule_here(Database(database).choices(), op, target)
-    return (WeightQuantKernel if isinstance(op, WeightQuantMatmul) else AllGatherKernel)(op, target, schedule)
+    return (_GpuKernel if is_gpu(target) else _CpuKernel)(op, target, schedule)

@@ -14,33 +14,23 @@ from pathlib import Path
 from typing import Any
 
 from .. import errors
-from ..codegen import c_interface, toolchain
+from ..codegen import toolchain
 from ..codegen.build import Build
-from ..codegen.c_interface import Variant
 from ..codegen.cuda.build import GpuBuild
-from ..codegen.cuda.c_tables import GpuVariant
-from ..codegen.interface import docstring
-from ..ir.operators import describe
-from ..operators import AllGatherMatmul, Operator
-from ..operators.all_gather import Gathering
-from ..runtime import exported
+from ..operators import Operator
+from ..runtime.communicators.gathering import Gathering
+from ..runtime.entry import Convention, Source
 from ..schedules.cuda.defaults import GATHERING
 from ..schedules.settings import Schedule
 from ..targets import PORTABLE, Cpu, Gpu
-from . import package
+from . import c_interface, package
+from .c_interface import CpuVariant, GpuVariant
 
 _RUNTIME = (
-    "errors.py",
-    "checks.py",
-    "reference.py",
-    "formats",
-    "operators",
-    "runtime",
-    "packaging/__init__.py",
-    "packaging/package.py",
+    *("errors.py", "checks.py", "reference.py", "formats", "operators", "runtime"),
+    *("packaging/__init__.py", "packaging/package.py", "packaging/migrations.py"),
 )
 """The part of fractalmm that is copied into each package."""
-_LOADER = "cuda/loader.c", "cuda/loader.h", "cuda/launcher.h"
 
 _INIT = '''"""Kernels compiled by fractalmm {release}: {listed}."""
 
@@ -76,6 +66,8 @@ def set_num_threads(threads: int | None) -> None: ...
 Scheduler = Callable[[Operator, Any], Schedule]
 Schedules = Mapping[tuple[Operator, Any], Schedule]
 """By operator and target."""
+Variants = dict[Operator, list[CpuVariant | GpuVariant]]
+"""Best first."""
 Progress = Callable[[int, int], object]
 
 
@@ -87,30 +79,29 @@ def package_files(
     for architecture in architectures:
         toolchain.compiler(architecture)  # fail before the long part
     schedules = {(op, cpu): scheduler(op, cpu) for op in dict.fromkeys(operators.values()) for cpu in targets}
-    variants, objects, gpu_variants, gpu_libraries = _compile(name, operators, schedules, progress)
-    files, libraries = _python_files(operators), {}
+    variants, code = _compile(name, schedules, progress)
+    files, libraries, runtimes = _python_files(operators), {}, {}
     files[f"include/{name}.h"] = c_interface.header(name, operators).encode()
-    for architecture in dict.fromkeys([*architectures, *[PORTABLE.machine] * bool(gpu_libraries)]):
-        own = {op_name: [v for v in each if v.cpu.machine == architecture] for op_name, each in variants.items()}
-        found = _cpu_libraries(name, architecture, own, objects) if architecture in architectures else {}
+    for architecture in dict.fromkeys(map(_architecture, targets)):
+        own = {op: [v for v in each if _architecture(v.target) == architecture] for op, each in variants.items()}
+        found = _cpu_libraries(name, architecture, own, code) if architecture in architectures else {}
         if found:
             roles = zip(("support", "kernels"), found, strict=True)
             libraries[architecture] = {role: f"lib/{architecture}/{file}" for role, file in roles}
-        has_gpus = architecture == PORTABLE.machine
-        wrappers = c_interface.source(name, operators, own, gpu_variants if has_gpus else {}).encode()
-        inputs = {**found, **toolchain.sources(*_LOADER), "wrappers.c": wrappers}
-        found[f"lib{name}.so"] = toolchain.link_files(architecture, inputs, f"-Wl,-soname,lib{name}.so", "-ldl", "-s")
+        wrappers = c_interface.source(name, operators, own).encode()
+        found[f"lib{name}.so"] = toolchain.link_interface(architecture, f"lib{name}.so", wrappers, found)
+        found[toolchain.runtime_soname()] = toolchain.runtime_library(architecture)
+        runtimes[architecture] = f"lib/{architecture}/{toolchain.runtime_soname()}"
         found |= toolchain.openmp_library(architecture) if architecture in architectures else {}
-        found |= gpu_libraries if has_gpus else {}
+        found |= {v.library: code[v.library] for each in own.values() for v in each if isinstance(v, GpuVariant)}
         files |= {f"lib/{architecture}/{file}": data for file, data in found.items()}
     manifest = {
         "format": package.FORMAT,
         "version": package.VERSION,
         "release": metadata.version("fractalmm"),
-        "operators": {
-            op_name: _record(op, variants[op_name], gpu_variants[op], schedules) for op_name, op in operators.items()
-        },
+        "operators": {op_name: _record(op, variants[op], schedules) for op_name, op in operators.items()},
         "libraries": libraries,
+        "runtimes": runtimes,
         "files": {path: package.digest_of(data) for path, data in files.items()},
     }
     return files | {
@@ -118,13 +109,16 @@ def package_files(
     }
 
 
-def _cpu_libraries(
-    name: str, architecture: str, variants: Mapping[str, list[Variant]], objects: Mapping[str, bytes]
-) -> dict[str, bytes]:
+def _architecture(target: Cpu | Gpu) -> str:
+    """A GPU's host code is for this machine's."""
+    return (target if isinstance(target, Cpu) else PORTABLE).machine
+
+
+def _cpu_libraries(name: str, architecture: str, variants: Variants, objects: Mapping[str, bytes]) -> dict[str, bytes]:
     """The support library and the kernels, by their files' names."""
     # Each object has a weak copy of TVM's float16 helpers. The linker keeps the first, which must run anywhere.
-    ordered = sorted((v for each in variants.values() for v in each), key=lambda variant: len(variant.cpu.features))
-    code = [objects[symbol] for symbol in dict.fromkeys(variant.symbol for variant in ordered)]
+    for_cpus = [variant for each in variants.values() for variant in each if isinstance(variant, CpuVariant)]
+    code = [objects[variant.symbol] for variant in sorted(for_cpus, key=lambda variant: len(variant.target.features))]
     # The loader knows a library by its name, so a new export in the old place needs a new one.
     kernels = f"lib{name}_kernels_{package.digest_of(b''.join(code))[:12]}.so"
     return {
@@ -133,66 +127,48 @@ def _cpu_libraries(
     }
 
 
-def _compile(
-    name: str, operators: Mapping[str, Operator], schedules: Schedules, progress: Progress
-) -> tuple[dict[str, list[Variant]], dict[str, bytes], dict[Operator, list[GpuVariant]], dict[str, bytes]]:
-    """Each operator's variants for CPUs, best first, with their object code; and those for GPUs, with their libraries.
-
-    Equal operators share theirs.
-    """
+def _compile(name: str, schedules: Schedules, progress: Progress) -> tuple[Variants, dict[str, bytes]]:
+    """Each operator's variants; and each CPU's object code by its symbol, and each GPU's library by its name."""
 
     def same_as_base(op: Operator, cpu: Cpu) -> bool:
-        return cpu.adds_nothing_for(describe(op)) and schedules[op, cpu] == schedules.get((op, cpu.base))
+        return cpu.adds_nothing_for(op.computation()) and schedules[op, cpu] == schedules.get((op, cpu.base))
 
     jobs = [(op, target) for op, target in schedules if isinstance(target, Gpu) or not same_as_base(op, target)]
 
-    def build(number: int) -> tuple[Variant | GpuVariant, bytes]:
+    def build(number: int) -> tuple[CpuVariant | GpuVariant, str, bytes]:
         (op, target), symbol = jobs[number], f"fractalmm_{name}_{number}"
-        if isinstance(target, Gpu):
-            library = (for_gpu := GpuBuild(op, target, schedules[op, target])).library()
-            return for_gpu.variant(f"lib{name}_{target.architecture}_{package.digest_of(library)[:12]}.so"), library
-        built = Build(op, target, schedules[op, target], symbol)
-        return Variant(target, symbol, built.run_parameters), built.object_code()
+        if isinstance(target, Cpu):
+            return CpuVariant(target, symbol), symbol, Build(op, target, schedules[op, target], symbol).object_code()
+        library = (built := GpuBuild(op, target, schedules[op, target])).library()
+        file = f"lib{name}_{target.architecture}_{package.digest_of(library)[:12]}.so"
+        return GpuVariant(target, file, built.description()), file, library
 
-    by_operator: dict[Operator, list[Variant]] = defaultdict(list)
-    gpu_variants: dict[Operator, list[GpuVariant]] = defaultdict(list)
-    objects, gpu_libraries = {}, {}
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # LLVM and nvcc run without the GIL
+    variants: Variants = defaultdict(list)
+    code, pool = {}, ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # LLVM and nvcc run without the GIL
     try:
         progress(0, len(jobs))
-        for number, (variant, code) in enumerate(pool.map(build, range(len(jobs)))):
-            if isinstance(variant, Variant):
-                by_operator[jobs[number][0]].append(variant)
-                objects[variant.symbol] = code
-            else:
-                gpu_variants[jobs[number][0]].append(variant)
-                gpu_libraries[variant.library] = code
+        for number, (variant, label, data) in enumerate(pool.map(build, range(len(jobs)))):
+            variants[jobs[number][0]].append(variant)
+            code[label] = data
             progress(number + 1, len(jobs))
     finally:
         pool.shutdown(cancel_futures=True)
-    return {op_name: by_operator[op] for op_name, op in operators.items()}, objects, gpu_variants, gpu_libraries
+    return variants, code
 
 
-def _record(
-    op: Operator, variants: list[Variant], gpu_variants: list[GpuVariant], schedules: Schedules
-) -> dict[str, Any]:
-    described = [
-        {"target": v.cpu.name, "architecture": v.cpu.machine, "features": v.cpu.features, "symbol": v.symbol}
-        for v in variants
-    ]
-    host = PORTABLE.machine
-    for_gpus = [
-        {"target": v.gpu.name, "architecture": host, "library": f"lib/{host}/{v.library}"} for v in gpu_variants
-    ]
-    record = {**package.record_of(op), "doc": docstring(op), "variants": described, "gpu_variants": for_gpus}
-    if isinstance(op, AllGatherMatmul):
-        for key, kind, default in (("gathering", Cpu, Gathering()), ("gpu_gathering", Gpu, GATHERING)):
-            # It depends on the link between the ranks, so one that was tuned for any target serves all of its kind.
-            found = (
-                s.gathering for (other, target), s in schedules.items() if other == op and isinstance(target, kind)
-            )
-            record[key] = dataclasses.asdict(next((tuned for tuned in found if tuned != default), default))
-    return record
+def _record(op: Operator, variants: list[CpuVariant | GpuVariant], schedules: Schedules) -> dict[str, Any]:
+    def described(target: Cpu | Gpu, **own: Any) -> dict[str, Any]:
+        # How rows travel depends on the link between the ranks, so what was tuned for a target serves all of its kind.
+        default = Gathering() if isinstance(target, Cpu) else GATHERING
+        found = (s.gathering for (other, each), s in schedules.items() if other == op and type(each) is type(target))
+        gathering = dataclasses.asdict(next((tuned for tuned in found if tuned != default), default))
+        calling = Convention.of(op)._asdict() | {"gathering": gathering}
+        return {"target": target.name, "architecture": _architecture(target), **own, **calling}
+
+    cpus = [described(v.target, features=v.target.features, symbol=v.symbol) for v in variants if type(v) is CpuVariant]
+    folder = f"lib/{PORTABLE.machine}"
+    gpus = [described(v.target, library=f"{folder}/{v.library}") for v in variants if type(v) is GpuVariant]
+    return {**op.record(), "doc": op.docstring(), "variants": cpus, "gpu_variants": gpus}
 
 
 def _python_files(operators: Mapping[str, Operator]) -> dict[str, bytes]:
@@ -217,9 +193,6 @@ def _python_files(operators: Mapping[str, Operator]) -> dict[str, bytes]:
 
 
 def _stub(name: str, op: Operator) -> str:
-    if isinstance(op, AllGatherMatmul):
-        function = exported.all_gather_function(op, lambda device: (print, Gathering()))
-    else:
-        function = exported.weight_quant_function(op, lambda device: print)
+    function = op.exported(Source(op))
     signature = re.sub(r"\b(typing\.)?Any\b", "_typing.Any", str(inspect.signature(function)))
-    return f"def {name}{signature}:\n" + textwrap.indent(f'"""{docstring(op)}\n"""', "    ")
+    return f"def {name}{signature}:\n" + textwrap.indent(f'"""{op.docstring()}\n"""', "    ")

@@ -92,7 +92,7 @@ def write_wheel(folder: Path, files: Mapping[str, bytes], version: str) -> Path:
     name, architectures = folder.name, sorted({path.split("/")[1] for path in files if path.startswith("lib/")})
     tags = [_platform_tag(architecture, files) for architecture in architectures]
     stem = f"{re.sub('_+', '_', name).strip('_').lower()}-{version}"
-    needs = [need for need in metadata.requires("fractalmm") or () if re.match(r"numpy|ml.dtypes|apache-tvm-ffi", need)]
+    needs = [need for need in metadata.requires("fractalmm") or () if re.match(r"numpy|ml.dtypes", need)]
     about = ["Metadata-Version: 2.1", f"Name: {name.strip('_')}", f"Version: {version}", "Requires-Python: >=3.12"]
     build = ["Wheel-Version: 1.0", "Generator: fractalmm", "Root-Is-Purelib: false"]
     path = folder.with_name(f"{stem}-py3-none-{'.'.join(tags)}.whl")

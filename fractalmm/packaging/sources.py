@@ -1,9 +1,11 @@
 """Where the front ends get their kernels: from the packages that `use` names, or else from the compiler."""
 
 import os
+import sys
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from importlib import util
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,11 @@ from .. import checks
 from ..errors import ArgumentError, CompileError
 from ..formats.files import PathLike
 from ..operators import Operator
-from ..runtime.cuda.driver import device_named
+from ..runtime.entry import Entry, Source
 from ..runtime.machine import MAX_THREADS
-from ..runtime.replay import forget_plans
 from .compiler import compile
-from .kernel_code import best_gpu, this_machine
-from .package import MANIFEST, Package
+from .host import best_gpu, gpu_named, load_runtime, this_machine
+from .package import MANIFEST, Package, read_manifest, verified
 
 
 @dataclass
@@ -29,6 +30,37 @@ class _Settings:
 _settings = _Settings()
 
 
+class _NeedsCompiler(CompileError):
+    """The package is of another release, so it does not carry this one's native entry."""
+
+
+def _opened(folder: Path) -> Package:
+    def load_or_explain(carried: Path | None) -> None:
+        try:
+            load_runtime(carried)
+        except CompileError as error:
+            raise _NeedsCompiler(f"{folder} is from another release, so export it again, or: {error}") from error
+
+    return Package(folder, load_or_explain)
+
+
+def load(path: PathLike) -> Any:
+    """Opens an exported package by its path. It runs the package's compiled code.
+
+    It runs none of its Python, unless the package is from another release and this machine has no C compiler.
+    """
+    folder = Path(path).expanduser().resolve()
+    with suppress(_NeedsCompiler):
+        return _opened(folder)
+    manifest = read_manifest(folder)
+    files = {name: verified(folder, manifest, name) for name in manifest["files"]}
+    spec = util.spec_from_file_location(f"{folder.name}_{uuid.uuid4().hex}", files["__init__.py"])
+    assert spec and spec.loader
+    sys.modules[spec.name] = module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def use(*sources: PathLike) -> None:
     """Has every front end in this process take its kernels from these exported packages, and this tuning database.
 
@@ -39,7 +71,7 @@ def use(*sources: PathLike) -> None:
         if not isinstance(source, str | os.PathLike):
             raise ArgumentError(f"a source is a {type(source).__name__}, but must be a folder's path.")
     folders = [Path(source).expanduser().resolve() for source in sources]
-    packages = tuple(Package(folder) for folder in folders if (folder / MANIFEST).exists())
+    packages = tuple(_opened(folder) for folder in folders if (folder / MANIFEST).exists())
     databases = [_database(folder) for folder in folders if not (folder / MANIFEST).exists()]
     if len(databases) > 1:
         raise ArgumentError(f"{databases[0]} and {databases[1]} are both tuning databases. Pass only one.")
@@ -55,7 +87,6 @@ def _database(folder: Path) -> str:
     return str(folder)
 
 
-@cache
 def kernel_for(op: Operator, device: str, database: str | None) -> Any:
     """The best kernel for arrays on `device`. A call that names its own database takes nothing from `use`."""
     packages = () if database else _settings.packages
@@ -64,7 +95,7 @@ def kernel_for(op: Operator, device: str, database: str | None) -> Any:
             if kernel.op == op and kernel.serves(device):
                 return kernel
     try:
-        target = device if device == "cpu" else best_gpu(device_named(device)).name
+        target = device if device == "cpu" else best_gpu(gpu_named(device)).name
         return compile(op, target, database or _settings.database)
     except (CompileError, ImportError) as error:
         if not packages:
@@ -75,10 +106,29 @@ def kernel_for(op: Operator, device: str, database: str | None) -> Any:
         ) from error
 
 
+class _FrontEnds(Source):
+    def __init__(self, database: str | None) -> None:
+        super().__init__(scope=None if database else "")
+        self._database = database
+
+    def _find(self, op: Operator, device: str) -> Entry:
+        return kernel_for(op, device, self._database).entry(op, device)
+
+
+IN_USE = _FrontEnds(None)
+"""Every front end's source. PyTorch's native op knows it by its empty scope."""
+_by_database: dict[str, Source] = {}
+
+
+def source_with(database: PathLike) -> Source:
+    path = os.path.abspath(database)
+    return _by_database.get(path) or _by_database.setdefault(path, _FrontEnds(path))
+
+
 def forget_kernels() -> None:
     """Has each front end's next call look for its kernel again."""
-    kernel_for.cache_clear()
-    forget_plans()
+    _by_database.clear()
+    IN_USE.forget()
 
 
 def set_num_threads(threads: int | None) -> None:

@@ -1,56 +1,20 @@
 """Callers' arrays as NumPy views, and results in the caller's kind of array. Arrays on a GPU stay there."""
 
-import ctypes
 import importlib
 import sys
 from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  it teaches NumPy's DLPack its types
 import numpy as np
 
 from ..errors import ArgumentError, UnsupportedDevice
-from .device_arrays import DeviceArray, numpy_dtype, on_gpu
+from .device_arrays import DeviceArray, numpy_dtype, on_gpu, torch_dtype
 from .tensor_memory import view_of
 
 CACHE_LINE = 64
 _DLPACK_CPU = 1
-_DLPACK_UINT = 1
-_DLPACK_CODES = {
-    np.dtype(ml_dtypes.bfloat16): 4,
-    np.dtype(ml_dtypes.float8_e4m3fn): 10,
-    np.dtype(ml_dtypes.float8_e5m2): 12,
-    np.dtype(ml_dtypes.float8_e8m0fnu): 14,
-}
-"""The types that NumPy does not pass through DLPack. They cross as unsigned integers."""
-_DTYPES_BY_CODE = {code: dtype for dtype, code in _DLPACK_CODES.items()}
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
-
-
-class _Relabelled:
-    """A DLPack producer whose type code is swapped on the way out."""
-
-    def __init__(self, source: Any, codes: dict[int, int]) -> None:
-        self._source, self._codes = source, codes
-        self.original_code = -1
-
-    def __dlpack_device__(self) -> Any:
-        return self._source.__dlpack_device__()
-
-    def __dlpack__(self, **options: Any) -> Any:
-        capsule = self._source.__dlpack__(**options)
-        name = _capsule_name(capsule)
-        tensor = _capsule_pointer(capsule, name) + (32 if name == b"dltensor_versioned" else 0)
-        code = ctypes.c_uint8.from_address(tensor + 20)  # DLTensor.dtype.code
-        self.original_code = code.value
-        code.value = self._codes.get(code.value, code.value)
-        return capsule
 
 
 def _is_torch(value: Any) -> bool:
@@ -72,7 +36,7 @@ def as_numpy(argument: str, value: Any, *, constant: bool = False) -> np.ndarray
             if value.is_cpu:
                 return _from_torch(argument, value, constant)
         elif value.__dlpack_device__()[0] == _DLPACK_CPU:
-            return _from_dlpack(value)
+            return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ArgumentError(f"{argument} cannot be read as a dense array ({error}). Convert it to one.") from error
     raise UnsupportedDevice(
@@ -123,17 +87,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """It starts on a cache line. A vector that straddles two takes twice as long to load."""
     size = prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + CACHE_LINE, np.uint8)
-    return memory[-data_address(memory) % CACHE_LINE :][:size].view(dtype).reshape(shape)
-
-
-def empty_beside(array: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    return np.empty(shape, dtype) if isinstance(array, np.ndarray) else array.empty(shape, dtype)
-
-
-def _from_dlpack(value: Any) -> np.ndarray:
-    source = _Relabelled(value, dict.fromkeys(_DTYPES_BY_CODE, _DLPACK_UINT))
-    array = np.from_dlpack(source)
-    return array.view(_DTYPES_BY_CODE.get(source.original_code, array.dtype))
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 def _without_gradient(argument: str, tensor: Any, constant: bool) -> Any:
@@ -165,20 +119,18 @@ def like(result: Any, template: Any) -> Any:
         return result.native
     if isinstance(template, np.ndarray):
         return result
-    code = _DLPACK_CODES.get(result.dtype)
-    plain = result if code is None else result.view(f"uint{8 * result.itemsize}")
     if _is_torch(template):
         torch = sys.modules["torch"]
-        return (
-            torch.from_numpy(plain) if code is None else torch.from_numpy(plain).view(getattr(torch, result.dtype.name))
-        )
+        if result.dtype.isbuiltin == 1:
+            return torch.from_numpy(result)
+        return torch.from_numpy(result.view(f"u{result.itemsize}")).view(torch_dtype(result.dtype))
     if hasattr(template, "__array_namespace__"):
         libraries = [template.__array_namespace__()]
     else:
         libraries = [sys.modules.get(kind.__module__.partition(".")[0]) for kind in type(template).__mro__]
     for library in libraries:
         if hasattr(library, "from_dlpack"):
-            return library.from_dlpack(plain if code is None else _Relabelled(plain, {_DLPACK_UINT: code}))
+            return library.from_dlpack(result)
     return result
 
 
@@ -186,8 +138,3 @@ def dense(array: np.ndarray) -> np.ndarray:
     """`array` if kernels can read it in place, or else a copy that they can."""
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
-
-
-def data_address(array: np.ndarray) -> int:
-    """What `PyArray_DATA` reads, the first field after the object's header. `array.ctypes` takes ten times as long."""
-    return _word_at(id(array) + _HEADER_BYTES).value

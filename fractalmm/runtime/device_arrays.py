@@ -148,8 +148,13 @@ class DeviceArray(ABC):
 
 
 @cache
-def numpy_dtype(torch_dtype: Any) -> np.dtype[Any]:
-    return np.dtype(str(torch_dtype).removeprefix("torch."))
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+@cache
+def torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
 
 
 class TorchArray(DeviceArray):
@@ -182,7 +187,7 @@ class TorchArray(DeviceArray):
         return type(self)(self.native.new_empty(shape, dtype=self._own(np.dtype(dtype))))
 
     def _own(self, dtype: np.dtype[Any]) -> Any:
-        return getattr(sys.modules["torch"], dtype.name)
+        return torch_dtype(dtype)
 
     def _download(self, native_bytes: Any) -> np.ndarray:
         return native_bytes.cpu().numpy()

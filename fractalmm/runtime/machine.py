@@ -1,20 +1,40 @@
 """The support library that all kernels in a process share: their threads, and the CPU's features."""
 
 import ctypes
+import os
 import platform
+from contextlib import suppress
 from functools import cached_property
+from importlib import util
 from pathlib import Path
 
 from .. import checks
 from ..errors import CompileError
-from .library import already_loaded, open_kernels
 
 MAX_THREADS = 1024
+_OPENMP = "libgomp.so.1"
+
+
+def already_loaded(name: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
+def open_kernels(path: Path) -> ctypes.CDLL:
+    """A process has one OpenMP. It is PyTorch's, which may need its own later on; or the system's; or an export's."""
+    if not already_loaded(_OPENMP):
+        torch = util.find_spec("torch")
+        carried = [Path(torch.origin).with_name("lib") / _OPENMP] if torch and torch.origin else []
+        with suppress(OSError):
+            ctypes.CDLL(next((str(each) for each in carried if each.exists()), _OPENMP))
+    return ctypes.CDLL(str(path))
 
 
 class Machine:
     def __init__(self, path: Path, soname: str) -> None:
-        openmp_was_loaded = already_loaded("libgomp.so.1") is not None
+        openmp_was_loaded = already_loaded(_OPENMP) is not None
         shared = already_loaded(soname)
         self._library = shared or open_kernels(path)
         self._library.fmm_features.restype = ctypes.c_char_p

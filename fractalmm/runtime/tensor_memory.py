@@ -5,7 +5,6 @@ moved its memory. These views leave the tensor as it was, and what keeps one fol
 """
 
 import sys
-from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,7 +39,7 @@ def view_of(tensor: Any, dtype: np.dtype[Any]) -> np.ndarray:
 
 def mark_written(array: Any) -> None:
     """Tells autograd if `array` is a tensor, or a view of one, whose saved values would now give a wrong gradient."""
-    if torch := sys.modules.get("torch"):
+    if (type(array) is not np.ndarray or array.base is not None) and (torch := sys.modules.get("torch")):
         memory = _memory_of(array)
         tensor = memory.tensor if memory else getattr(array, "native", array)
         if isinstance(tensor, torch.Tensor):
@@ -60,10 +59,13 @@ class _Follower:
         self._memory, self._offset = memory, view.ctypes.data - memory.address
         self._shape, self._dtype, self._strides = view.shape, view.dtype, view.strides
 
-    def address(self) -> int:
-        """0 if the memory has been freed."""
-        start = self._memory.tensor.data_ptr()
-        return start and start + self._offset
+    def tensor(self) -> Any:
+        """The bytes of a contiguous view's rows, in the same storage."""
+        own, torch = self._memory.tensor, sys.modules["torch"]
+        *lines, length = self._shape or (1,)
+        first, shape = own.storage_offset() * own.itemsize + self._offset, (*lines, length * self._dtype.itemsize)
+        with torch._C._DisableTorchDispatch():  # it is kept, so no mode may replace it
+            return torch.empty(0, dtype=torch.uint8, device="cpu").set_(own.untyped_storage(), first, shape)
 
     def view(self) -> np.ndarray:
         memory = np.asarray(_TensorMemory(self._memory.tensor))
@@ -82,10 +84,10 @@ class ArrayHolder:
             else:
                 vars(self)[name] = array
 
-    def _address(self, name: str) -> Any:
-        """Of an array on the CPU: a number, or a function that gives the present one."""
-        follower = vars(self)["_followers"].get(name)
-        return follower.address if follower else getattr(self, name).ctypes.data
+    def _memory(self, name: str) -> Any:
+        """What the native entry reads an array through, wherever its memory is by then."""
+        array, follower = getattr(self, name), vars(self)["_followers"].get(name)
+        return follower.tensor() if follower else getattr(array, "native", array)
 
     if not TYPE_CHECKING:
 
@@ -96,16 +98,3 @@ class ArrayHolder:
                 return self._followers[name].view()
             except RuntimeError as error:
                 raise ArgumentError(f"{name} cannot be read ({error}). Make the weight again.") from error
-
-
-class _Addresses:
-    def __init__(self, sources: list[Any]) -> None:
-        self._sources = sources
-
-    def __iter__(self) -> Iterator[int]:
-        return iter([source if type(source) is int else source() for source in self._sources])
-
-
-def addresses(*sources: Any) -> Iterable[int]:
-    """Each time that it is iterated, it gives the present value of each `ArrayHolder._address`."""
-    return list(sources) if all(type(source) is int for source in sources) else _Addresses(list(sources))

@@ -17,14 +17,14 @@ from ..formats.packing import Packed
 from ..formats.quantize import quantize
 from ..formats.table import E8M0
 from ..formats.weights import QuantizedWeight, check_order
-from ..operators.all_gather import MODES, SCALE_BLOCK, check_mode
-from ..operators.all_gather_arguments import mode_of
+from ..operators.all_gather import MODES, SCALE_BLOCK, check_mode, mode_of
 from ..operators.weight_quant import check_weight
 from ..runtime.arrays import as_array, to_host
 from ..runtime.quantize_operands import quantize_x2
 from . import ops
 from .dequantized import PARTS, Dequantized, Form, weight_of
 from .groups import Group
+from .native_ops import launch
 from .tensors import tensor_of
 
 _STATE_VERSION = 2
@@ -223,7 +223,8 @@ class QuantLinear(_PackedLinear):
         if ops.needs_the_op(x, bias):
             ops.refuse_tangents(x, bias)
             return ops.weight_quant_matmul(x, packed, scale, offset, bias, None, None, *form, order)
-        return ops.eager_weight_quant_matmul((x.contiguous(), packed, scale, offset, order, bias, None, None), form)
+        inputs = x.contiguous(), packed, scale, offset, order, bias, None, None
+        return launch(ops.weight_quant_form(False, *form), inputs)
 
     def _on_nested(self, x: Tensor) -> Tensor:
         if x.layout == torch.jagged:

@@ -9,12 +9,12 @@ from ..errors import ArgumentError
 from ..formats.packing import Packed, pack
 from ..formats.scale_words import SCALE_MASK, trans_quant_param
 from ..formats.table import E8M0, FORMATS, FP4
-from ..operators.all_gather import OPERAND_TYPES
-from ..operators.all_gather_arguments import mode_of
+from ..operators.all_gather import OPERAND_TYPES, mode_of
 from ..operators.vendor import check_comm_mode, check_group_sizes, check_reserved
 from ..runtime.arrays import as_array, moved, to_host
 from . import ops
 from .groups import name_of, named
+from .native_ops import launch
 from .nz import NzTensor, tiles_of
 from .tensors import tensor_of
 
@@ -87,7 +87,8 @@ def npu_weight_quant_batchmatmul(
     if ops.needs_the_op(x, operand.data, scale, offset, *epilogue):
         ops.refuse_tangents(x, scale, offset, *epilogue)
         return ops.weight_quant_matmul(x, operand.data, scale, offset, *epilogue, *form)
-    return ops.eager_weight_quant_matmul((x, operand.data, scale, offset, None, *epilogue), form)
+    inputs = x, operand.data, scale, offset, None, *epilogue
+    return launch(ops.weight_quant_form(quant_scale is not None, *form), inputs)
 
 
 def _all_gather(

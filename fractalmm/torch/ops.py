@@ -3,27 +3,29 @@
 A packed operand is its bytes, with the `dtype`, shape, `layout` and `transposed` that `Packed` takes.
 """
 
-from functools import lru_cache
+import json
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from .. import functions
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
-from ..formats.weights import QuantizedWeight
+from ..operators import AllGatherMatmul, WeightQuantMatmul
 from ..operators.all_gather import scale_shapes
 from ..operators.vendor import size_of_group
-from ..packaging import sources
+from ..packaging.sources import IN_USE
 from ..runtime import quantize_operands
-from ..runtime.all_gather import AllGatherCaller
-from ..runtime.replay import Launch, Replays, look_at
+from ..runtime.call import Bound
+from ..runtime.collective import call_collective
 from .groups import named
+from .native_ops import check_devices, launch
 from .nz import tiles_of
 from .tensors import tensor_of
 
@@ -48,31 +50,30 @@ def weight_quant_matmul(
     group_size: int,
     order: Tensor | None = None,
 ) -> Tensor:
-    if layout == "nd" and (tiles := tiles_of(weight, dtype)) is not None:
-        weight, layout = tiles, "nz"
-    arrays = x, weight, scale, offset, order, bias, quant_scale, quant_offset
-    return eager_weight_quant_matmul(arrays, (dtype, k, n, layout, transposed, group_size))
+    form = weight_quant_form(quant_scale is not None, dtype, k, n, layout, transposed, group_size)
+    return launch(form, (x, weight, scale, offset, order, bias, quant_scale, quant_offset))
 
 
-def _checked_weight_quant_matmul(arrays: tuple[Any, ...], form: tuple[Any, ...], out: None, launch: Launch) -> Tensor:
-    x, weight, scale, offset, order, bias, quant_scale, quant_offset = arrays
-    dtype, k, n, layout, transposed, group_size = form
-    packed = Packed(weight, dtype, (k, n), layout, transposed)
-    w = QuantizedWeight(packed if layout == "nz" else packed.with_layout("nz"), scale, offset, group_size, order)
-    with torch.no_grad():
-        return functions.checked_weight_quant(x, w, bias, quant_scale, quant_offset, out, launch)
+@lru_cache(1024, typed=True)
+def weight_quant_form(gives_int8: bool, *values: Any) -> str:
+    """For the native op. `values` are this op's, from `dtype` to `group_size`."""
+    fields = dict(zip(("weight", "k", "n", "layout", "transposed", "group_size"), values, strict=True))
+    return json.dumps({"kind": WeightQuantMatmul.kind, **fields, **({"out": "int8"} if gives_int8 else {})})
 
 
-_replays = Replays(_checked_weight_quant_matmul)
+@weight_quant_matmul.register_torch_dispatch(FunctionalTensorMode)
+def _(mode: Any, op: Any, types: Any, arguments: Any, options: Any) -> Tensor:
+    """A compiler meets it here after autograd has, and is given the native op. An exported program keeps this one."""
+    from torch.export._trace import custom_triton_ops_decomposition_disabled as is_exporting
 
-
-def eager_weight_quant_matmul(arrays: tuple[Any, ...], form: tuple[Any, ...]) -> Tensor:
-    """The op without PyTorch's dispatcher, which takes longer than a small kernel.
-
-    `arrays` are in the kernel's order, and `form` is the op's other arguments, which must be of their exact types.
-    """
-    seen, addresses = look_at(arrays)
-    return _replays(arrays, form, None, look=(seen and (seen, form), addresses))
+    if is_exporting():
+        return mode.__torch_dispatch__(op, types, arguments, options)
+    given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | options
+    sizes = {name: int(given[name]) for name in ("k", "n", "group_size")}
+    values = given["dtype"], sizes["k"], sizes["n"], given["layout"], given["transposed"], sizes["group_size"]
+    form = weight_quant_form(given["quant_scale"] is not None, *values)
+    with mode:
+        return torch.ops.fractalmm.launch_weight_quant_matmul(*map(given.get, WeightQuantMatmul.inputs()), form)
 
 
 def needs_the_op(x: Tensor, *others: Any) -> bool:
@@ -88,17 +89,10 @@ def needs_the_op(x: Tensor, *others: Any) -> bool:
     return differentiates and x.requires_grad
 
 
-def _check_devices(x: Tensor, *others: Any) -> None:
-    """One argument on the meta device sends a call to the fake op, whose result would be memory that nothing wrote."""
-    for other in others:
-        if isinstance(other, Tensor) and other.device != x.device and not x.is_meta:
-            raise ArgumentError(f"an argument is on {other.device}, but x is on {x.device}. Load or move it first.")
-
-
 @weight_quant_matmul.register_fake
 def _(x: Tensor, *rest: Any) -> Tensor:
     _, _, _, _, quant_scale, _, _, k, n, *_ = rest
-    _check_devices(x, *rest)
+    check_devices(x, *rest)
     torch._check(x.shape[-1] == k, lambda: f"x has shape {tuple(x.shape)}, but the weight needs (..., {k})")
     return x.new_empty((*x.shape[:-1], n), dtype=x.dtype if quant_scale is None else torch.int8)
 
@@ -136,29 +130,27 @@ def eager_all_gather_matmul(
     """The op without PyTorch's dispatcher. Unless `gather_out`, the gathered rows are empty."""
     if size_of_group(comm) != ranks:
         raise ArgumentError(f"world_size is {ranks}, but the group has {size_of_group(comm)} ranks.")
-    bias, x1_scale, x2_scale = factors
-    y, gathered = _all_gather_caller(form)(x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, None)
-    if gathered is None:
-        return y, x1.new_empty(0)
-    return y, tensor_of(gathered.data).reshape(-1).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
+    given = _all_gather_form(form, out_dtype), x1, x2, *factors, None
+    bind = partial(_bind_all_gather, x1, x2, factors, form, out_dtype)
+    launched, gathered = call_collective(IN_USE, given, bind, comm, gather_out, None)
+    if not gather_out:
+        return launched.result(x1), x1.new_empty(0)
+    return launched.result(x1), tensor_of(gathered).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
 
 
-@lru_cache(1024)
-def _all_gather_caller(form: tuple[Any, ...]) -> AllGatherCaller:
+_all_gather_form = lru_cache(1024)(lambda *values: repr(values))
+
+
+def _bind_all_gather(x1: Tensor, x2: Tensor, factors: Any, form: Any, out_dtype: Any) -> Bound:
     x1_dtype, x2_dtype, k, n, layout, transposed, local_scale, fast_accumulate = form
-
-    def wrap(x1: Any, x2: Any) -> tuple[Packed, Packed]:
-        if x1.dim() != 2 or x1.shape[1] * x1.itemsize != cdiv(k * FORMATS[x1_dtype].bits, 8):
-            raise ArgumentError(
-                f"x1 has shape {tuple(x1.shape)} of {x1.dtype}, but must hold rows of k={k} {x1_dtype}."
-            )
-        rows = Packed(_bytes(x1), x1_dtype, (len(x1), k), "nd")
-        return rows, Packed(_bytes(x2), x2_dtype, (k, n), layout, transposed)
-
-    def find(op: Any, device: str) -> Any:
-        return sources.kernel_for(op, device, None).prepared(op, device)
-
-    return AllGatherCaller(find, wrap=wrap, local_scale=local_scale, fast_accumulate=fast_accumulate)
+    if x1.dim() != 2 or x1.shape[1] * x1.itemsize != cdiv(k * FORMATS[x1_dtype].bits, 8):
+        raise ArgumentError(f"x1 has shape {tuple(x1.shape)} of {x1.dtype}, but must hold rows of k={k} {x1_dtype}.")
+    rows, weight = (
+        Packed(_bytes(x1), x1_dtype, (len(x1), k), "nd"),
+        Packed(_bytes(x2), x2_dtype, (k, n), layout, transposed),
+    )
+    numerics = {"local_scale": local_scale, "fast_accumulate": fast_accumulate}
+    return AllGatherMatmul.bind(None, rows, weight, *factors, out_dtype, **numerics)
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -172,7 +164,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 @all_gather_matmul.register_fake
 def _(x1: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     n, _, _, out_dtype, _, ranks = rest[7:13]
-    _check_devices(x1, *rest)
+    check_devices(x1, *rest)
     return x1.new_empty((ranks * x1.shape[0], n), dtype=out_dtype), x1.new_empty((ranks * x1.shape[0], x1.shape[1]))
 
 

@@ -12,7 +12,7 @@ from ..formats.files import PathLike
 from ..operators import Operator
 from ..packaging import sources
 from ..packaging.compiler import check_operator
-from ..packaging.kernel_code import is_gpu
+from ..packaging.host import is_gpu
 from .progress import progress_bar
 from .report import Report
 from .team import Team

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .. import reference
-from ..operators import samples
+from ..formats.random import bytes_of, some_columns
 from ..packaging.compiler import compile
-from ..packaging.kernel_code import is_gpu
+from ..packaging.host import is_gpu
 from ..runtime.arrays import as_array, moved, to_host
 from ..runtime.communicators.local import only_rank
 from ..schedules.settings import Schedule
@@ -42,10 +42,10 @@ class Bench:
         self._op, self._target, self._team = key.op, key.target, team or Team(only_rank())
         rng, self._on_gpu = np.random.default_rng(0), is_gpu(key.target)
         self._where = "cuda" if self._on_gpu else "cpu"
-        self._weights = samples.random_weights(key.op, rng)
-        self._weight_bytes = samples.bytes_of(self._weights)
+        self._weights = key.op.random_weights(rng)
+        self._weight_bytes = bytes_of(self._weights)
         self._cold = rotation(placed(self._weights, self._where), self._weight_bytes)
-        self._columns = samples.some_columns(key.op.n, _COLUMNS, rng)
+        self._columns = some_columns(key.op.n, _COLUMNS, rng)
         self._checked: set[tuple[Schedule | None, int]] = set()
         self._kernel = lru_cache(64)(self._compile)
         self._rows, self._expected = lru_cache(16)(self._random_rows), lru_cache(16)(self._expect)
@@ -54,11 +54,11 @@ class Bench:
         return compile(self._op, self._target, schedule=schedule)
 
     def _random_rows(self, m: int) -> dict[str, Any]:
-        return samples.random_rows(self._op, m, np.random.default_rng(m))
+        return self._op.random_rows(m, np.random.default_rng(m))
 
     def _call(self, schedule: Schedule | None, m: int) -> Call:
         kernel, rows = self._kernel(schedule), placed(self._rows(m), self._where)
-        return lambda: call_alone(kernel, rows | next(self._cold), self._team.comm)
+        return lambda: call_alone(self._op, kernel, rows | next(self._cold), self._team.comm)
 
     def _result(self, schedule: Schedule | None, m: int) -> np.ndarray:
         y = as_array("y", self._call(schedule, m)())
@@ -70,7 +70,7 @@ class Bench:
     def _expect(self, m: int) -> tuple[reference.Expected, np.ndarray]:
         """The reference on a sample of columns, and the default kernel's whole result."""
         arguments = [self._rows(m) | self._weights] * self._team.size
-        return samples.expected_for(self._op, arguments, 0, self._columns), self._result(None, m)
+        return self._op.expected(arguments, 0, self._columns), self._result(None, m)
 
     def check(self, schedule: Schedule | None, m: int) -> None:
         """Compiles `schedule`, and raises AssertionError if it is wrong on `m` rows or on a few more."""

@@ -17,8 +17,8 @@ from .. import checks
 from ..errors import ArgumentError, FormatError, TuningWarning
 from ..formats.files import PathLike
 from ..operators import Operator
-from ..operators.all_gather import Gathering
-from ..packaging.package import operator_from, record_of
+from ..packaging.package import operator_from
+from ..runtime.communicators.gathering import Gathering
 from ..schedules.cuda.tiling import GpuTiling
 from ..schedules.settings import Override, Tiling
 from ..targets import CPUS, GPUS
@@ -135,7 +135,7 @@ class Database:
 
 
 def _line(key: Key, **fields: Any) -> str:
-    head = {"version": VERSION, **record_of(key.op), "target": key.target, "hardware": key.hardware}
+    head = {"version": VERSION, **key.op.record(), "target": key.target, "hardware": key.hardware}
     return json.dumps(head | fields) + "\n"
 
 

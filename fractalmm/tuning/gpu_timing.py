@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..formats.table import FORMATS
-from ..operators import Operator, WeightQuantMatmul
+from ..operators import Operator
 
 _PROBE_BYTES = 256 << 20
 _PROBE_SIDE = 4096
@@ -47,7 +47,7 @@ def _probe_memory() -> Any:
 
 def floor_seconds(op: Operator, rows: int, weight_bytes: int, bandwidth: float, peak: float, fp8_cores: bool) -> float:
     """`peak` is that of 16-bit tensor cores. Those for 8-bit types are twice as fast."""
-    x = FORMATS[op.x if isinstance(op, WeightQuantMatmul) else op.x1]
+    x = FORMATS[op.tensors[op.inputs()[0]].dtype]
     narrow = x.integer or (fp8_cores and getattr(op, "fast_accumulate", False))
     moved = weight_bytes + rows * (op.k * x.bits + op.n * FORMATS[op.out].bits) // 8
     return max(moved / bandwidth, 2 * rows * op.k * op.n / (peak * (1 + narrow)))

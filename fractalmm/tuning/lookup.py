@@ -7,11 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import CompileError, TuningWarning
-from ..ir.operators import describe
-from ..operators import Operator, WeightQuantMatmul
-from ..packaging.kernel_code import resolve_target, this_machine
+from ..operators import Operator
+from ..packaging.host import gpu_named, resolve_target, this_machine
 from ..packaging.sources import get_num_threads
-from ..runtime.cuda import driver
 from ..runtime.machine import unfit
 from ..schedules.cuda.defaults import fitted
 from ..schedules.defaults import default_schedule
@@ -25,7 +23,7 @@ _IDENTITY = re.compile(r"^(model name|cpu family|model|CPU implementer|CPU part)
 def _hardware(target: Cpu | Gpu) -> str:
     """The GPU; or the CPU, and the number of threads that kernels now use."""
     if isinstance(target, Gpu):
-        return driver.current_device().name
+        return gpu_named().name
     fields = dict(_IDENTITY.findall(Path("/proc/cpuinfo").read_text(errors="replace")))
     name = fields.pop("model name", this_machine().architecture)
     return f"{name} ({', '.join(f'{field} {value}' for field, value in fields.items())}), threads {get_num_threads()}"
@@ -35,7 +33,7 @@ def _lacking(target: Cpu | Gpu) -> list[str]:
     if isinstance(target, Cpu):
         return this_machine().lacks(target.machine, target.features)
     with suppress(CompileError):
-        if driver.current_device().runs(target.name):
+        if gpu_named().runs(target.name):
             return []
     return ["a GPU that runs it"]
 
@@ -48,15 +46,13 @@ def key_here(op: Operator, target: str) -> Key:
 
 
 def _tuned_keys(choices: list[Choice], op: Operator) -> list[Key]:
-    """Oldest first. An order changes nothing that is tuned, so what was found without one serves where there is one."""
-    own = [choice.key for choice in choices if choice.key.op == op]
-    if not own and isinstance(op, WeightQuantMatmul) and op.order:
-        return _tuned_keys(choices, replace(op, order=False))
-    return own
+    """Oldest first."""
+    own, similar = ([choice.key for choice in choices if choice.key.op == each] for each in (op, op.tuned_like()))
+    return own or similar
 
 
 def schedule_of(choices: list[Choice], key: Key) -> Schedule:
-    matmul, target = describe(key.op), resolve_target(key.target)
+    matmul, target = key.op.computation(), resolve_target(key.target)
     schedule = default_schedule(matmul, target).with_changes(choice.change for choice in choices if choice.key == key)
     if isinstance(target, Gpu):  # a stage may hold more than it did in the release that tuned it
         return replace(schedule, tilings=tuple(fitted(matmul, target, tiling) for tiling in schedule.tilings))

@@ -15,13 +15,13 @@ from ..codegen import probes
 from ..formats.table import cdiv
 from ..ir.decode import operand_storage
 from ..ir.layout import PANEL
-from ..ir.operators import describe
 from ..operators import Operator
 from ..packaging import cache as library_cache
-from ..packaging.kernel_code import this_machine
+from ..packaging.host import this_machine
 from ..packaging.sources import get_num_threads
 from ..runtime.arrays import aligned_zeros
-from ..runtime.library import entry_point, open_kernels
+from ..runtime.entry import address_of
+from ..runtime.machine import open_kernels
 from ..targets import resolve
 from ..targets.cpu import Cpu, Dot
 
@@ -73,7 +73,8 @@ def race(calls: Mapping[str, Call], seconds: float, rounds: int = 5) -> dict[str
 @cache
 def _probe(cpu: Cpu, dot: Dot | None) -> Callable[..., None]:
     build = partial(probes.peak_probe, cpu, dot) if dot else partial(probes.read_probe, cpu)
-    return entry_point(library_cache.load(("probe", cpu.name, dot and dot.name), build, open_kernels), "probe")
+    library = library_cache.load(("probe", cpu.name, dot and dot.name), build, open_kernels)
+    return probes.function_at(address_of(library, "__tvm_ffi_probe"))
 
 
 @cache
@@ -87,7 +88,7 @@ class Floor:
     """The least time in which this machine could run `op`. Race `probes` with the kernel, then ask `seconds`."""
 
     def __init__(self, op: Operator, target: str = "cpu") -> None:
-        cpu, self._matmul = resolve(target, this_machine().features), describe(op)
+        cpu, self._matmul = resolve(target, this_machine().features), op.computation()
         dot, tasks = cpu.dot_for(self._matmul), 1 << (get_num_threads() * _TASKS_PER_THREAD - 1).bit_length()
         read, peak, memory, arithmetic = _probe(cpu, None), _probe(cpu, dot), _cold_memory(), dot.arithmetic
         sums = np.zeros((tasks, 16), np.uint32)

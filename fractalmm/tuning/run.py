@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CompileError, TuningWarning
-from ..ir.operators import describe
-from ..operators import AllGatherMatmul
-from ..packaging.kernel_code import resolve_target
+from ..packaging.host import resolve_target
 from ..schedules.cuda.space import GpuSpace
 from ..schedules.settings import Schedule
 from ..schedules.space import CpuSpace
@@ -50,11 +48,11 @@ class Run:
         self._budget, self._grace = budget, budget * _GRACE
         self._compile_seconds = 0.0
         self._track = track = Track(key, workers, team, deadline + self._grace, progress)
-        self._together = team.size > 1 and isinstance(key.op, AllGatherMatmul)
+        self._together = team.size > 1 and key.op.is_collective()
         own = schedule_of([], key), schedule_of(database.choices(), key)
         self._baseline, self._incumbent = baseline, incumbent = team.leaders(own)
 
-        matmul, target = describe(key.op), resolve_target(key.target)
+        matmul, target = key.op.computation(), resolve_target(key.target)
         space: Any = GpuSpace if isinstance(target, Gpu) else CpuSpace
         self._studies: list[Study] = [
             TilingStudy(track, baseline, (rows,), space(matmul, target, rows))

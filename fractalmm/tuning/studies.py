@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from ..operators.all_gather import Gathering
+from ..runtime.communicators.gathering import Gathering
 from ..schedules.search import Search
 from ..schedules.settings import Override, Schedule
 from ..schedules.space import GatheringSpace, Space

@@ -13,8 +13,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..packaging.host import gpu_named
 from ..packaging.sources import get_num_threads
-from ..runtime.cuda import driver
 from .database import Key
 
 COMMAND = [sys.executable, "-P", "-m", "fractalmm.tuning.worker"]
@@ -99,7 +99,7 @@ class Workers:
     """A rank of a team has one. A process that is `alone` has several, to compile side by side."""
 
     def __init__(self, alone: bool, on_gpu: bool) -> None:
-        gpu = driver.current_device().ordinal if on_gpu else None
+        gpu = gpu_named().ordinal if on_gpu else None
         self._cache = tempfile.TemporaryDirectory(prefix="fractalmm-tuning-", ignore_cleanup_errors=True)
         count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if alone else 1
         self.all, self._threads = [Worker(self._cache.name, gpu) for _ in range(count)], ThreadPoolExecutor(count)

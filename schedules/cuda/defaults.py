@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise
 
 from ...ir.matmul import Matmul
-from ...operators.all_gather import Gathering
+from ...runtime.communicators.gathering import Gathering
 from ...targets.cuda import Gpu
 from ..settings import Schedule
 from .estimate import cycles

@@ -117,8 +117,8 @@ def install():
     for cpu in targets.x86.TARGETS:
         twins[PREFIX + cpu.name] = replace(cpu, features=AVX2.features, tuning=tuple(cpu.llvm_options["mattr"]))
 
-    def lowered(module, cpu, name):
-        llvm = to_llvm(module, cpu, name)
+    def lowered(module, cpu):
+        llvm = to_llvm(module, cpu)
         return _for_avx2(llvm.inspect_source("ll")) if cpu in twins.values() else llvm
 
     targets.resolve, build.to_llvm = lambda target, features: twins.get(target) or resolve(target, features), lowered

@@ -12,10 +12,9 @@ import torch
 
 from fractalmm import verification
 from fractalmm.formats.table import E8M0, FLOATS
-from fractalmm.operators import samples
-from fractalmm.packaging.package import Package, load
+from fractalmm.packaging.package import Package
 from fractalmm.runtime.arrays import as_array, to_host
-from fractalmm.runtime.cuda.driver import device
+from fractalmm.runtime.cuda import Device, device
 
 from .from_c import CFunction
 from .run import FOLDER, contents
@@ -23,20 +22,25 @@ from .run import FOLDER, contents
 Outcome = dict[str, str] | None
 
 
+def this_gpu() -> Device:
+    Package(FOLDER / "checked" / contents()["cases"]["modes"][0])  # it has the library that asks the driver
+    return device()
+
+
 def _runs(case: str) -> bool:
-    return device(0).runs(f"cuda:{case.partition('/')[0]}")
+    return this_gpu().runs(f"cuda:{case.partition('/')[0]}")
 
 
 def packages(pattern: str = "*") -> Iterator[Package]:
     """Those that this GPU can run. Each has one target, so no kernel can stand in for another."""
     cases = contents()["cases"]["modes"]
-    return (load(FOLDER / "checked" / case) for case in cases if fnmatch(case, pattern) and _runs(case))
+    return (Package(FOLDER / "checked" / case) for case in cases if fnmatch(case, pattern) and _runs(case))
 
 
 def _on(case: str, check: Callable[[Package], None]) -> Outcome:
     if not _runs(case):
-        return {"outcome": f"skipped: {device(0).name} cannot run it"}
-    return check(load(FOLDER / "checked" / case))  # type: ignore[func-returns-value]
+        return {"outcome": f"skipped: {this_gpu().name} cannot run it"}
+    return check(Package(FOLDER / "checked" / case))  # type: ignore[func-returns-value]
 
 
 def _verify(package: Package) -> None:
@@ -62,7 +66,7 @@ def _extreme_scales(scales: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def _verify_extremes(package: Package) -> None:
     op, rng = package.operators["run"], np.random.default_rng(0)
     for m in verification.GPU_ROWS:
-        given = samples.random_arguments(op, m, rng)
+        given = op.random_arguments(m, rng)
         if "x" in given:
             given["x"] = _extreme_rows(given["x"])
         elif (x1 := given["x1"]).dtype in FLOATS:
@@ -70,29 +74,29 @@ def _verify_extremes(package: Package) -> None:
         for name in ("x1_scale", "x2_scale"):
             if given.get(name) is not None:
                 given[name] = _extreme_scales(given[name], rng)
-        y = verification.call_alone(package.run, verification.placed(given, "cuda"))
-        samples.expected_for(op, [given]).check(to_host(as_array("y", y)))
+        y = verification.call_alone(op, package.run, verification.placed(given, "cuda"))
+        op.expected([given]).check(to_host(as_array("y", y)))
 
 
 def _on_a_stream_and_in_a_graph(package: Package) -> None:
     op, rng = package.operators["run"], np.random.default_rng(0)
-    weights = samples.random_weights(op, rng)
-    first, second = (samples.random_rows(op, 4, rng) | weights for _ in range(2))
+    weights = op.random_weights(rng)
+    first, second = (op.random_rows(4, rng) | weights for _ in range(2))
     there, graph = verification.placed(first, "cuda"), torch.cuda.CUDAGraph()
 
     def check(arguments: dict[str, Any], y: Any) -> np.ndarray:
         torch.cuda.synchronize()
-        samples.expected_for(op, [arguments]).check(found := to_host(as_array("y", y)))
+        op.expected([arguments]).check(found := to_host(as_array("y", y)))
         return found
 
     torch.cuda.synchronize()
     with torch.cuda.graph(graph):  # the first call loads and checks the kernel, even here
-        captured = verification.call_alone(package.run, there)
+        captured = verification.call_alone(op, package.run, there)
     graph.replay()
     check(first, captured)
     with torch.cuda.stream(torch.cuda.Stream()):
         there["x"][...] = verification.placed(second, "cuda")["x"]
-        y = verification.call_alone(package.run, there)
+        y = verification.call_alone(op, package.run, there)
     expected = check(second, y)
     for _ in range(12):
         graph.replay()
@@ -102,7 +106,7 @@ def _on_a_stream_and_in_a_graph(package: Package) -> None:
 def _in_a_chain(package: Package) -> None:
     """Each call reads what the one before wrote, and in a graph starts before that one ends."""
     op, rng, graph = package.operators["run"], np.random.default_rng(0), torch.cuda.CUDAGraph()
-    given = verification.placed(samples.random_arguments(op, 4, rng), "cuda")
+    given = verification.placed(op.random_arguments(4, rng), "cuda")
     both = [given["x"].copy().native for _ in range(2)]
 
     def chain(between: Callable[[], object]) -> None:

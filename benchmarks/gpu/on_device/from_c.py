@@ -2,17 +2,41 @@
 
 import ctypes
 import platform
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fractalmm.formats.packing import Packed
 from fractalmm.formats.table import FORMATS
-from fractalmm.operators import Operator, samples
-from fractalmm.runtime.cuda import driver
+from fractalmm.operators import Operator
+
+
+def _cuda(name: str, *arguments: Any) -> None:
+    if status := getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments):
+        raise RuntimeError(f"{name} gave CUDA error {status}")
+
+
+@contextmanager
+def _in_context() -> Iterator[None]:
+    _cuda("cuInit", 0)
+    _cuda("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), 0)
+    _cuda("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        _cuda("cuCtxPopCurrent_v2", byref(context))
+
+
+@contextmanager
+def allocated(size: int) -> Iterator[c_void_p]:
+    _cuda("cuMemAlloc_v2", byref(memory := c_void_p()), c_size_t(max(size, 1)))
+    try:
+        yield memory
+    finally:
+        _cuda("cuMemFree_v2", memory)
 
 
 class Refused(Exception):
@@ -33,26 +57,23 @@ class CFunction:
     def first_phase(self, addresses: list[c_void_p], m: int) -> tuple[c_uint64, Any]:
         """The workspace's size, and the executor. A collective has one rank, and a transport that it never calls."""
         size, executor, self._transport = c_uint64(), (c_int64 * 19)(), (c_int64 * 6)(1, 0, 1)
-        more = (c_int64(1), c_int64(0), c_int64(0), self._transport) if hasattr(self._op, "x1") else ()
+        more = (c_int64(1), c_int64(0), c_int64(0), self._transport) if self._op.is_collective() else ()
         self._call("kernels_run_get_workspace_size", *addresses, c_int64(m), *more, byref(size), executor)
         return size, executor
 
     def verify(self, m: int) -> None:
-        given = samples.random_arguments(self._op, m, np.random.default_rng(m))
-        y = np.zeros((m, self._op.n), FORMATS[self._op.out].dtype)
-        if "x" in given:
-            w = given["w"]
-            order = given["x"], *w.arrays, w.order, given["bias"], given["quant_scale"], given["quant_offset"], y
-        else:
-            order = *(given[name] for name in ("x1", "x2", "bias", "x1_scale", "x2_scale")), y, given["x1"]
-        arrays = [each.data if isinstance(each, Packed) else each for each in order if each is not None]
-        with driver.device(0).aside() as stream, ExitStack() as stack:
-            places = [stack.enter_context(driver.allocated(array.nbytes)) for array in arrays]
+        op, given = self._op, self._op.random_arguments(m, np.random.default_rng(m))
+        inputs = [array for array in op.bind(op, **given).inputs if array is not None]
+        y = np.zeros((m, op.n), FORMATS[op.out].dtype)
+        arrays = [*inputs, y, *inputs[: op.is_collective()]]
+        with _in_context(), ExitStack() as stack:
+            _cuda("cuStreamCreate", byref(stream := c_void_p()), 1)
+            places = [stack.enter_context(allocated(array.nbytes)) for array in arrays]
             for place, array in zip(places, arrays, strict=True):
-                driver.call("cuMemcpyHtoDAsync_v2", place, c_void_p(array.ctypes.data), c_size_t(array.nbytes), stream)
+                _cuda("cuMemcpyHtoDAsync_v2", place, c_void_p(array.ctypes.data), c_size_t(array.nbytes), stream)
             size, executor = self.first_phase(places, m)
-            self._call("kernels_run", stack.enter_context(driver.allocated(size.value)), size, executor, stream)
-            result = places[-1 if "x" in given else -2]
-            driver.call("cuMemcpyDtoHAsync_v2", c_void_p(y.ctypes.data), result, c_size_t(y.nbytes), stream)
-            driver.call("cuStreamSynchronize", stream)
-        samples.expected_for(self._op, [given]).check(y)
+            self._call("kernels_run", stack.enter_context(allocated(size.value)), size, executor, stream)
+            _cuda("cuMemcpyDtoHAsync_v2", c_void_p(y.ctypes.data), places[len(inputs)], c_size_t(y.nbytes), stream)
+            _cuda("cuStreamSynchronize", stream)
+            _cuda("cuStreamDestroy_v2", stream)
+        op.expected([given]).check(y)

@@ -7,7 +7,6 @@ import torch
 import torch.distributed
 
 from fractalmm import verification
-from fractalmm.operators import AllGatherMatmul, samples
 from fractalmm.runtime.arrays import as_array, to_host
 
 from .checks import packages
@@ -22,11 +21,11 @@ def main(rank: int, rendezvous: str) -> None:
     group, calls = torch.distributed.group.WORLD, 0
     for package in packages():
         op, rng = package.operators["run"], np.random.default_rng(0)
-        for m in (3, 37) if isinstance(op, AllGatherMatmul) else ():
-            each = [samples.random_arguments(op, m, rng) for _ in range(2)]
+        for m in (3, 37) if op.is_collective() else ():
+            each = [op.random_arguments(m, rng) for _ in range(2)]
             with torch.cuda.stream(torch.cuda.Stream()):
                 y, gathered = package.run(**verification.placed(each[rank], "cuda"), comm=group)
-                samples.expected_for(op, each, rank).check(to_host(as_array("y", y)))
+                op.expected(each, rank).check(to_host(as_array("y", y)))
                 assert np.array_equal(to_host(gathered.data), np.concatenate([own["x1"].data for own in each]))
             calls += 1
     torch.distributed.destroy_process_group()

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from fractalmm import verification
-from fractalmm.operators import Operator, samples
-from fractalmm.packaging.package import load, operator_from
+from fractalmm.formats.random import bytes_of, some_columns
+from fractalmm.operators import Operator
+from fractalmm.packaging.package import Package, operator_from
 from fractalmm.runtime.arrays import as_array, to_host
-from fractalmm.runtime.cuda.driver import device
 from fractalmm.tuning.gpu_timing import floor_seconds, seconds_on_gpu
 
+from .checks import this_gpu
 from .peers import peers_for
 from .run import FOLDER, contents
 
@@ -24,14 +25,14 @@ Call = Callable[[], Any]
 _COLD_BYTES = 250 << 20
 _MOST_COPIES = 32
 _ROUNDS = 5
-_load = lru_cache(8)(load)
+_load = lru_cache(8)(Package)
 
 
 @lru_cache(1)
 def _weights(op: Operator) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """On the host, and enough copies on the GPU that none stays in its cache."""
-    weights = samples.random_weights(op, np.random.default_rng(0))
-    there, copies = verification.placed(weights, "cuda"), _COLD_BYTES // samples.bytes_of(weights) + 2
+    weights = op.random_weights(np.random.default_rng(0))
+    there, copies = verification.placed(weights, "cuda"), _COLD_BYTES // bytes_of(weights) + 2
     return weights, [copy.deepcopy(there) for _ in range(min(copies, _MOST_COPIES))]
 
 
@@ -60,10 +61,10 @@ def _in_turn(calls: list[Call]) -> Call:
 def _ours(op: Operator, m: int, path: str) -> Call:
     """The package's kernel, once it has been checked at this size."""
     rng, (weights, copies), function = np.random.default_rng(0), _weights(op), _load(FOLDER / path).run
-    rows, columns = samples.random_rows(op, m, rng), samples.some_columns(op.n, 8, rng)
+    rows, columns = op.random_rows(m, rng), some_columns(op.n, 8, rng)
     there = verification.placed(rows, "cuda")
     call = _in_turn([partial(verification.call_alone, function, there | each) for each in copies])
-    samples.expected_for(op, [rows | weights], 0, columns).check(to_host(as_array("y", call()))[:, columns])
+    op.expected([rows | weights], 0, columns).check(to_host(as_array("y", call()))[:, columns])
     return call
 
 
@@ -74,7 +75,7 @@ def _microseconds(calls: dict[str, Call], m: int, captured: bool = True) -> dict
 
 
 def _skipped() -> dict[str, Any] | None:
-    return None if device(0).runs("cuda:sm_90a") else {"outcome": f"skipped: {device(0).name} is not sm_90"}
+    return None if this_gpu().runs("cuda:sm_90a") else {"outcome": f"skipped: {this_gpu().name} is not sm_90"}
 
 
 def _described(case: str) -> tuple[str, Operator, int]:
@@ -93,9 +94,9 @@ def timings(case: str) -> dict[str, Any]:
             calls[peer_name] = _in_turn([peer(op, m) for _ in copies])
         except Exception as error:  # a peer may be missing, or refuse the shape
             absent[peer_name] = f"{type(error).__name__}: {error}"[:200]
-    floor = floor_seconds(op, m, samples.bytes_of(weights), *_ceilings(), fp8_cores=True)
+    floor = floor_seconds(op, m, bytes_of(weights), *_ceilings(), fp8_cores=True)
     times = {"us": _microseconds(calls, m), "eager": _microseconds(calls, m, captured=False)}
-    return {"gpu": device(0).name, "ceilings": _ceilings(), "floor": round(1e6 * floor, 1), **times, "absent": absent}
+    return {"gpu": this_gpu().name, "ceilings": _ceilings(), "floor": round(1e6 * floor, 1), **times, "absent": absent}
 
 
 def tilings(case: str) -> dict[str, Any]:

@@ -18,16 +18,16 @@ def _second_stream(ordinal: int) -> Any:
 
 
 class StreamGather:
-    """It stands in for an `Exchange`, for a call on the current stream of the library of `y`."""
+    """It stands in for an `Exchange`, for a call on the current stream of the library of `x`."""
 
-    def __init__(self, group: Any, y: DeviceArray) -> None:
+    def __init__(self, group: Any, x: DeviceArray) -> None:
         self._group, self.rank, self._size = group, group.rank(), group.size()
-        self._second, self._events = _second_stream(y.ordinal), dict[int, Any]()
-        if isinstance(y, TorchArray):
-            self._stream = torch.cuda.current_stream(y.ordinal)
+        self._second, self._events = _second_stream(x.ordinal), dict[int, Any]()
+        if isinstance(x, TorchArray):
+            self._stream = torch.cuda.current_stream(x.ordinal)
         else:
             self._stream = (
-                torch.cuda.ExternalStream(y.stream, y.ordinal) if y.stream else torch.cuda.default_stream(y.ordinal)
+                torch.cuda.ExternalStream(x.stream, x.ordinal) if x.stream else torch.cuda.default_stream(x.ordinal)
             )
 
     def start(self, chunk: int, gathered: DeviceArray, first: int, stride: int, size: int) -> None:

@@ -8,7 +8,7 @@
 extern __attribute__((visibility("default"))) int fmm_launch();
 void *__TVMBackendParallelLaunch = fmm_launch;
 
-/* Only the entry points for Python call it, and then tvm-ffi is loaded. */
+/* Only the probes of tuning/measure.py call it, and then tvm-ffi is loaded. */
 void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {
   void (*raise)(const char *, const char **, int32_t) = dlsym(RTLD_DEFAULT, "TVMFFIErrorSetRaisedFromCStrParts");
   raise(kind, parts, count);

@@ -1,4 +1,4 @@
-"""A call that looks like an earlier one skips the checks. It must still see all that has changed."""
+"""A call whose key is cached goes straight to the native entry, which must still see all that has changed."""
 
 import copy
 import pickle
@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fractalmm as fm
 from fractalmm import aclnn, reference
+from fractalmm.runtime.call import Launch
 from fractalmm.runtime.communicators.transport import Link
-from fractalmm.runtime.weight_quant import WeightQuantCaller
 from fractalmm.torch import npu_weight_quant_batchmatmul
 from fractalmm.torch.nz import NzTensor
 
@@ -35,9 +35,9 @@ def checked(x, w, **optional):
 
 
 @pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
-def test_a_replay_reads_this_calls_arrays_and_gives_a_new_one(w, kind, monkeypatch):
+def test_a_cached_call_reads_this_calls_arrays_and_gives_a_new_one(w, kind, monkeypatch):
     first = checked(kind(rows()), w, bias=rows(1)[0])
-    monkeypatch.delattr(WeightQuantCaller, "__call__")
+    monkeypatch.delattr(Launch, "run")
     other = random_weight(np.random.default_rng(1), "int4", SIZE, SIZE, 32, "float16")
     second = checked(kind(rows(seed=1)), other, bias=rows(1, 2)[0])
     assert type(second) is type(first) and not np.shares_memory(np.asarray(first), np.asarray(second))
@@ -101,7 +101,7 @@ def test_an_argument_that_changes_between_the_phases_is_refused(w):
     assert "since phase 1" in aclnn.get_recent_err_msg()
 
 
-def test_ranks_that_replay_still_agree_first():
+def test_ranks_whose_calls_are_cached_still_agree_first():
     x2 = np.eye(SIZE, dtype="float16")
 
     def rank(comm):

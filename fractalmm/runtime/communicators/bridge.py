@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CollectiveError
-from .library import Entry, address_of
+from ...errors import CollectiveError
 
 _INT, _POINTER = ctypes.c_int64, ctypes.c_void_p
 _Start = ctypes.CFUNCTYPE(None, _POINTER, _INT, _POINTER, _INT, _INT)
@@ -34,12 +33,21 @@ class Bridge:
     def __init__(self, exchange: Any, gathered: list[Any]) -> None:
         self.exchange = exchange
         self.error: BaseException | None = None
-        self.arrays = [(address_of(array), array.reshape(-1).view(np.uint8)) for array in gathered]
+        self.arrays = [
+            (array.ctypes.data if isinstance(array, np.ndarray) else array.pointer, array)
+            for array in gathered
+            if array is not None
+        ]
+        self._table = _Table(_start, _overlap, _wait, self)
 
-    def run(self, entry: Entry, scalars: tuple[int, ...], arrays: list[Any]) -> None:
-        table = _Table(_start, _overlap, _wait, self)
-        entry(*scalars, _POINTER(ctypes.addressof(table)), *arrays)
-        if table.status:
+    def __enter__(self) -> int:
+        """The transport's address."""
+        return ctypes.addressof(self._table)
+
+    def __exit__(self, *error: object) -> None:
+        failed = self._table.status
+        del self._table  # it refers back to this
+        if failed:
             raise self.error or CollectiveError(f"rank {self.exchange.rank} was interrupted.")
 
 
@@ -73,21 +81,3 @@ def _overlap(table: _Table) -> None:
 @_callback
 def _wait(table: _Table, chunk: int) -> None:
     table.arrived = table.context.exchange.wait(chunk)
-
-
-class Alone:
-    rank = 0
-
-    def start(self, *piece: Any) -> None:
-        """One rank's rows are in place already."""
-
-    def wait(self, chunk: int) -> int:
-        return chunk + 1
-
-
-def alone() -> Any:
-    """A transport for one rank, whose functions a kernel of this release does not call."""
-    return ctypes.byref(_Table(_start, _overlap, _wait, _ALONE))
-
-
-_ALONE = Bridge(Alone(), [])

@@ -1,6 +1,4 @@
-/* The CPU's features, and memory for workspaces. */
-#include <stdint.h>
-#include <stdlib.h>
+/* The CPU's features. */
 #include <string.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -33,6 +31,3 @@ __attribute__((constructor)) static void detect(void) {
 
 /* LLVM's names for the features that targets ask about, each between spaces. */
 const char *fmm_features(void) { return features; }
-
-void *fmm_allocate(int64_t bytes) { return aligned_alloc(64, (bytes | 63) + 1); }
-int fmm_release(void *memory) { return free(memory), 0; }

@@ -1,0 +1,194 @@
+"""The protocol that each operator implements, and all that follows from its table of parameters."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from .. import checks
+from ..errors import ArgumentError
+from ..formats.packing import Packed
+from ..formats.random import random_factors, random_operand
+from ..reference import Columns, Expected
+from ..runtime.arrays import as_array, common_device
+from ..runtime.call import Bound, call, form_and_memory
+from ..runtime.entry import Source
+from .table import Parameter, Tensor
+
+if TYPE_CHECKING:
+    from ..ir.matmul import Matmul
+
+Arguments = dict[str, Any]
+"""By name, as `call` and `bind` take them."""
+
+
+class Operator(ABC):
+    """A frozen dataclass. It must give `kind`, `PARAMETERS`, `summary`, `computation` and `expected`.
+
+    By default a call takes the table's inputs exactly as the table has them, and the samples are random arrays.
+    """
+
+    kind: ClassVar[str]
+    """Its name in files."""
+    PARAMETERS: ClassVar[tuple[Parameter, ...]]
+    """The rows, the weight and any other inputs; then y; then any gathered arrays, which make it a collective."""
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    k: int
+    n: int
+
+    if TYPE_CHECKING:
+
+        @property
+        def out(self) -> str:
+            """The dtype of y, as a field or a property."""
+
+    @abstractmethod
+    def summary(self) -> str:
+        """What it computes, in a line."""
+
+    @abstractmethod
+    def computation(self) -> "Matmul":
+        """It imports the compiler, which an export does not carry."""
+
+    @abstractmethod
+    def expected(self, arguments: list[Arguments], rank: int = 0, columns: Columns = slice(None)) -> Expected:
+        """What the reference gives on one rank, from the `arguments` of each."""
+
+    @classmethod
+    def inputs(cls) -> list[str]:
+        return [parameter.name for parameter in cls.PARAMETERS if parameter.role == "input"]
+
+    @classmethod
+    def is_collective(cls) -> bool:
+        return any(parameter.gathers for parameter in cls.PARAMETERS)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that it has, in the table's order."""
+        return {parameter.name: tensor for parameter in self.PARAMETERS if (tensor := parameter.tensor(self))}
+
+    @cached_property
+    def gathered(self) -> list[Tensor | None]:
+        """One rank's share of each of the table's gathered arrays."""
+        return [self.tensors.get(parameter.name) for parameter in self.PARAMETERS if parameter.gathers]
+
+    @cached_property
+    def symbols(self) -> dict[str, str]:
+        """The computation's name for each tensor. An input that is gathered is a shard of what has its name there."""
+        symbols = {name: name for name in self.tensors} | dict(zip(self.inputs(), "xw", strict=False))
+        for each in self.PARAMETERS:
+            if each.gathers and each.name in self.tensors:
+                symbols[each.name], symbols[each.gathers] = symbols[each.gathers], f"{symbols[each.gathers]}_shard"
+        return symbols
+
+    @property
+    def public_parameters(self) -> list[Parameter]:
+        return [each for each in self.PARAMETERS if each.is_public and each.name in self.tensors]
+
+    def docstring(self) -> str:
+        lines = [self.summary(), ""]
+        for each in self.public_parameters:
+            is_result = each.role != "input"
+            rows = "ranks * m" if is_result and self.is_collective() else "m"
+            lines.append(f"{each.name}{' (result)' * is_result}: {self.tensors[each.name].description(rows)}")
+        return "\n".join(lines)
+
+    def record(self) -> dict[str, Any]:
+        """For a file."""
+        return {"kind": self.kind, "signature": dataclasses.asdict(self)}
+
+    def check_same(self, needed: "Operator") -> None:
+        """For a kernel of this operator, given arguments that belong to `needed`."""
+        if needed != self:
+            names = [name for name in self.__dataclass_fields__ if getattr(needed, name) != getattr(self, name)]
+            given, own = (", ".join(f"{name}={getattr(op, name)!r}" for name in names) for op in (needed, self))
+            raise ArgumentError(
+                f"the arguments have {given}, but the kernel was compiled for {own}. "
+                f"Convert them, or compile {type(self).__name__}.like(...) of these arguments."
+            )
+
+    def tuned_like(self) -> Self:
+        """An operator whose tuning serves this one, if it has none of its own."""
+        return self
+
+    @classmethod
+    def bind(cls, compiled: Any, *inputs: Any, **named: Any) -> Bound:
+        """The rules. They may depend on dtypes, shapes, strides and devices, but not on values.
+
+        `compiled` is the operator whose kernel will run, if that is settled.
+        """
+        given, arrays = dict(zip(cls.inputs(), inputs, strict=False)) | named, dict[str, Any]()
+        for name in cls.inputs():
+            tensor, value = compiled.tensors.get(name), given.get(name)
+            if (tensor is None) != (value is None):
+                raise ArgumentError(f"{name} is {'missing' if tensor else 'given'}, but the kernel is for {compiled}.")
+            m = len(next(iter(arrays.values()))) if arrays else next(iter(getattr(value, "shape", ())), 0)
+            arrays[name] = tensor and _exactly(name, value, tensor, m)
+        common_device(arrays)
+        return Bound(compiled, (m,), list(arrays.values()))
+
+    @classmethod
+    def bind_arrays(cls, fields: Mapping[str, Any], *inputs: Any) -> Bound:
+        """`bind` for PyTorch's native op: plain arrays in the table's order, and the fields that those do not show."""
+        return cls.bind(cls(**{name: fields[name] for name in cls.__dataclass_fields__}), *inputs)
+
+    @classmethod
+    def call(cls, source: Source, *inputs: Any, out: Any = None, **named: Any) -> Any:
+        """What a compiled kernel does when it is called."""
+        names = cls.inputs()
+        if len(inputs) > len(names) or not set(named) <= set(names[len(inputs) :]):
+            raise TypeError(f"{cls.kind} takes {', '.join(names)}, once each.")
+        inputs = *inputs, *map(named.get, names[len(inputs) :])
+        parts = list(map(form_and_memory, inputs))
+        key = ", ".join(form for form, _ in parts), *(memory for _, memory in parts), out
+        return call(source, key, cls.bind, source.op, *inputs)
+
+    def exported(self, source: Source) -> Callable[..., Any]:
+        """An exported package's function. Its users may have no fractalmm, so it takes packed operands as bytes too."""
+
+        def function(*inputs: Any, **named: Any) -> Any:
+            return self.call(source, *inputs, **named)
+
+        return function
+
+    def _random(self, with_rows: bool, m: int, rng: np.random.Generator) -> Arguments:
+        return {
+            name: random_operand(rng, t.dtype, (self.k, self.n), t.layout, t.transposed)
+            if t.layout
+            else random_factors(rng, t.dtype, t.shape_for(m), 1)
+            for name, t in self.tensors.items()
+            if name in self.inputs() and bool(t.rows) == with_rows
+        }
+
+    def random_weights(self, rng: np.random.Generator) -> Arguments:
+        """The arguments that do not depend on m. The weight comes first."""
+        return self._random(False, 0, rng)
+
+    def random_rows(self, m: int, rng: np.random.Generator) -> Arguments:
+        return self._random(True, m, rng)
+
+    def random_arguments(self, m: int, rng: np.random.Generator) -> Arguments:
+        return self.random_rows(m, rng) | self.random_weights(rng)
+
+
+def own_packed(value: Any) -> Packed | None:
+    """An exported package has its own copy of the class, so it knows another's by its attributes."""
+    if not hasattr(value, "transposed"):
+        return None
+    return Packed(value.data, value.dtype, value.shape, value.layout, value.transposed)
+
+
+def _exactly(name: str, value: Any, tensor: Tensor, m: int) -> Any:
+    if tensor.layout:
+        wanted = tensor.dtype, (tensor.shape[0], tensor.shape[1]), tensor.layout, tensor.transposed
+        packed = own_packed(value) or Packed(value, *wanted)
+        if (packed.dtype, packed.shape, packed.layout, packed.transposed) != wanted:
+            raise ArgumentError(f"{name} is {packed}, but must be {tensor.description('m')}. Pack it so.")
+        return packed.data
+    array = as_array(name, value)
+    checks.dtype_name(name, array.dtype, (tensor.dtype,))
+    checks.shape(name, array, (tensor.shape_for(m),), "the kernel", "Pass an array of that shape.")
+    return array.swapaxes(0, 1) if tensor.transposed else array

@@ -1,0 +1,75 @@
+"""The rows of an operator's table of parameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+
+from ..formats.packing import storage_shape
+from ..formats.table import FORMATS, cdiv
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An array as a kernel reads or writes it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    rows: int = 0
+    """If set, there is one more axis before `shape`, with an element for each so many of the call's m rows."""
+    layout: str | None = None
+    """ "nz" or "nd", for a packed (k, n) matrix."""
+    transposed: bool = False
+    """Whether the first two axes are swapped in memory."""
+
+    @property
+    def itemsize(self) -> int:
+        return (FORMATS[self.dtype].dtype if self.dtype in FORMATS else np.dtype(self.dtype)).itemsize
+
+    @property
+    def _stored_shape(self) -> tuple[int, ...]:
+        if self.layout:
+            return storage_shape(FORMATS[self.dtype], (self.shape[0], self.shape[1]), self.layout, self.transposed)
+        return (*self.shape[:-1], cdiv(self.shape[-1], 2)) if self._is_in_pairs else self.shape
+
+    @property
+    def _is_in_pairs(self) -> bool:
+        return self.dtype in FORMATS and FORMATS[self.dtype].bits == 4
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Without the axis of rows."""
+        return prod(self._stored_shape) * self.itemsize
+
+    def bytes_for(self, m: int) -> int:
+        return int(self.nbytes * (cdiv(m, self.rows) if self.rows else 1))
+
+    def shape_for(self, m: int) -> tuple[int, ...]:
+        return (cdiv(m, self.rows), *self.shape) if self.rows else self.shape
+
+    def description(self, m: str) -> str:
+        rows = [m if self.rows == 1 else f"ceil({m} / {self.rows})"] * bool(self.rows)
+        text = f"{self.dtype} {(*rows, *self.shape)}".replace("'", "")
+        if not self.layout:
+            swapped = ", with the first two axes swapped in memory"
+            return text + ", two to a byte" * self._is_in_pairs + swapped * self.transposed
+        order = ("FRACTAL_NZ" if self.layout == "nz" else "ND") + ", transposed" * self.transposed
+        return f"{text}, {order}: {self._stored_shape} of {FORMATS[self.dtype].storage}"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    tensor: Callable[[Any], Any]
+    """From an operator to its `Tensor`, or to something false if it has none."""
+    gathers: str | None = None
+    """The input of which this holds every rank's copy."""
+    is_public: bool = True
+    """Whether C callers pass it. A gathered array that they do not is part of the workspace."""
+
+    @property
+    def role(self) -> Literal["input", "result", "gathered"]:
+        return "gathered" if self.gathers else "result" if self.name == "y" else "input"

@@ -1,1 +1,0 @@
-"""Runs compiled kernels on NVIDIA GPUs. It needs only the driver."""

@@ -1,0 +1,52 @@
+"""The inputs that a kernel is tried on before it is used on a GPU, and the bounds that its results must lie within."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..formats.random import some_columns
+
+if TYPE_CHECKING:
+    from ..operators import Operator
+
+_PERIOD = 1021
+"""Inputs repeat after so many elements, so that a package need not hold a whole weight. It is a prime, so no tile's
+elements are those of another."""
+_COLUMNS = 24
+_SPARE_ROWS = 10
+
+
+def checked_rows(about: Mapping[str, Any]) -> list[int]:
+    """For each nest of a library that is described so: more rows than its tile has, if it takes so many."""
+    first_rows = about["first_rows"]
+    nests = zip(first_rows, about.get("tile_rows", first_rows), [*first_rows[1:], np.inf], strict=True)
+    return [int(min(max(first, tile) + _SPARE_ROWS, following - 1)) for first, tile, following in nests]
+
+
+def _ordered(values: np.ndarray) -> np.ndarray:
+    bits = values.view(f"int{8 * values.itemsize}")
+    return bits if values.dtype == np.int8 else np.where(bits < 0, -(bits & np.iinfo(bits.dtype).max), bits)
+
+
+def _words(array: np.ndarray) -> np.ndarray:
+    return np.frombuffer(array.tobytes() + bytes(-array.nbytes % 8), np.int64)
+
+
+def known_answers(op: "Operator", heights: Sequence[int], rows_of_each: int | None = None) -> np.ndarray:
+    """The words that cuda.c reads. There is a call for each of `heights`, of which all rows or some are compared."""
+    if op.n == 0:
+        return np.zeros(1, np.int64)
+    rng, patterns = np.random.default_rng(0), []
+    arguments, columns = op.random_arguments(heights[-1], rng), some_columns(op.n, _COLUMNS, rng)
+    for array in op.bind(op, **arguments).inputs:
+        if array is not None:
+            pattern = array.reshape(-1)[: None if array.dtype == np.int32 else _PERIOD].copy()  # an order cannot repeat
+            array.reshape(-1, copy=False)[:] = np.resize(pattern, array.size)
+            patterns.append(np.r_[pattern.nbytes, _words(pattern)])
+    rows = np.arange(heights[-1])
+    if rows_of_each:
+        rows = np.unique([[height - 1, *rng.integers(0, height, rows_of_each - 1)] for height in heights])
+    bounds = np.stack([_ordered(bound)[rows] for bound in op.expected([arguments], 0, columns).bounds()], -1)
+    lists = np.array(heights), rows, columns, _words(bounds.astype(np.int32)), *patterns
+    return np.concatenate([np.r_[len(each), each] for each in lists])

@@ -1,0 +1,156 @@
+/* NVIDIA's driver: its GPUs, and loading a kernel on one, where it must give known answers before it is used. */
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "entry.h"
+
+enum { MEMORY_TYPE = 2, DEVICE_MEMORY = 2, DEVICE_ORDINAL = 9, MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76 };
+enum { MOST_SHARED_BYTES = 97, DYNAMIC_SHARED_BYTES = 8, RELAXED_CAPTURE = 2, NON_BLOCKING = 1 };
+enum { OUT_OF_MEMORY = 2, NO_DEVICE = 100 };
+
+typedef int64_t Word;
+typedef int (*Driver)(Word, Word, Word, Word);
+static void *_Atomic driver;
+static _Atomic Driver pointer_attribute, push_context, pop_context;
+
+/* Every argument that the driver takes here travels in one register, and it ignores those that it has no use for. */
+#define WORDS(a, b, c, d, ...) (Word)(a), (Word)(b), (Word)(c), (Word)(d)
+#define CALL(function, ...) (function)(WORDS(__VA_ARGS__, 0, 0, 0, 0))
+#define CU(name, ...) CALL((Driver)dlsym(driver, name), __VA_ARGS__)
+#define TRY(name, ...) (status = status ? status : explained(name, CU(name, __VA_ARGS__)))
+
+static bool open_driver(void) {
+  void *found = driver ? NULL : dlopen("libcuda.so.1", RTLD_NOW);
+  if (!found) return driver;
+  pointer_attribute = dlsym(found, "cuPointerGetAttribute");
+  push_context = dlsym(found, "cuCtxPushCurrent_v2");
+  pop_context = dlsym(found, "cuCtxPopCurrent_v2");
+  return driver = found;
+}
+
+static int explained(const char *activity, int error) {
+  const char *text = NULL;
+  if (!error) return 0;
+  CU("cuGetErrorString", error, &text);
+  int status = error == OUT_OF_MEMORY ? NO_MEMORY : FRACTALMM_ERR_RUNTIME_ERROR;
+  return fmm_fail(status, "on the GPU, %s failed: %s (CUDA error %d)", activity, text ? text : "", error);
+}
+
+int fmm_push_context(const Kernel *kernel) { return explained("cuCtxPushCurrent", CALL(push_context, kernel->context)); }
+int fmm_pop_context(int launch_status) { return CALL(pop_context, &(void *){NULL}), explained("a launch", launch_status); }
+
+int fmm_describe_gpu(int ordinal, Gpu *gpu) {
+  if (!open_driver()) return fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "NVIDIA's driver is not installed (%s)", dlerror());
+  int device = 0, major = 0, minor = 0, status = CU("cuInit", 0);
+  if (status == NO_DEVICE) return fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "NVIDIA's driver did not start: it found no GPU");
+  status = explained("cuInit", status), gpu->ordinal = ordinal < 0 ? 0 : ordinal;
+  if (ordinal < 0) CU("cuCtxGetDevice", &gpu->ordinal);
+  TRY("cuDeviceGet", &device, gpu->ordinal), TRY("cuDeviceGetName", gpu->name, sizeof gpu->name, device);
+  TRY("cuDeviceGetAttribute", &major, MAJOR, device), TRY("cuDeviceGetAttribute", &minor, MINOR, device);
+  TRY("cuDeviceGetAttribute", &gpu->multiprocessors, MULTIPROCESSORS, device);
+  TRY("cuDeviceGetAttribute", &gpu->shared_bytes, MOST_SHARED_BYTES, device);
+  return gpu->capability = 10 * major + minor, status;
+}
+
+int fmm_device_of(const void *address) {
+  static _Atomic bool has_looked;
+  int type = 0, device = ON_CPU;
+  if (!has_looked) open_driver(), has_looked = true;
+  /* The driver refuses host memory, and every address until the caller has started it. */
+  if (driver && !CALL(pointer_attribute, &type, MEMORY_TYPE, address) && type == DEVICE_MEMORY)
+    CALL(pointer_attribute, &device, DEVICE_ORDINAL, address);
+  return device;
+}
+
+/* `known` is a series of lists, each after its length in words. */
+typedef struct { int64_t count; const int64_t *items; } List;
+static List next_list(const int64_t **known) {
+  List list = {**known, *known + 1};
+  return *known += 1 + list.count, list;
+}
+
+/* `pattern` is a number of bytes, and those bytes. The array repeats them. */
+static int upload(List pattern, const Array *array, void *stream) {
+  char *bytes = malloc(array->bytes);
+  int status = bytes ? 0 : fmm_fail(NO_MEMORY, "there is no memory to check the kernel in");
+  for (int64_t at = 0, size = pattern.items[0]; bytes && at < array->bytes; at += size)
+    memcpy(bytes + at, pattern.items + 1, array->bytes - at < size ? array->bytes - at : size);
+  TRY("cuMemcpyHtoDAsync_v2", array->data, bytes, array->bytes, stream), TRY("cuStreamSynchronize", stream);
+  return free(bytes), status;
+}
+
+/* An element's bits as an integer that rises with its value. NaN lies beyond either end. Only int8 is no float. */
+static int32_t ordered(const char *y, int64_t size, int64_t at) {
+  int32_t bits = size == 1 ? ((int8_t *)y)[at] : size == 2 ? ((int16_t *)y)[at] : ((int32_t *)y)[at];
+  return size > 1 && bits < 0 ? -(bits & INT32_MAX >> (32 - 8 * size)) : bits;
+}
+
+static int compare(const Signature *signature, const char *y, int64_t m, List rows, List columns, const int32_t *bounds) {
+  for (const int64_t *row = rows.items; row < rows.items + rows.count && *row < m; row++)
+    for (const int64_t *column = columns.items; column < columns.items + columns.count; column++, bounds += 2) {
+      int32_t found = ordered(y, signature->parameters[signature->y].alignment, *row * signature->n + *column);
+      if (found < bounds[0] || found > bounds[1])
+        return fmm_fail(WRONG_ANSWER, "its kernel gave a wrong answer at y[%ld, %ld], with m=%ld", *row, *column, m);
+    }
+  return 0;
+}
+
+static int check(const Kernel *kernel, const int64_t *known, void *stream) {
+  const Signature *signature = kernel->signature;
+  List heights = next_list(&known), rows = next_list(&known), columns = next_list(&known), bounds = next_list(&known);
+  Call call = {heights.items[heights.count - 1], 1};
+  Array workspace = {NULL, fmm_workspace_size(kernel, &call), kernel->device, true}, *y = &call.arrays[signature->y];
+  int status = 0;
+  TRY("cuMemAlloc_v2", &workspace.data, workspace.bytes + 1);
+  for (int i = 0; i <= signature->y && !status; i++) {
+    Array *array = &call.arrays[i];
+    *array = (Array){NULL, fmm_bytes(&signature->parameters[i], &call), kernel->device, true};
+    if (array->bytes && !TRY("cuMemAlloc_v2", &array->data, array->bytes) && array != y)
+      status = upload(next_list(&known), array, stream);
+  }
+  char *found = malloc(y->bytes);
+  if (!found && !status) status = fmm_fail(NO_MEMORY, "there is no memory to check the kernel in");
+  for (int64_t h = 0; h < heights.count && !status; h++) {
+    call.m = heights.items[h];
+    for (int i = 0; i <= signature->y; i++) call.arrays[i].bytes = fmm_bytes(&signature->parameters[i], &call);
+    if (!TRY("cuMemsetD8Async", y->data, 0xFF, y->bytes, stream)) status = fmm_enter(kernel, &call, &workspace, stream);
+    TRY("cuMemcpyDtoHAsync_v2", found, y->data, y->bytes, stream), TRY("cuStreamSynchronize", stream);
+    if (!status) status = compare(signature, found, call.m, rows, columns, (const int32_t *)bounds.items);
+  }
+  for (int i = 0; i <= signature->y; i++)
+    if (call.arrays[i].data) CU("cuMemFree_v2", call.arrays[i].data);
+  if (workspace.data) CU("cuMemFree_v2", workspace.data);
+  return free(found), status;
+}
+
+/* Within the GPU's context. */
+static int load(Kernel *kernel, const void *fatbin, const char *kernels, const int64_t *known) {
+  void *module = NULL, *stream = NULL, **functions = kernel->launcher.kernels = calloc(strlen(kernels), sizeof(void *));
+  char name[64];
+  int shared_bytes, length, status = functions ? 0 : fmm_fail(NO_MEMORY, "there is no memory to load the kernel in");
+  TRY("cuModuleLoadData", &module, fatbin);
+  for (; !status && sscanf(kernels, "%63s %d%n", name, &shared_bytes, &length) == 2; kernels += length, functions++)
+    TRY("cuModuleGetFunction", functions, module, name), TRY("cuFuncSetAttribute", *functions, DYNAMIC_SHARED_BYTES, shared_bytes);
+  if (!TRY("cuStreamCreate", &stream, NON_BLOCKING)) status = check(kernel, known, stream), CU("cuStreamDestroy_v2", stream);
+  if (status && module) CU("cuModuleUnload", module);
+  if (status) free(kernel->launcher.kernels);
+  return status;
+}
+
+int fmm_load_on_gpu(Kernel *kernel, int ordinal, const void *fatbin, const char *kernels, const int64_t *known) {
+  Gpu gpu;
+  int device, mode = RELAXED_CAPTURE, status = fmm_describe_gpu(ordinal, &gpu);
+  TRY("cuDeviceGet", &device, ordinal), TRY("cuDevicePrimaryCtxRetain", &kernel->context, device);
+  if (status || (status = fmm_push_context(kernel))) return status;
+  kernel->device = ordinal;
+  kernel->launcher = (launcher){
+      .launch = dlsym(driver, "cuLaunchKernel"),        .copy = dlsym(driver, "cuMemcpyDtoDAsync_v2"),
+      .launch_with = dlsym(driver, "cuLaunchKernelEx"), .encode_map = dlsym(driver, "cuTensorMapEncodeTiled"),
+      .multiprocessors = gpu.multiprocessors};
+  CU("cuThreadExchangeStreamCaptureMode", &mode); /* the caller may be capturing a graph */
+  if (*kernels) status = load(kernel, fatbin, kernels, known);
+  CU("cuThreadExchangeStreamCaptureMode", &mode), fmm_pop_context(0);
+  return status;
+}

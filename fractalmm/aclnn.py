@@ -272,10 +272,9 @@ def all_gather_matmul_v2_get_workspace_size(
 
     def run(workspace: Any) -> None:
         into = storage()
-        launch, gathered = call_collective(IN_USE, given, bind, group, into is not None, None, workspace)
-        launch.result(None)
-        if into is not None:
-            into[...] = gathered.view(into.dtype).reshape(into.shape)
+        _, gathered = call_collective(IN_USE, given, bind, None, group, into is not None, None, workspace)
+        if gathered:
+            into[...] = gathered.data.view(into.dtype).reshape(into.shape)
             mark_written(into)
 
     try:

@@ -22,7 +22,8 @@ def dtype_name(argument: str, dtype: Any, allowed: tuple[str, ...]) -> str:
 
 
 def integer(argument: str, value: Any, least: int, most: int = MAX_EXTENT) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value <= most:
+    is_integer = type(value) is int or (isinstance(value, int | np.integer) and not isinstance(value, bool))
+    if not is_integer or not least <= value <= most:
         raise ArgumentError(f"{argument} is {value!r}, but must be an integer from {least} to {most}.")
     return operator.index(value)
 

@@ -2,6 +2,13 @@
 
 import copy
 import pickle
+import subprocess
+import sys
+import sysconfig
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +18,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fractalmm as fm
 from fractalmm import aclnn, reference
+from fractalmm.runtime import native
 from fractalmm.runtime.call import Launch
+from fractalmm.runtime.communicators.local import only_rank
 from fractalmm.runtime.communicators.transport import Link
 from fractalmm.torch import npu_weight_quant_batchmatmul
 from fractalmm.torch.nz import NzTensor
@@ -123,3 +132,101 @@ def test_a_slow_link_is_timed_ever_more_rarely_and_a_fast_one_never_overlaps():
 
     assert list(plain_calls(Link(), 1.0)) == [1, 3, 12, 77]
     assert list(plain_calls(Link(), 1e-4)) == list(range(1, 100))
+
+
+def test_a_transposed_out_is_never_written_as_if_it_were_in_order(w):
+    for _ in range(3):
+        checked(rows(SIZE), w, out=np.empty((SIZE, SIZE), "float16").T)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_one_key_serves_any_number_of_rows(w, kind, monkeypatch):
+    checked(kind(rows(2)), w)
+    monkeypatch.delattr(Launch, "run")
+    for m in (1, 7, 300):
+        checked(kind(rows(m)), w)
+
+
+def test_a_misaligned_x_after_an_aligned_one(w):
+    shifted = np.zeros(3 * SIZE * 2 + 1, np.uint8)[1:].view("float16").reshape(3, SIZE)
+    shifted[...] = rows()
+    assert np.array_equal(checked(rows(), w), checked(shifted, w))
+
+
+def test_a_tensor_whose_storage_has_shrunk_is_refused(w):
+    x = torch.from_numpy(rows()).clone()
+    fm.weight_quant_matmul(x, w)
+    x.untyped_storage().resize_(SIZE)
+    with pytest.raises(fm.ArgumentError, match="freed"):
+        fm.weight_quant_matmul(x, w)
+
+
+def test_scales_for_other_rows_are_refused_after_ones_that_fit():
+    x2, scale = np.ones((SIZE, 4), np.int8), np.ones(4, np.float32)
+    arguments = x2, only_rank(), None, scale, scale, None, False
+    assert (fm.all_gather_matmul(np.ones((4, SIZE), np.int8), *arguments)[0] == SIZE).all()
+    with pytest.raises(fm.ArgumentError, match="x1_scale has shape"):
+        fm.all_gather_matmul(np.ones((5, SIZE), np.int8), *arguments)
+
+
+def test_the_entry_checks_whatever_it_is_given(w):
+    x, y, op = rows(), np.empty((3, SIZE), "float16"), fm.WeightQuantMatmul.like(rows(), w)
+    entry, fitting = fm.compile(op).entry(op, "cpu"), {"x": x, "weight": w.packed.data, "scale": w.scale, "y": y}
+
+    def launch(workspace=None, m=3, **changed):
+        native.launch(entry.handle, tuple((fitting | changed).get(each.name) for each in op.PARAMETERS), workspace, m)
+
+    launch()
+    reference.weight_quant_matmul(x, w).check(y)
+    for changed, message in [
+        ({"m": 4}, "wrong size"),
+        ({"m": -1}, "out of range"),
+        ({"scale": None}, "is null"),
+        ({"scale": w.scale[:1]}, "wrong size"),
+        ({"bias": x[0]}, "wrong size"),
+        ({"x": rows(6)[::2]}, "has gaps"),
+        ({"x": np.zeros(x.nbytes + 1, np.uint8)[1:]}, "aligned"),
+        ({"x": [1.0]}, "cannot be read"),
+        ({"y": x}, "overlaps"),
+        ({"y": np.frombuffer(y.tobytes(), "float16")}, "read-only"),
+        ({"workspace": np.empty(entry.workspace_size(3) - 1, np.uint8)}, "workspace is too small"),
+    ]:
+        with pytest.raises(fm.ArgumentError, match=message):
+            launch(**changed)
+
+
+def test_threads_share_the_cache_while_it_is_emptied(w):
+    expected, stop = checked(rows(), w), threading.Event()
+
+    def work(_):
+        return all(np.array_equal(fm.weight_quant_matmul(rows(), w), expected) for _ in range(300))
+
+    def empty():
+        while not stop.wait(0.0005):
+            native.forget()
+
+    with ThreadPoolExecutor(4) as pool:
+        pool.submit(empty)
+        results = list(pool.map(work, range(3)))
+        stop.set()
+    assert results == [True] * 3
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_call_keeps_no_reference(w, kind):
+    x, out = kind(rows()), kind(rows())
+    checked(x, w), checked(x, w, out=out)
+    before = [sys.getrefcount(each) for each in (x, out, *w.call_key[1:3])]
+    results = [
+        weakref.ref(fm.weight_quant_matmul(x, w)) for _ in range(10) if fm.weight_quant_matmul(x, w, out=out) is out
+    ]
+    assert [result() for result in results] == [None] * 10
+    assert [sys.getrefcount(each) for each in (x, out, *w.call_key[1:3])] == before
+
+
+def test_the_declarations_agree_with_pythons_own_header():
+    include = Path(sysconfig.get_path("include"))
+    if not (include / "Python.h").exists():
+        pytest.skip("Python's headers are not installed")
+    flags = "-fsyntax-only", "-Wall", "-Werror", "-DPy_LIMITED_API=0x030C0000", f"-I{include}", "-include", "Python.h"
+    subprocess.run(["gcc", *flags, Path(native.__file__).with_name("python.c")], check=True)

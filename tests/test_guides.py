@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 GUIDES = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", (ROOT / "docs" / "extending.md").read_text(), re.S | re.M))
 
 
-@pytest.mark.parametrize("title", ["Adding a number format", "Adding an instruction set"])
+@pytest.mark.parametrize("title", ["Adding a number format", "Adding an instruction set", "Adding an operator"])
 def test_the_patch_applies_and_its_example_runs(title, tmp_path):
     if "instruction set" in title and platform.machine() != "x86_64":
         pytest.skip("the example is for x86-64")

@@ -17,6 +17,7 @@ from support import BF16, E8M0, FP4, bits, random_weight, run_python
 import fractalmm as fm
 from fractalmm import verification
 from fractalmm.formats import weight_files
+from fractalmm.runtime.communicators.local import only_rank
 from fractalmm.torch import QuantLinear, load_model
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -143,6 +144,18 @@ def test_the_version_1_package(tmp_path):
     for name, op in package.operators.items():
         verification.verify(op, getattr(package, name))
     assert run_python("import sample; print(*sample.operators)", cwd=tmp_path) == "linear gather"
+    without_a_compiler = """
+        import pytest, fractalmm as fm
+        from fractalmm import verification
+        pytest.raises(fm.CompileError, fm.use, "sample").match("from another release, so export it again")
+        op = fm.WeightQuantMatmul(40, 3, "float16", "int4", 32, offset=True, bias=True)
+        verification.verify(op, fm.load("sample").linear)
+    """
+    run_python(without_a_compiler, cwd=tmp_path, env={**os.environ, "PATH": "", "XDG_CACHE_HOME": str(tmp_path)})
+    x1 = np.frombuffer(mmap.mmap(-1, 80, prot=mmap.PROT_READ), np.int8).reshape(2, 40)  # it must not be written to
+    x2, ones = fm.pack(np.ones((40, 3)), "int8"), np.ones(3, np.float32)
+    for _ in range(2):
+        assert not package.gather(x1, x2, only_rank(), None, ones[:2], ones, gather_out=False)[0].any()
 
 
 def test_a_version_2_weight_file_still_opens():

@@ -111,7 +111,10 @@ def test_a_converted_model_runs_with_no_compiler_and_an_empty_cache(tmp_path, mo
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes)).save_pretrained("dense")
     fm.convert("dense", "model.safetensors")
     assert CliRunner().invoke(cli.main, "compile model.safetensors -o my_kernels -t portable").exit_code == 0
-    torch.save(load_model("model.safetensors")(torch.arange(5)[None]).logits.detach(), "logits.pt")
+    model, tokens = load_model("model.safetensors").requires_grad_(False), torch.arange(5)[None]
+    torch.save(model(tokens).logits, "logits.pt")
+    program = torch.export.export(model, (tokens,), {"use_cache": False, "return_dict": False})
+    torch._inductor.aoti_compile_and_package(program, package_path="model.pt2")
     code = """
         sys.modules["tvm"] = None
         import pytest, torch, fractalmm as fm
@@ -119,8 +122,12 @@ def test_a_converted_model_runs_with_no_compiler_and_an_empty_cache(tmp_path, mo
         fm.use("my_kernels")
         fm.set_num_threads(1)
         model = load_model("model.safetensors")
+        routes = [model, torch.compile(model, fullgraph=True, backend="aot_eager")]
+        routes.append(torch._inductor.aoti_load_package("model.pt2"))
         with torch.no_grad():
-            torch.testing.assert_close(model(torch.arange(5)[None]).logits, torch.load("logits.pt"))
+            for route in routes:
+                logits = route(torch.arange(5)[None], use_cache=False, return_dict=False)[0]
+                torch.testing.assert_close(logits, torch.load("logits.pt"))
             with pytest.raises(fm.CompileError) as caught:
                 model.half()(torch.arange(5)[None])
         print(fm.get_num_threads(), caught.value)

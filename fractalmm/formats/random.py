@@ -40,6 +40,8 @@ def random_factors(rng: np.random.Generator, dtype: str | None, shape: Any, size
         return None
     if dtype == E8M0:
         return rng.integers(118, 126, shape, np.uint8).view(dtype)
+    if dtype == "int8":
+        return rng.integers(-128, 128, shape, np.int8)
     values = rng.uniform(-size, size, shape).astype(np.float32)
     return trans_quant_param(values) if dtype == "uint64" else values.astype(dtype)
 

@@ -15,8 +15,8 @@ from ..formats.random import random_factors, random_operand
 from ..formats.table import E8M0, FLOATS, FORMATS, FP4, FP8, Format, cdiv
 from ..formats.weights import MX_GROUP
 from ..runtime.arrays import as_array, common_device, like
-from ..runtime.call import Bound, Launch
-from ..runtime.collective import call_collective
+from ..runtime.call import Bound
+from ..runtime.collective import Gathered, call_collective
 from ..runtime.entry import Source
 from .base import Arguments, Operator, own_packed
 from .rules import QUANT_SCALE_TYPES, check_bias, optional_dtype
@@ -294,8 +294,10 @@ class AllGatherMatmul(Operator):
         inputs, form = (x1, x2, bias, x1_scale, x2_scale), _dtype_form(out_dtype)
         bind = partial(cls.bind, source.op, *inputs, out_dtype, fast_accumulate=fast_accumulate)
         given = form and f"{form} {fast_accumulate!r}", *inputs, None
-        launch, gathered = call_collective(source, given, bind, comm, gather_out, timeout)
-        return _y(launch, inputs), _rows_like(x1, launch, gathered) if gather_out else None
+        y, gathered = call_collective(
+            source, given, bind, _template(x1, x2, x1_scale, x2_scale), comm, gather_out, timeout
+        )
+        return y, gathered and _rows_like(x1, gathered)
 
     def exported(self, source: Source) -> Callable[..., Any]:
         def operand(argument: str, value: Any, dtype: str, layout: str) -> Any:
@@ -324,10 +326,9 @@ class AllGatherMatmul(Operator):
             timeout: float | None = None,
         ) -> tuple[Any, Any]:
             inputs = x1, x2, bias, x1_scale, x2_scale
-            given = "exported", *inputs, None
-            launch, gathered = call_collective(source, given, partial(bind, *inputs), comm, gather_out, timeout)
-            rows = _rows_like(operand("x1", x1, self.x1, "nd"), launch, gathered) if gather_out else None
-            return _y(launch, inputs), rows
+            given, template = ("exported", *inputs, None), _template(x1, x2, x1_scale, x2_scale)
+            y, gathered = call_collective(source, given, partial(bind, *inputs), template, comm, gather_out, timeout)
+            return y, gathered and _rows_like(operand("x1", x1, self.x1, "nd"), gathered)
 
         return function
 
@@ -364,21 +365,19 @@ def _dtype_form(dtype: Any) -> str | None:
     return _remembered_repr(dtype) if type(dtype).__hash__ else None
 
 
-def _y(launch: Launch, inputs: tuple[Any, ...]) -> Any:
-    x1, x2, _, x1_scale, x2_scale = inputs
-    for array in (x1, x2, x1_scale, x2_scale):
-        if hasattr(array, "__dlpack__"):
-            return launch.result(array)
-    return launch.result(launch.y)
+def _template(*arguments: Any) -> Any:
+    """y is of the library of the first that is an array."""
+    for argument in arguments:
+        if argument is not None and type(argument) is not Packed and hasattr(argument, "__dlpack__"):
+            return argument
+    return None
 
 
-def _rows_like(x1: Any, launch: Launch, gathered: Any) -> Any:
-    """The gathered bytes in the form of x1."""
-    op, shape = launch.entry.op, (*launch.row_shape, launch.entry.op.k)
-    format = FORMATS[op.tensors["x1"].dtype]
+def _rows_like(x1: Any, gathered: Gathered) -> Any:
+    format, shape = FORMATS[gathered.op.x1], (*gathered.row_shape, gathered.op.k)
     if not isinstance(x1, Packed) and format.bits > 4:
-        return like(gathered.view(format.dtype).reshape(shape), x1)
-    packed = Packed(gathered, format.name, (prod(launch.row_shape), op.k), "nd")
+        return like(gathered.data.view(format.dtype).reshape(shape), x1)
+    packed = Packed(gathered.data, format.name, (prod(gathered.row_shape), gathered.op.k), "nd")
     return packed if isinstance(x1, Packed) else unpack(packed).astype(format.dtype).reshape(shape)
 
 

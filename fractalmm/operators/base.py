@@ -1,9 +1,10 @@
 """The protocol that each operator implements, and all that follows from its table of parameters."""
 
 import dataclasses
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -136,22 +137,17 @@ class Operator(ABC):
         return cls.bind(cls(**{name: fields[name] for name in cls.__dataclass_fields__}), *inputs)
 
     @classmethod
-    def call(cls, source: Source, *inputs: Any, out: Any = None, **named: Any) -> Any:
+    def call(cls, source: Source, *arguments: Any, **options: Any) -> Any:
         """What a compiled kernel does when it is called."""
-        names = cls.inputs()
-        if len(inputs) > len(names) or not set(named) <= set(names[len(inputs) :]):
-            raise TypeError(f"{cls.kind} takes {', '.join(names)}, once each.")
-        inputs = *inputs, *map(named.get, names[len(inputs) :])
-        parts = list(map(form_and_memory, inputs))
-        key = ", ".join(form for form, _ in parts), *(memory for _, memory in parts), out
-        return call(source, key, cls.bind, source.op, *inputs)
+        given = _signature(cls).bind(*arguments, **options).arguments
+        inputs = list(map(given.get, cls.inputs()))
+        forms, memory = zip(*map(form_and_memory, inputs), strict=True)
+        return call(source, (", ".join(forms), *memory, given.get("out")), cls.bind, source.op, *inputs)
 
     def exported(self, source: Source) -> Callable[..., Any]:
         """An exported package's function. Its users may have no fractalmm, so it takes packed operands as bytes too."""
-
-        def function(*inputs: Any, **named: Any) -> Any:
-            return self.call(source, *inputs, **named)
-
+        function: Any = partial(self.call, source)
+        function.__signature__ = _signature(type(self))
         return function
 
     def _random(self, with_rows: bool, m: int, rng: np.random.Generator) -> Arguments:
@@ -172,6 +168,12 @@ class Operator(ABC):
 
     def random_arguments(self, m: int, rng: np.random.Generator) -> Arguments:
         return self.random_rows(m, rng) | self.random_weights(rng)
+
+
+@cache
+def _signature(kind: type[Operator]) -> inspect.Signature:
+    parameter = partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=Any)
+    return inspect.Signature([parameter(name) for name in (*kind.inputs(), "out")], return_annotation=Any)
 
 
 def own_packed(value: Any) -> Packed | None:

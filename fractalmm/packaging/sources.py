@@ -53,7 +53,7 @@ def load(path: PathLike) -> Any:
     with suppress(_NeedsCompiler):
         return _opened(folder)
     manifest = read_manifest(folder)
-    files = {name: verified(folder, manifest, name) for name in manifest["files"]}
+    files = {name: verified(folder, manifest, name) for name in manifest["files"] if name.endswith(".py")}
     spec = util.spec_from_file_location(f"{folder.name}_{uuid.uuid4().hex}", files["__init__.py"])
     assert spec and spec.loader
     sys.modules[spec.name] = module = util.module_from_spec(spec)

@@ -30,8 +30,7 @@ class Bound(NamedTuple):
 
 def form_and_memory(value: Any) -> tuple[str, Any]:
     """A `Packed`'s part of a key, or an array's."""
-    parts = getattr(value, "call_key", ())
-    return parts if len(parts) == 2 else ("", value)
+    return parts if len(parts := getattr(value, "call_key", ())) == 2 else ("", value)
 
 
 def call(source: Source, key: Key, bind: Callable[..., Bound], *arguments: Any) -> Any:

@@ -1,7 +1,7 @@
 """One rank's call of a collective: the ranks agree on what they are doing, and the kernel then moves their rows."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,13 @@ from .communicators.exchange import Exchange
 from .entry import Source
 
 
+class Gathered(NamedTuple):
+    data: Any
+    """Flat bytes."""
+    op: Any
+    row_shape: tuple[int, ...]
+
+
 def call_key(form: str | None, x1: Any, x2: Any, *others: Any) -> Key:
     (first, x1), (second, x2) = form_and_memory(x1), form_and_memory(x2)
     return form and f"{form}, {first}, {second}", x1, x2, *others
@@ -24,21 +31,45 @@ def call_collective(
     source: Source,
     given: Key,
     bind: Callable[[], Bound],
+    template: Any,
     comm: Any,
     gather_out: Any,
-    timeout: Any,
+    timeout: Any = None,
     workspace: Any = None,
-) -> tuple[Launch, Any]:
-    """The launch, which has run, and if `gather_out` the gathered rows as flat bytes. `given` is for `call_key`."""
+) -> tuple[Any, Gathered | None]:
+    """y, in the library of `template` if there is one, and the gathered rows. `given` is for `call_key`."""
     transport = transport_for(comm, timeout)
-    if transport.size == 1 and timeout is None and not transport.failure:  # there is nobody to agree with
-        launch, gathered = _prepare(source, given, bind, 1, gather_out)
+    if transport.size > 1 or timeout is not None or transport.failure:
+        launch, gathered = _with_others(source, given, bind, comm, Exchange(transport, timeout), gather_out, workspace)
+    else:  # there is nobody to agree with, so it is a call like any other
+        key = call_key(*given)
+        takes_after_x = key[1] is template or (template is None and type(key[1]) is np.ndarray)
+        if (
+            takes_after_x
+            and gather_out is False
+            and key[-1] is None
+            and (y := native.call(source.scope, key)) is not None
+        ):
+            return y, None
+        launch, gathered = _prepare(source, key, bind, 1, gather_out)
         launch.run(workspace, gathered)
-        return launch, gathered[0]
-    with Exchange(transport, timeout) as exchange:
+    rows = Gathered(gathered[0], launch.entry.op, launch.row_shape) if gather_out else None
+    return launch.result(launch.y if template is None else template), rows
+
+
+def _with_others(
+    source: Source,
+    given: Key,
+    bind: Callable[[], Bound],
+    comm: Any,
+    exchange: Exchange,
+    gather_out: Any,
+    workspace: Any,
+) -> tuple[Launch, list[Any]]:
+    with exchange:
         # All that can fail on one rank alone comes before the ranks agree, so that all hear of it.
         try:
-            launch, gathered = _prepare(source, given, bind, exchange.size, gather_out)
+            launch, gathered = _prepare(source, call_key(*given), bind, exchange.size, gather_out)
             mover = _mover(exchange, comm, launch.x)
         except Exception as error:
             exchange.refuse(error)
@@ -51,16 +82,15 @@ def call_collective(
         else:
             with Bridge(mover, gathered) as address:
                 launch.run(workspace, gathered, exchange.size, exchange.rank, chunk_rows, address)
-    return launch, gathered[0]
+    return launch, gathered
 
 
 def _prepare(
-    source: Source, given: Key, bind: Callable[[], Bound], ranks: int, gather_out: Any
+    source: Source, key: Key, bind: Callable[[], Bound], ranks: int, gather_out: Any
 ) -> tuple[Launch, list[Any]]:
-    key = call_key(*given)
     launch = Launch(source, key, native.find(source.scope, key, ranks)[0] or bind(), ranks)
     wanted, op = gather_out is not False and checks.flag("gather_out", gather_out), launch.entry.op
-    if ranks == 1 and not wanted and launch.entry.convention.gathers_in_place:
+    if ranks == 1 and not wanted:
         return launch, [None] * len(op.gathered)
     return launch, [each and launch.empty((ranks * each.bytes_for(launch.m),), np.uint8) for each in op.gathered]
 

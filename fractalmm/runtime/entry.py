@@ -39,7 +39,8 @@ def signature_words(op: "Operator", convention: Convention) -> tuple[int, ...]:
     arguments = [words.index(name) for name in convention.arguments]
     parameters: list[int] = []
     for parameter in op.PARAMETERS:
-        tensor, shard = op.tensors.get(parameter.name), names.index(parameter.gathers or names[0])
+        tensor = op.tensors.get(parameter.name)
+        shard = names.index(parameter.gathers) if parameter.gathers and convention.gathers_in_place else -1
         row = (_ROLES.index(parameter.role), tensor.nbytes, tensor.rows, tensor.itemsize, shard) if tensor else [0] * 5
         parameters += row
     arguments += [0] * (len(SCALARS) + _MOST_ARRAYS - len(arguments))
@@ -62,7 +63,7 @@ class Entry:
         gathering: Gathering,
         device: str = "cpu",
     ) -> None:
-        self.op, self.convention, self.gathering, self.device = op, convention, gathering, device
+        self.op, self.gathering, self.device = op, gathering, device
         self.dtype = FORMATS[op.out].dtype
         functions = (address_of(library, f"{symbol}_{name}") for name in ("workspace", "run"))
         self.handle = native.new_entry(self, signature_words(op, convention), *functions, self.dtype, op.out)

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,7 +25,6 @@ from ..runtime.quantize_operands import quantize_x2
 from . import ops
 from .dequantized import PARTS, Dequantized, Form, weight_of
 from .groups import Group
-from .native_ops import launch
 from .tensors import tensor_of
 
 _STATE_VERSION = 2
@@ -162,6 +162,7 @@ class QuantLinear(_PackedLinear):
             weight.packed, weight.group_size, bias, scale=weight.scale, offset=weight.offset, order=weight.order
         )
         self.group_size, self._dtype = weight.group_size, dtype or torch.get_default_dtype()
+        _ = self._values  # a compiler then finds a plain attribute
 
     @classmethod
     def from_linear(
@@ -210,21 +211,23 @@ class QuantLinear(_PackedLinear):
             raise ArgumentError(f"weight is of another kind than this layer's: {self}. Use with_bias on its layer.")
         return self._buffers.update({name: getattr(weight, name) for name in PARTS if name in self._buffers})
 
+    @cached_property
+    def _values(self) -> tuple[Any, ...]:
+        """Those of the op's arguments that are no tensors."""
+        return *self._bytes_as_ops_take_them(), self.group_size
+
     def forward(self, x: Tensor) -> Tensor:
         if _is_any_autocast_enabled():
             x = _autocast(x)
         if x.is_nested:
             return self._on_nested(x)
         buffers, bias = self._buffers, self.bias  # a module's attributes are slow to look up
-        packed, scale, offset, order = buffers["packed"], buffers["scale"], buffers.get("offset"), buffers.get("order")
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.float()
-        form = self.weight_dtype, self.in_features, self.out_features, "nz", self.transposed, self.group_size
-        if ops.needs_the_op(x, bias):
-            ops.refuse_tangents(x, bias)
-            return ops.weight_quant_matmul(x, packed, scale, offset, bias, None, None, *form, order)
-        inputs = x.contiguous(), packed, scale, offset, order, bias, None, None
-        return launch(ops.weight_quant_form(False, *form), inputs)
+        packed, scale, offset, order = buffers["packed"], buffers["scale"], buffers.get("offset"), buffers.get("order")
+        return ops.call_weight_quant_matmul(
+            (x.contiguous(), packed, scale, offset, order, bias, None, None), self._values
+        )
 
     def _on_nested(self, x: Tensor) -> Tensor:
         if x.layout == torch.jagged:
@@ -294,17 +297,12 @@ class AllGatherLinear(_PackedLinear):
         factors = None if bias is None else bias.float(), x_scale, self.scale
         # In the modes whose bias comes before the scales, a layer's own bias is added afterwards.
         afterwards = bias is not None and self.mode in ("per_tensor", "per_channel", "per_token")
-        y, _ = ops.all_gather_matmul(
-            x1,
-            self.packed,
-            None if afterwards else factors[0],
-            *factors[1:],
-            self.weight_dtype if x1.dtype == torch.uint8 else str(x1.dtype).removeprefix("torch."),
-            *self._bytes_as_ops_take_them(),
-            torch.float32 if afterwards else out_dtype or torch.bfloat16,
-            group.name,
-            group.size,
-            fast_accumulate=self.fast_accumulate,
+        factors = None if afterwards else factors[0], *factors[1:]
+        x1_dtype = self.weight_dtype if x1.dtype == torch.uint8 else str(x1.dtype).removeprefix("torch.")
+        form = x1_dtype, *self._bytes_as_ops_take_them(), False, self.fast_accumulate
+        y_dtype = torch.float32 if afterwards else out_dtype or torch.bfloat16
+        y, _ = ops.call_all_gather_matmul(
+            x1, self._buffers["packed"], factors, form, y_dtype, group.name, group.size, False
         )
         y = (y + bias).to(out_dtype or torch.bfloat16) if afterwards else y
         return y.view(group.size * x.shape[0], *x.shape[1:-1], self.out_features) if x.dim() > 1 else y

@@ -1,6 +1,6 @@
 """torch_npu's functions for the two operators, with its signatures."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,26 +13,14 @@ from ..operators.all_gather import OPERAND_TYPES, mode_of
 from ..operators.vendor import check_comm_mode, check_group_sizes, check_reserved
 from ..runtime.arrays import as_array, moved, to_host
 from . import ops
-from .groups import name_of, named
-from .native_ops import launch
 from .nz import NzTensor, tiles_of
 from .tensors import tensor_of
 
 _ND, _FRACTAL_NZ = 2, 29
 _CARRIED = {"int32": "int4", "float32": FP4, "float4_e2m1fn_x2": FP4}
 _ELEMENT_TYPES = {name: name for name in OPERAND_TYPES} | _CARRIED
+_BY_DTYPE = {getattr(torch, name): element for name, element in _ELEMENT_TYPES.items() if hasattr(torch, name)}
 _BITS = {name: format.bits for name, format in FORMATS.items()}
-
-
-class _Operand(NamedTuple):
-    """As the ops take it."""
-
-    data: Any
-    dtype: str
-    k: int
-    n: int
-    layout: str
-    transposed: bool
 
 
 def _element_type(argument: str, tensor: Any, label: Any = None) -> str:
@@ -40,16 +28,19 @@ def _element_type(argument: str, tensor: Any, label: Any = None) -> str:
         raise ArgumentError(
             f"{argument} is {getattr(tensor, 'shape', type(tensor))}, but must be a tensor with two axes."
         )
+    if label is None and (known := _BY_DTYPE.get(tensor.dtype)):
+        return known
     name = str(tensor.dtype if label is None else label).removeprefix("torch.")
     return _ELEMENT_TYPES.get(name) or checks.choice(f"the dtype of {argument}", name, OPERAND_TYPES)
 
 
-def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None) -> _Operand:
+def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None) -> tuple[Any, tuple[Any, ...]]:
+    """As the ops take it: its bytes; and its dtype, k, n, layout, and whether it is transposed."""
     dtype = _element_type(argument, tensor, label)
     if isinstance(tensor, NzTensor):
         stored_as, height, width, transposed = tensor.form
         if _BITS[stored_as] == _BITS[dtype]:
-            return _Operand(tensor.stored, dtype, height, width, "nz", transposed)
+            return tensor.stored, (dtype, height, width, "nz", transposed)
         tensor = tensor.dense()
     per_element, (rows, columns) = 8 * tensor.itemsize // _BITS[dtype], tensor.shape
     if not per_element:
@@ -61,7 +52,7 @@ def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None)
     shape = (rows * per_element, columns) if transposed else (rows, columns * per_element)
     lines = (tensor.T if transposed else tensor).contiguous().view(torch.uint8)
     tiles = None if ops.needs_the_op(lines) else tiles_of(lines, dtype)
-    return _Operand(lines if tiles is None else tiles, dtype, *shape, "nd" if tiles is None else "nz", transposed)
+    return lines if tiles is None else tiles, (dtype, *shape, "nd" if tiles is None else "nz", transposed)
 
 
 def npu_weight_quant_batchmatmul(
@@ -78,17 +69,12 @@ def npu_weight_quant_batchmatmul(
 ) -> Any:
     """An ND weight is tiled at each call. `npu_format_cast` does that once."""
     checks.integer("inner_precise", inner_precise, 0, 1)
-    operand = _weight("weight", weight, weight_dtype, x.shape[-1])
-    form = *operand[1:], checks.integer("antiquant_group_size", antiquant_group_size, 0)
+    data, form = _weight("weight", weight, weight_dtype, x.shape[-1])
+    form = *form, checks.integer("antiquant_group_size", antiquant_group_size, 0)
     scale, offset = antiquant_scale, antiquant_offset
     if getattr(scale, "dtype", None) == torch.int64:  # from npu_trans_quant_param, with whole offsets
         scale, offset = (scale.int() & SCALE_MASK).view(torch.float32), None if offset is None else offset.float()
-    epilogue = bias, quant_scale, quant_offset
-    if ops.needs_the_op(x, operand.data, scale, offset, *epilogue):
-        ops.refuse_tangents(x, scale, offset, *epilogue)
-        return ops.weight_quant_matmul(x, operand.data, scale, offset, *epilogue, *form)
-    inputs = x, operand.data, scale, offset, None, *epilogue
-    return launch(ops.weight_quant_form(quant_scale is not None, *form), inputs)
+    return ops.call_weight_quant_matmul((x, data, scale, offset, None, bias, quant_scale, quant_offset), form)
 
 
 def _all_gather(
@@ -106,15 +92,10 @@ def _all_gather(
     check_comm_mode("ai_cpu" if comm_mode is None else comm_mode)
     x1_dtype = _element_type("x1", x1, labels[0])
     ops.refuse_tangents(x1, x2, *factors)
-    weight = _weight("x2", x2, labels[1], x1.shape[1] * 8 * x1.itemsize // _BITS[x1_dtype])
-    if not ops.needs_the_op(x1, weight.data, *factors):
-        comm = named(name_of(hcom)) if hcom is None or isinstance(hcom, str) else hcom
-        form = x1_dtype, *weight[1:], True, False
-        return ops.eager_all_gather_matmul(x1, weight.data, factors, form, out_dtype, comm, world_size, gather_output)
-    y, gathered = ops.all_gather_matmul(
-        x1, weight.data, *factors, x1_dtype, *weight[1:], out_dtype, name_of(hcom), world_size, local_scale=True
-    )
-    return y, gathered if gather_output else gathered.new_empty(0)
+    data, form = _weight("x2", x2, labels[1], x1.shape[1] * 8 * x1.itemsize // _BITS[x1_dtype])
+    form = x1_dtype, *form, True, False
+    y, gathered = ops.call_all_gather_matmul(x1, data, factors, form, out_dtype, hcom, world_size, gather_output)
+    return y, gathered if gather_output else x1.new_empty(0)
 
 
 def npu_all_gather_base_mm(
@@ -215,7 +196,7 @@ def npu_format_cast(input: Any, acl_format: int, customize_dtype: Any = None, in
     label = customize_dtype
     if input.itemsize == 4 and str(label).removeprefix("torch.") not in _CARRIED.values():
         label = None  # torch_npu code names the activations' type here, which chooses C0 on the vendor's chips
-    data, dtype, k, n, layout, transposed = _weight(
+    data, (dtype, k, n, layout, transposed) = _weight(
         "input", input.detach(), input_dtype or label or ("int8" if input.dtype == torch.uint8 else None)
     )
     packed = Packed(data, dtype, (k, n), layout, transposed)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ..errors import ArgumentError
 from ..formats.packing import Packed
@@ -21,10 +21,10 @@ from ..operators import AllGatherMatmul, WeightQuantMatmul
 from ..operators.all_gather import scale_shapes
 from ..operators.vendor import size_of_group
 from ..packaging.sources import IN_USE
-from ..runtime import quantize_operands
+from ..runtime import native, quantize_operands
 from ..runtime.call import Bound
 from ..runtime.collective import call_collective
-from .groups import named
+from .groups import name_of, named
 from .native_ops import check_devices, launch
 from .nz import tiles_of
 from .tensors import tensor_of
@@ -50,15 +50,29 @@ def weight_quant_matmul(
     group_size: int,
     order: Tensor | None = None,
 ) -> Tensor:
-    form = weight_quant_form(quant_scale is not None, dtype, k, n, layout, transposed, group_size)
+    form = weight_quant_form(quant_scale is not None, (dtype, k, n, layout, transposed, group_size))
     return launch(form, (x, weight, scale, offset, order, bias, quant_scale, quant_offset))
 
 
-@lru_cache(1024, typed=True)
-def weight_quant_form(gives_int8: bool, *values: Any) -> str:
+@lru_cache(1024)
+def weight_quant_form(gives_int8: bool, values: tuple[Any, ...]) -> str:
     """For the native op. `values` are this op's, from `dtype` to `group_size`."""
     fields = dict(zip(("weight", "k", "n", "layout", "transposed", "group_size"), values, strict=True))
     return json.dumps({"kind": WeightQuantMatmul.kind, **fields, **({"out": "int8"} if gives_int8 else {})})
+
+
+def call_weight_quant_matmul(inputs: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
+    """The op, without PyTorch's dispatcher where nothing needs that. `inputs` are in the order of the table."""
+    # The native entry declines tensors that need the op, so they are looked at here only if it has.
+    if not is_watched(inputs[0]):
+        form = weight_quant_form(inputs[-2] is not None, values)
+        if (y := native.call(IN_USE.scope, (form, *inputs, None))) is not None:
+            return y
+        if not needs_the_op(*inputs):
+            return launch(form, inputs)
+    refuse_tangents(*inputs)
+    x, weight, scale, offset, order, *epilogue = inputs
+    return weight_quant_matmul(x, weight, scale, offset, *epilogue, *values, order)
 
 
 @weight_quant_matmul.register_torch_dispatch(FunctionalTensorMode)
@@ -71,16 +85,21 @@ def _(mode: Any, op: Any, types: Any, arguments: Any, options: Any) -> Tensor:
     given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | options
     sizes = {name: int(given[name]) for name in ("k", "n", "group_size")}
     values = given["dtype"], sizes["k"], sizes["n"], given["layout"], given["transposed"], sizes["group_size"]
-    form = weight_quant_form(given["quant_scale"] is not None, *values)
+    form = weight_quant_form(given["quant_scale"] is not None, values)
     with mode:
         return torch.ops.fractalmm.launch_weight_quant_matmul(*map(given.get, WeightQuantMatmul.inputs()), form)
 
 
-def needs_the_op(x: Tensor, *others: Any) -> bool:
-    """Whether something in PyTorch has to see the call: a compiler, a tracer, a mode, a lazy tensor or autograd."""
-    if is_compiling() or type(x) is not Tensor or _len_torch_dispatch_stack() or _get_tracing_state():
+def is_watched(x: Tensor) -> bool:
+    """Whether a compiler, a tracer, a mode, a subclass or forward differentiation has to see a call on x."""
+    if is_dynamo_compiling() or type(x) is not Tensor or forward_ad._current_level >= 0:
         return True
-    if x.is_meta or x.is_neg() or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    return bool(_len_torch_dispatch_stack() or _is_tracing())
+
+
+def needs_the_op(x: Tensor, *others: Any) -> bool:
+    """Whether the call is watched, or has a lazy tensor, or one that autograd follows."""
+    if is_watched(x) or x.is_meta or x.is_neg() or _are_functorch_transforms_active():
         return True
     differentiates = is_grad_enabled()
     for other in others:
@@ -121,21 +140,29 @@ def all_gather_matmul(
         x2, layout = tiles, "nz"
     form = x1_dtype, x2_dtype, k, n, layout, transposed, local_scale, fast_accumulate
     with torch.no_grad():
-        return eager_all_gather_matmul(x1, x2, (bias, x1_scale, x2_scale), form, out_dtype, named(group), ranks, True)
+        return _all_gather(x1, x2, (bias, x1_scale, x2_scale), form, out_dtype, named(group), ranks, True)
 
 
-def eager_all_gather_matmul(
+def call_all_gather_matmul(
+    x1: Tensor, x2: Tensor, factors: Any, form: Any, out_dtype: Any, group: Any, ranks: int, gather_out: bool
+) -> tuple[Tensor, Any]:
+    """The op, without PyTorch's dispatcher where nothing needs that. `group` is a communicator or its name."""
+    if needs_the_op(x1, x2, *factors):
+        return all_gather_matmul(x1, x2, *factors, *form[:-2], out_dtype, name_of(group), ranks, *form[-2:])
+    comm = named(name_of(group)) if group is None or isinstance(group, str) else group
+    return _all_gather(x1, x2, factors, form, out_dtype, comm, ranks, gather_out)
+
+
+def _all_gather(
     x1: Tensor, x2: Tensor, factors: Any, form: Any, out_dtype: Any, comm: Any, ranks: int, gather_out: bool
-) -> tuple[Tensor, Tensor]:
-    """The op without PyTorch's dispatcher. Unless `gather_out`, the gathered rows are empty."""
+) -> tuple[Tensor, Any]:
+    """Unless `gather_out`, the gathered rows are None."""
     if size_of_group(comm) != ranks:
         raise ArgumentError(f"world_size is {ranks}, but the group has {size_of_group(comm)} ranks.")
     given = _all_gather_form(form, out_dtype), x1, x2, *factors, None
     bind = partial(_bind_all_gather, x1, x2, factors, form, out_dtype)
-    launched, gathered = call_collective(IN_USE, given, bind, comm, gather_out, None)
-    if not gather_out:
-        return launched.result(x1), x1.new_empty(0)
-    return launched.result(x1), tensor_of(gathered).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
+    y, gathered = call_collective(IN_USE, given, bind, x1, comm, gather_out)
+    return y, gathered and tensor_of(gathered.data).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
 
 
 _all_gather_form = lru_cache(1024)(lambda *values: repr(values))

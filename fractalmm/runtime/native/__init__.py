@@ -62,7 +62,7 @@ class _Hooks:
         if (torch := sys.modules.get("torch")) and type(value) in (torch.Tensor, torch.nn.Parameter):
             open_torch(torch.Tensor, torch.nn.Parameter)
         with suppress(ArgumentError, KeyError, RuntimeError, TypeError):
-            if on_gpu(value) is not None:
+            if not getattr(value, "_python_dispatch", False) and on_gpu(value) is not None:
                 a = as_array("value", value)
                 return a.pointer, a.ordinal, _DTYPE_NUMBERS[a.dtype], a.itemsize, a.shape, a.strides
         return None

@@ -54,10 +54,11 @@ int fmm_check(const Signature *signature, int device, const Call *call, int coun
   return 0;
 }
 
-/* A gathered array that the caller leaves out is its own shard on one rank, and otherwise part of the workspace. */
+/* A gathered array that the caller leaves out is its own shard on one rank, or else part of the workspace. */
 static int64_t room_for(const Kernel *kernel, const Call *call, int i) {
   const Parameter *p = &kernel->signature->parameters[i];
-  return p->role == GATHERED && !call->arrays[i].data && call->ranks > 1 ? whole_lines(fmm_bytes(p, call)) : 0;
+  bool apart = call->ranks > 1 || p->shard < 0;
+  return p->role == GATHERED && !call->arrays[i].data && apart ? whole_lines(fmm_bytes(p, call)) : 0;
 }
 
 int64_t fmm_workspace_size(const Kernel *kernel, const Call *call) {
@@ -81,7 +82,7 @@ static int launch(const Kernel *kernel, const Call *call, char *workspace, void 
     const Parameter *p = &signature->parameters[i];
     words[SCALARS + i] = (W)call->arrays[i].data;
     if (p->role != GATHERED || call->arrays[i].data) continue;
-    words[SCALARS + i] = call->ranks > 1 ? *unused : words[SCALARS + p->shard];
+    words[SCALARS + i] = room_for(kernel, call, i) ? *unused : words[SCALARS + p->shard];
     *unused += room_for(kernel, call, i);
   }
   for (int i = 0; i < MOST_ARGUMENTS_OF_RUN; i++) a[i] = words[signature->arguments[i]];

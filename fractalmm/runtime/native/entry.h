@@ -16,7 +16,7 @@ typedef struct {
   int64_t role;
   int64_t bytes, rows; /* it has `bytes` for each `rows` rows, or in all if `rows` is 0 */
   int64_t alignment;
-  int64_t shard; /* which input a gathered array is made of */
+  int64_t shard; /* which input a gathered array is made of; -1 if the kernel needs the two apart */
 } Parameter;
 typedef struct {
   int64_t count, y, n;

@@ -1,0 +1,69 @@
+"""Compiled graphs reach the kernels through a native op."""
+
+import sys
+
+import pytest
+import torch
+from support import constant_weight
+
+import fractalmm as fm
+from fractalmm.torch import QuantLinear, layers, ops
+
+NATIVE = torch.ops.fractalmm.launch_weight_quant_matmul.default
+FORM = ops.weight_quant_form(False, ("int4", 64, 16, "nz", False, 0))
+
+
+@pytest.fixture
+def layer():
+    return QuantLinear(constant_weight("int4", 64, 16), torch.ones(16, dtype=torch.float16))
+
+
+def inputs(layer, x):
+    return x, layer.packed, layer.scale, None, None, layer.bias, None, None
+
+
+def our_python_in(call):
+    """The files of fractalmm, or of PyTorch's custom ops, in which a function runs."""
+    files = set()
+    sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return {file for file in files if file.startswith((*fm.__path__, *torch._library.__path__))}
+
+
+def test_no_python_runs_between_a_compiled_graph_and_the_kernel(layer):
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    x, more = torch.ones(3, 64, dtype=torch.float16), torch.ones(9, 64, dtype=torch.float16)
+    assert (compiled(x) == 65).all() and ops.__file__ in our_python_in(lambda: layer(x))
+    assert our_python_in(lambda: compiled(more)) == {layers.__file__}  # the name that the compiled frame keeps
+    assert compiled(more).tolist() == [[65] * 16] * 9
+
+
+def test_an_exported_program_keeps_the_op_that_refuses_gradients(layer):
+    program = torch.export.export(layer, (x := torch.ones(3, 64, dtype=torch.float16),)).run_decompositions()
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        program.module()(x.requires_grad_()).sum().backward()
+
+
+def test_it_meets_pytorchs_rules_for_ops(layer):
+    torch.library.opcheck(NATIVE, (*inputs(layer, torch.ones(2, 3, 64, dtype=torch.float16)), FORM))
+
+
+def test_strided_empty_and_bad_arguments(layer):
+    wide = torch.ones(3, 128, dtype=torch.float16)
+    wide[:, 1::2] = torch.nan
+    for x in (wide[:, ::2].clone(), wide[:, ::2], wide[:0, ::2]) * 2:
+        assert NATIVE(*inputs(layer, x), FORM).tolist() == [[65] * 16] * len(x)
+    with pytest.raises(RuntimeError, match=r"ArgumentError: x has shape \(3, 128\)"):
+        NATIVE(*inputs(layer, wide), FORM)
+
+
+def test_it_keeps_no_tensor(layer):
+    x = torch.ones(3, 64, dtype=torch.float16)
+    for _ in range(3):
+        y = NATIVE(*inputs(layer, x), FORM)
+        with pytest.raises(RuntimeError, match="scale has shape"):
+            NATIVE(x, layer.packed, x, *[None] * 5, FORM)
+    assert (x._use_count(), y._use_count(), layer.packed._use_count()) == (1, 1, 1)

@@ -12,9 +12,9 @@ from fractalmm.schedules.search import Search
 from fractalmm.schedules.space import CpuSpace, Space
 from fractalmm.targets import resolve
 from fractalmm.tuning.lookup import key_here, schedule_of
+from fractalmm.tuning.ranks import TuningRanks
 from fractalmm.tuning.studies import TilingStudy
-from fractalmm.tuning.team import Team
-from fractalmm.tuning.track import Track
+from fractalmm.tuning.timer import CandidateTimer
 from fractalmm.tuning.workers import Workers
 
 from .tuning import CASES
@@ -85,9 +85,9 @@ def run() -> Iterator[dict[str, Any]]:
         for case, m in SEARCHES:
             op, target = CASES[case]
             key, space = key_here(op, target), CpuSpace(describe(op), resolve(target, this_machine().features), m)
-            track = Track(key, workers, Team(None), math.inf, lambda: None)
-            track.warm_up([((m,), False)])
-            study = TilingStudy(track, schedule_of([], key), (m,), space)
+            timer = CandidateTimer(key, workers, TuningRanks(None), math.inf, lambda: None)
+            timer.warm_up([((m,), False)])
+            study = TilingStudy(timer, schedule_of([], key), (m,), space)
             for name, make in (("Optuna", lambda space: Search(space, {})), ("MetaSchedule", MetaSchedule)):
                 before = time.monotonic()
                 search, start, trials = make(space), time.monotonic(), []

@@ -12,9 +12,9 @@ from fractalmm.operators import Operator
 from fractalmm.packaging.cache import compiler_version
 from fractalmm.schedules.settings import Schedule
 from fractalmm.tuning import ROWS
-from fractalmm.tuning.bench import Bench, Race
+from fractalmm.tuning.bench import Bench, TimingRequest
 from fractalmm.tuning.lookup import key_here
-from fractalmm.tuning.track import TURN_SECONDS, ratio
+from fractalmm.tuning.timer import SAMPLE_SECONDS, ratio
 
 CASES: dict[str, tuple[Operator, str]] = {
     "int4, groups of 128": (fm.WeightQuantMatmul(3584, 4608, "bfloat16", "int4", 128), "cpu"),
@@ -39,8 +39,10 @@ def over_default(
     """At each m, the time of each schedule over the default's, from one race."""
     bench = Bench(key_here(op, target))
     for m in ROWS:
-        seconds = np.median(bench.race(Race([None], m, 3, 1)))
-        times = bench.race(Race([None, *schedules.values()], m, _ROUNDS, int(TURN_SECONDS / seconds) + 1))
+        seconds = np.median(bench.time_schedules(TimingRequest([None], m, 3, 1)))
+        times = bench.time_schedules(
+            TimingRequest([None, *schedules.values()], m, _ROUNDS, int(SAMPLE_SECONDS / seconds) + 1)
+        )
         yield m, {name: ratio(own, times[0]) for name, own in zip(schedules, times[1:], strict=True)}
 
 

@@ -81,7 +81,9 @@ class CpuDriver:
             if can_flush(self.matmul, self.dot.arithmetic):
                 steps.append(add_flush_check(routines, self.matmul)(arguments))
             row = tirx.Var("row", "int64")
-            again = _redo(routines, self.wide, self.cpu, on_rows(self.wide, start + row, index(1), index(1)))
+            again = _float64_fallback(
+                routines, self.wide, self.cpu, on_rows(self.wide, start + row, index(1), index(1))
+            )
             steps.append(serial(row, count, tirx.IfThenElse(flagged[row] != 0, again, None)))
         even_height = tirx.ceildiv(rows, tirx.ceildiv(rows, self._slab_capacity(rows)))
         slabs = [tirx.Bind(height, even_height), serial(slab, tirx.ceildiv(rows, height), tirx.SeqStmt(steps))]
@@ -100,7 +102,7 @@ class CpuDriver:
         return by_rows(rows, calls)
 
 
-def _redo(routines: Routines, wide: Definition, cpu: Cpu, arguments: dict[str, Expr]) -> Stmt:
+def _float64_fallback(routines: Routines, wide: Definition, cpu: Cpu, arguments: dict[str, Expr]) -> Stmt:
     """One row again, in float64, unless it holds NaN: then its results are right already."""
     has_nan = tirx.decl_buffer((1,), "int32", "has_nan", scope="local", layout=None)
     arguments = arguments | {"has_nan": tirx.reinterpret("handle", has_nan.data)}

@@ -1,8 +1,8 @@
 """Finds the rows where the bfloat16 dot product may have flushed something that matters.
 
-The instruction treats subnormal weights, products and sums as zero. The lift keeps all that matters normal, except
-for a subnormal bfloat16 weight. That takes a tiny result, a row that is not all zeros, and such a weight, so looking at
-them in that order costs next to nothing.
+The instruction treats subnormal weights, products and sums as zero. `PRESCALE` keeps every value that affects a result
+normal, except a subnormal bfloat16 weight. An error needs a tiny result, a row that is not all zeros, and such a
+weight, so testing for them in that order costs next to nothing.
 """
 
 from math import prod
@@ -17,7 +17,7 @@ from .routines import Routine, Routines, Stmt, pointer, serial, typed
 _LANES = 32
 _MANTISSA_BITS, _BIAS = 7, 127
 _TINY_RESULT = (_BIAS - 38) << _MANTISSA_BITS
-"""From 2^-38 up, a result's error bound covers losing 2^-126 times any activation that can be lifted, at every step."""
+"""From 2^-38 up, a result's error bound covers losing 2^-126 times any prescalable activation, at every step."""
 _NONE = 0xFFFF
 
 

@@ -16,7 +16,7 @@ from .matmul import WIDE, Arithmetic, Factor, Matmul
 Tensor = Any
 PrimFunc = Any
 
-LIFT = 2.0**64
+PRESCALE = 2.0**64
 """A CPU computes this multiple of each sum, so that even a subnormal activation's products are normal float32s.
 
 Nothing can then go wrong unseen: what overflows stays infinite or NaN, and its row is computed again in `WIDE`.
@@ -62,8 +62,8 @@ def part_element(
     return decode.element_as(unit, layout.format.name, position, operand)
 
 
-def turned_unit(layout: WeightLayout, source: Tensor, origin: tuple[Expr, ...], word: Expr, unit: Expr) -> Expr:
-    """A unit of line `word` of a turned step, given where that step of a panel starts in `source`."""
+def transposed_unit(layout: WeightLayout, source: Tensor, origin: tuple[Expr, ...], word: Expr, unit: Expr) -> Expr:
+    """A unit of line `word` of a transposed step, given where that step of a panel starts in `source`."""
     *tile, first_line, first_unit = origin
     per_word = layout.panel_units // PANEL
     return source[(*tile, first_line + unit // per_word, first_unit + word * per_word + unit % per_word)]
@@ -121,8 +121,8 @@ class Definition:
         self._row_scale_folded = matmul.row_scale is not None and matmul.row_scale.rule == E8M0
         # An offset times the row's sum would turn one infinite term into NaN.
         self._offset_folded = arithmetic is WIDE
-        self._screens = self.can_overflow and on_gpu
-        self._lift = LIFT if self.can_overflow and not on_gpu else 1.0
+        self._checks_range = self.can_overflow and on_gpu
+        self._prescale = PRESCALE if self.can_overflow and not on_gpu else 1.0
         self.prepared = self._prepared_shapes()
 
     def _prepared_shapes(self) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -158,7 +158,7 @@ class Definition:
     @property
     def a_is_x(self) -> bool:
         """Whether x already holds the operands."""
-        changed = self._row_scale_folded or self.matmul.order or self._lift != 1
+        changed = self._row_scale_folded or self.matmul.order or self._prescale != 1
         return self.arithmetic.a == self.matmul.a.name and not changed
 
     def prepare(self) -> PrimFunc:
@@ -189,15 +189,15 @@ class Definition:
     def _function(self, inputs: _Inputs, outputs: Iterable[Tensor]) -> PrimFunc:
         return te.create_prim_func([*self.sizes, *inputs.tensors.values(), *outputs])
 
-    def _screened(self, number: Expr) -> Expr:
-        if not self._screens:
+    def _nan_if_unsafe(self, number: Expr) -> Expr:
+        if not self._checks_range:
             return number
         size, (least, most) = tirx.abs(number), _SAFE_FACTORS
         return decode.select(tirx.any(tirx.all(size > 0, size < least), size > most), math.nan, number)
 
-    def _overflowing(self, factor: Expr) -> Expr:
-        """`factor`, or infinity if it is so large that it would undo the lift and bring back an earlier underflow."""
-        return factor if self._lift == 1 else factor * self._lift * (1 / self._lift)
+    def _infinite_if_huge(self, factor: Expr) -> Expr:
+        """`factor`, or infinity if it is large enough to undo the prescale and expose an earlier underflow."""
+        return factor if self._prescale == 1 else factor * self._prescale * (1 / self._prescale)
 
     def _element(self, inputs: _Inputs, i: Expr, depth: Expr) -> Expr:
         """A[i, depth], without its scales."""
@@ -220,14 +220,14 @@ class Definition:
                 out[name] = _compute(name, (rows, *self.prepared[name][0]), body)
 
         def value(i: Expr, depth: Expr) -> Expr:
-            """The lift goes with the row's scale or factor, if it has one."""
+            """The prescale goes with the row's scale or factor, if it has one."""
             number = self._element(inputs, i, depth)
             if self._row_scale_folded and matmul.row_scale:
-                scale = times(inputs.read(matmul.row_scale, depth, self.first + i), self._lift)
-                if self._screens:  # a block of zeros often has the least scale
-                    scale = tirx.Select(number == 0, scale, self._screened(scale))
+                scale = times(inputs.read(matmul.row_scale, depth, self.first + i), self._prescale)
+                if self._checks_range:  # a block of zeros often has the least scale
+                    scale = tirx.Select(number == 0, scale, self._nan_if_unsafe(scale))
                 return cast(number, arithmetic.real) * scale
-            return number if matmul.row_scale or matmul.row_factor else times(number, self._lift)
+            return number if matmul.row_scale or matmul.row_factor else times(number, self._prescale)
 
         def operand(i: Expr, depth: Expr) -> Expr:
             return decode.from_operand(
@@ -240,8 +240,8 @@ class Definition:
             number = decode.to_operand(value(i, depth), arithmetic.a)
             return _zero_unless(depth < matmul.k, number)
 
-        def reader(factor: Factor, lift: float) -> Any:
-            return lambda i, b: times(self._screened(inputs.read(factor, b * block, self.first + i)), lift)
+        def reader(factor: Factor, prescale: float) -> Any:
+            return lambda i, b: times(self._nan_if_unsafe(inputs.read(factor, b * block, self.first + i)), prescale)
 
         output("a", a)
         if "row_sum" in self.prepared:
@@ -253,7 +253,7 @@ class Definition:
             )
             output("row_sum", lambda i, b: te.sum(lane_sum[i, b, lane], axis=lane))
         if matmul.row_scale:
-            output("row_scale", reader(matmul.row_scale, self._lift))
+            output("row_scale", reader(matmul.row_scale, self._prescale))
         if matmul.row_factor:
             output("row_factor", reader(matmul.row_factor, 1))
         return out
@@ -288,8 +288,8 @@ class Definition:
 
         # A row's sum times a tiny offset is the one product that can underflow before it is scaled.
         tiny_offsets = matmul.offset is not None and matmul.offset.rule != "float16"
-        scale = by_block("column_scale", matmul.column_scale, self._overflowing if tiny_offsets else lambda s: s)
-        offset = by_block("column_offset", matmul.offset, self._screened if tiny_offsets else lambda o: o)
+        scale = by_block("column_scale", matmul.column_scale, self._infinite_if_huge if tiny_offsets else lambda s: s)
+        offset = by_block("column_offset", matmul.offset, self._nan_if_unsafe if tiny_offsets else lambda o: o)
         axes = [_axis("q", block // depth)] + ([_axis("e", depth)] if depth > 1 else [])
 
         def block_dot(b: Expr, i: Expr, j: Expr) -> Expr:
@@ -305,7 +305,9 @@ class Definition:
         def scaled_sum(i: Expr, j: Expr) -> Expr:
             term = cast(dot[b, i, j], arithmetic.real)
             if "row_sum" in row:
-                row_sum = self._screened(row["row_sum"][i, b]) if matmul.a.name == "bfloat16" else row["row_sum"][i, b]
+                row_sum = (
+                    self._nan_if_unsafe(row["row_sum"][i, b]) if matmul.a.name == "bfloat16" else row["row_sum"][i, b]
+                )
                 term = term + row_sum * (constant(-128, term) if offset is None else offset[b, j])
             if "row_scale" in row:
                 term = term * row["row_scale"][i, b]
@@ -314,16 +316,16 @@ class Definition:
         total = _compute("total", (rows, columns), scaled_sum)
 
         def epilogue(i: Expr, j: Expr) -> Expr:
-            value = total[i, j] if matmul.row_factor else times(total[i, j], 1 / self._lift)
+            value = total[i, j] if matmul.row_factor else times(total[i, j], 1 / self._prescale)
             if matmul.bias:
                 value = value + inputs.read(matmul.bias, 0, j)
             if matmul.row_factor:
-                value = times(value, self._lift) * row["row_factor"][i, 0]
+                value = times(value, self._prescale) * row["row_factor"][i, 0]
             if matmul.column_factor:
                 factor = inputs.read(matmul.column_factor, 0, j)
-                value = value * (self._overflowing(factor) if matmul.row_factor and matmul.bias else factor)
+                value = value * (self._infinite_if_huge(factor) if matmul.row_factor and matmul.bias else factor)
             if matmul.row_factor:
-                value = times(value, 1 / self._lift)
+                value = times(value, 1 / self._prescale)
             if matmul.shift:
                 value = value + inputs.read(matmul.shift, 0, j)
             return decode.rounded(value, matmul.out.name)
@@ -348,11 +350,11 @@ class Definition:
 
         words, units = layout.step // layout.side_by_side, layout.panel_units
 
-        def turn(word: Expr, unit: Expr) -> Expr:
-            return turned_unit(layout, source, origin(word // words, unit // units), word % words, unit % units)
+        def transpose(word: Expr, unit: Expr) -> Expr:
+            return transposed_unit(layout, source, origin(word // words, unit // units), word % words, unit % units)
 
-        turned = (
-            _compute("turned", (k // layout.side_by_side, columns // PANEL * units), turn)
+        transposed = (
+            _compute("transposed", (k // layout.side_by_side, columns // PANEL * units), transpose)
             if layout.transposed
             else None
         )
@@ -361,10 +363,10 @@ class Definition:
             per_part, per_panel = layout.part // depth, PANEL * depth
             part, panel = q // per_part, lane // per_panel
             within = q % per_part * depth + lane % depth, lane % per_panel // depth
-            if turned is None:
+            if transposed is None:
                 return part_element(layout, self.arithmetic.b, source, origin(part, panel), *within)
             start = part * (layout.part // layout.side_by_side), panel * units
-            return part_element(layout, self.arithmetic.b, turned, start, *within)
+            return part_element(layout, self.arithmetic.b, transposed, start, *within)
 
         return _compute("b", (k // depth, columns * depth), operand)
 

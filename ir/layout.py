@@ -48,7 +48,7 @@ class WeightLayout:
     def side_by_side(self) -> int:
         """How many of a column's elements lie together when they are decoded.
 
-        A transposed step is first turned, in 32-bit words, so that each line has one word of every column.
+        A step of transposed storage is first transposed back in 32-bit words, so each line has a word of every column.
         """
         return 32 // self.format.bits if self.transposed else 1
 

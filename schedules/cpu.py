@@ -8,7 +8,7 @@ from ..ir.layout import PANEL
 from ..ir.matmul import WIDE
 from ..runtime.arrays import CACHE_LINE
 from ..targets.cpu import Cpu, Dot
-from ..targets.intrinsics import decode_intrinsic, dot_intrinsic, turn_intrinsic
+from ..targets.intrinsics import decode_intrinsic, dot_intrinsic, transpose_intrinsic
 from .nest import Nest, finish
 from .scheduled import Scheduled
 from .settings import Tiling
@@ -51,7 +51,7 @@ def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str])
     return Scheduled(sch.mod["main"], work=definition.rows * definition.matmul.k // 4)
 
 
-def _in_pieces(sch: Any, line: Loop, lane: Loop, height: int, width: int) -> tuple[Loop, Loop, Loop]:
+def _tile(sch: Any, line: Loop, lane: Loop, height: int, width: int) -> tuple[Loop, Loop, Loop]:
     """The loops down and across pieces of that size, and the first loop of a piece."""
     down, line = sch.split(line, [None, height])
     across, lane = sch.split(lane, [None, width])
@@ -81,7 +81,7 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     # 2. Sum a block's products in registers.
     row, j, q, *lane_depth = stages.place("dot", block, 3 + (depth > 1))
     panel, column = sch.split(j, [None, PANEL])
-    # Turning a long step takes 16 registers, so a large tile has it done beforehand, and then goes a part at a time.
+    # Transposing a long step takes 16 registers, so a large tile has it done beforehand, and goes a part at a time.
     large = tiling.buffered or tiling.rows * tiling.panels > cpu.registers // 2
     beforehand = cpu.registers <= 16 or (layout.format.bits > 4 and large)
     parts = 1 if beforehand else layout.step // layout.part
@@ -91,14 +91,14 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     )
     sch.reorder(step, part, *((panel, q, row) if by_panel else (q, row, panel)), column, *lane_depth)
 
-    # 3. Decode weights once for all the tiles down a strip, or just before each use. Transposed ones are turned first.
+    # 3. Decode weights once for all the tiles down a strip, or just before each use. Any transpose comes first.
     decode_q, decode_lane = stages.place("b", strip if tiling.buffered else panel if by_panel else part, 2)
-    decode_part, decode_panel, decoded = _in_pieces(sch, decode_q, decode_lane, dots_per_part, PANEL * depth)
+    decode_part, decode_panel, decoded = _tile(sch, decode_q, decode_lane, dots_per_part, PANEL * depth)
     producers, line_stride = [(decode_part, part)], layout.shape[2]
     if layout.transposed:
-        word, unit = stages.place("turned", strip if tiling.buffered or beforehand else step, 2)
-        turn_step, _, turning = _in_pieces(sch, word, unit, layout.step // layout.side_by_side, layout.panel_units)
-        producers += [(turn_step, step)] * (not beforehand)
+        word, unit = stages.place("transposed", strip if tiling.buffered or beforehand else step, 2)
+        transpose_step, _, transposing = _tile(sch, word, unit, layout.step // layout.side_by_side, layout.panel_units)
+        producers += [(transpose_step, step)] * (not beforehand)
 
     # 4. Bring each chunk's scales, and each strip's weights if they cannot be read in place, into the cache.
     factor_blocks: dict[str, Loop] = {}
@@ -125,7 +125,7 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         sch.vectorize(zero_dot[-1])
         sch.tensorize(column, dot_intrinsic(dot))
     if layout.transposed:
-        sch.tensorize(turning, turn_intrinsic(cpu, layout, line_stride))
+        sch.tensorize(transposing, transpose_intrinsic(cpu, layout, line_stride))
         line_stride = tiling.panels * layout.panel_units
     sch.tensorize(decoded, decode_intrinsic(cpu, layout, dot.arithmetic, line_stride))
     if dot.wrappers:

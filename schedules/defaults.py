@@ -86,7 +86,7 @@ class _Rules:
         # Scales that are converted a block at a time hide behind the multiplications.
         tiling = Tiling(up_to, rows, panels, 1 if layout.nz else self.blocks, cdiv(up_to, rows))
         if self.is_narrow and layout.nz and layout.transposed and layout.format.bits == 16:
-            return tiling  # turning waits for its loads, unless they are of one strip, still in the nearest cache
+            return tiling  # the transpose waits for its loads, unless they are of one strip, still in the L1 cache
         if not self.along_k:
             strips = self._strips(panels, 128 if layout.nz and not self.is_narrow else 256)
             return self._in_slabs(replace(tiling, strips=strips), _ACROSS_SLAB_BYTES)

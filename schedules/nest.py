@@ -33,7 +33,7 @@ class Nest:
     zeroing: list[Var]
     """Over its strips, tiles and rows."""
     producers: list[tuple[Var, Var]]
-    """The loops along k that decode and turn weights, each with the main loop that uses what it makes."""
+    """The loops along k that decode and transpose weights, each with the main loop that uses what it makes."""
     factor_blocks: dict[str, Var]
     epilogue: tuple[Var, Var]
     """Over its rows and strips."""
@@ -98,7 +98,13 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     lines_before = nest.strip * tiling.task_rows if definition.blocks > tiling.blocks else -row_tile.first_row
     places = {"total": lambda i, j: (lines_before + i - nest.strip) * width + j}
     unrolled = {nest.step: tiling.unroll}
-    aligned = ["total", "staged", "column_", *["b_"] * tiling.buffered, *["turned"] * (tiling.buffered or parts == 1)]
+    aligned = [
+        "total",
+        "staged",
+        "column_",
+        *["b_"] * tiling.buffered,
+        *["transposed"] * (tiling.buffered or parts == 1),
+    ]
     return Scheduled(func, work, limits, row_tile, overlaps, prefetches, per_task, in_memory, aligned, places, unrolled)
 
 

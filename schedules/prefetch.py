@@ -103,11 +103,11 @@ def weights_by_tile(definition: Definition, tiling: Tiling, at: Position, shared
 def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor, block: Expr) -> list[Prefetch]:
     """Scales or offsets, for one block of the chunk: those of a later chunk, and those of later tasks.
 
-    Each block's lie a whole row of them apart, and memory serves single lines slowly. So narrow tasks take turns at
-    the blocks, and each fetches a run that serves as many of the tasks to come.
+    Each block's lie a whole row of them apart, and memory serves single lines slowly. So narrow tasks take the blocks
+    round-robin, and each fetches a run that serves as many of the tasks to come.
     """
     size, width, number = size_of(factor.storage), tiling.task_columns, at.chunk * tiling.blocks + block
-    turns, per_line = _FACTOR_RUN // (width * size), CACHE_LINE // size
+    period, per_line = _FACTOR_RUN // (width * size), CACHE_LINE // size
 
     def run(block: Expr, column_block: Expr, lines: Expr) -> Prefetch:
         depth, first = block * definition.block, column_block * width
@@ -115,10 +115,10 @@ def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor
 
     later = number + max(tiling.blocks, _FACTOR_DEPTH // definition.block)
     own = run(later % definition.blocks, at.column_block + later // definition.blocks, cdiv(width, per_line) + 1)
-    if turns < 2:
+    if period < 2:
         return [own]
-    lines = tirx.Select((number - at.column_block) % turns == 0, index(cdiv(turns * width, per_line)), index(0))
-    return [own, run(number, (at.column_block // turns + 1) * turns, lines)]
+    lines = tirx.Select((number - at.column_block) % period == 0, index(cdiv(period * width, per_line)), index(0))
+    return [own, run(number, (at.column_block // period + 1) * period, lines)]
 
 
 def results(definition: Definition, tiling: Tiling, at: Position, first_row: Expr, rows: Expr) -> Prefetch:

@@ -3,12 +3,12 @@
 from tvm import tirx
 
 from ..ir.decode import Expr, operand_storage
-from ..ir.definition import index, part_element, product, turned_unit
+from ..ir.definition import index, part_element, product, transposed_unit
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
 from .cpu import Cpu, Dot
 from .declaration import Buffer, Stmt, operand_buffer, register
-from .unpack import Unpacker, turn
+from .unpack import Unpacker, transpose
 from .vectors import view
 
 
@@ -65,27 +65,27 @@ def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, lin
     return register("fractalmm.decode." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
 
 
-def turn_intrinsic(cpu: Cpu, layout: WeightLayout, line_stride: int) -> str:
-    """Registers, and names, the turning of one step of one panel, whose lines lie `line_stride` units apart."""
+def transpose_intrinsic(cpu: Cpu, layout: WeightLayout, line_stride: int) -> str:
+    """Registers, and names, the transpose of one step of one panel, whose lines lie `line_stride` units apart."""
     format, scope = layout.format, "global" if layout.in_whole_steps else "local"
     shape = layout.step // layout.side_by_side, layout.panel_units
 
     def buffers() -> list[Buffer]:
         return [
-            operand_buffer("turned", shape, format.storage, "local"),
+            operand_buffer("transposed", shape, format.storage, "local"),
             operand_buffer("w", (PANEL, layout.step // format.per_unit), format.storage, scope),
         ]
 
-    def meaning(turned: Buffer, w: Buffer, word: Expr, unit: Expr) -> Stmt:
-        return tirx.BufferStore(turned, turned_unit(layout, w, (0, 0), word, unit), [word, unit])
+    def meaning(transposed: Buffer, w: Buffer, word: Expr, unit: Expr) -> Stmt:
+        return tirx.BufferStore(transposed, transposed_unit(layout, w, (0, 0), word, unit), [word, unit])
 
-    def implementation(turned: Buffer, w: Buffer) -> Stmt:
-        statements, lines = turn(cpu, layout, line_stride, lambda line, first, count: w[line, _run(first, count)])
-        stores = (tirx.BufferStore(turned, line, [index(i), _run(0, shape[1])]) for i, line in enumerate(lines))
+    def implementation(transposed: Buffer, w: Buffer) -> Stmt:
+        statements, lines = transpose(cpu, layout, line_stride, lambda line, first, count: w[line, _run(first, count)])
+        stores = (tirx.BufferStore(transposed, line, [index(i), _run(0, shape[1])]) for i, line in enumerate(lines))
         return tirx.SeqStmt([*statements, *stores])
 
     parts = cpu.name, format.bits, scope, line_stride
-    return register("fractalmm.turn." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
+    return register("fractalmm.transpose." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
 
 
 def _run(first: int, count: int) -> Expr:

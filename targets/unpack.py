@@ -194,7 +194,7 @@ def _lines(load: Load, line_stride: int, first: int, count: int, units: int, sta
     return concatenate([load(first + line, start, units) for line in range(count)])
 
 
-def turn(cpu: Cpu, layout: WeightLayout, line_stride: int, load: Load) -> tuple[list[Expr], list[Expr]]:
+def transpose(cpu: Cpu, layout: WeightLayout, line_stride: int, load: Load) -> tuple[list[Expr], list[Expr]]:
     """Transposes a step's 32-bit words. It gives some statements, and then vectors of one word of every column."""
     statements: list[Expr] = []
     words, per_word = layout.step // layout.side_by_side, layout.panel_units // PANEL
@@ -226,12 +226,12 @@ def turn(cpu: Cpu, layout: WeightLayout, line_stride: int, load: Load) -> tuple[
     for _ in range(rounds):
         pairs = list(zip(parts[::2], parts[1::2], strict=True))
         parts = [picked(pair, [lane + odd for lane in evens]) for odd in (0, 1) for pair in pairs]
-    turned = []
+    transposed = []
     for word in range(words):
         holders = tuple(part for part in parts if word in (name[1] for name in part.names))
         names = [name for part in holders for name in part.names]
-        turned.append(picked(holders, [names.index((column, word)) for column in range(PANEL)]).data)
-    return statements, [view(line, layout.format.storage) for line in turned]
+        transposed.append(picked(holders, [names.index((column, word)) for column in range(PANEL)]).data)
+    return statements, [view(line, layout.format.storage) for line in transposed]
 
 
 def _by_mantissa(word: Expr, bits: int, shift: int) -> Expr:

@@ -256,7 +256,7 @@ def test_a_split_k_gives_the_same_bits_each_time():
         (HOPPER, "span == 128 ? 1|span == 128 ? 2"),
         (HOPPER, '"r"(arrivals)|"r"(1)'),
         (HOPPER, "fmm_wait_for_earlier_kernels();|"),
-        (CLUSTER, "fmm_cluster_meet();|"),
+        (CLUSTER, "fmm_cluster_sync();|"),
     ],
 )
 def test_the_emulation_catches_planted_faults(tiling, fault, monkeypatch, tmp_path):

@@ -21,7 +21,7 @@ from fractalmm.schedules.settings import Override, Schedule, Tiling
 from fractalmm.schedules.space import CpuSpace, GatheringSpace
 from fractalmm.tuning import workers
 from fractalmm.tuning.database import Database
-from fractalmm.tuning.track import faster
+from fractalmm.tuning.timer import faster
 
 OP = fm.WeightQuantMatmul(520, 200, "float16", "int4", 128)
 TOML = '[up]\nk = 520\nn = 200\nx = "float16"\ngroup_size = 128\n'
@@ -40,11 +40,12 @@ def compile(op, target, schedule=None):
     kernel = default(op, target)
     return spoil(kernel, schedule.tilings[0]) if schedule else kernel
 
-def race(self, race):
-    rows = [cost(s.tiling_for(race.m), race.m) if s else 1 for s in race.schedules] + [0.5] * race.with_floor
-    return 1e-4 * np.array(rows)[:, None] * np.random.default_rng(0).normal(1, 0.002, (len(rows), race.rounds))
+def timed(self, request):
+    m, rounds = request.m, request.rounds
+    rows = [cost(s.tiling_for(m), m) if s else 1 for s in request.schedules] + [0.5] * request.with_floor
+    return 1e-4 * np.array(rows)[:, None] * np.random.default_rng(0).normal(1, 0.002, (len(rows), rounds))
 
-bench.compile, bench.Bench.race = compile, race
+bench.compile, bench.Bench.time_schedules = compile, timed
 worker.main()
 """
 UNROLLED_WINS = "cost = lambda tiling, m: 1 if tiling.unroll == 1 else 0.8 if 4 <= m <= 40 else 1.3"

@@ -22,13 +22,13 @@ _ONE, _LEAST_NORMAL = tirx.const(1, "float32"), 2.0**-126
 class Consumer:
     def __init__(self, task: Task, ring: Ring) -> None:
         self._task, self._plan, self._nest, self._ring = task, task.plan, task.nest, ring
-        self._stage, self._lap = (task.memory.allocate(name, 1, "int32") for name in ("stage", "lap"))
+        self._stage, self._phase = (task.memory.allocate(name, 1, "int32") for name in ("stage", "phase"))
         self._in_block = self._plan.definition.block // (self._plan.steps * self._plan.multiply.step)
         """Batches."""
         self._one_scale = tirx.Var("one_scale", "bool")
 
     def start(self) -> Stmt:
-        return tirx.SeqStmt([tirx.BufferStore(register, 0, [0]) for register in (self._stage, self._lap)])
+        return tirx.SeqStmt([tirx.BufferStore(register, 0, [0]) for register in (self._stage, self._phase)])
 
     def totals(self) -> Stmt:
         """Those of one task."""
@@ -58,7 +58,7 @@ class Consumer:
 
     def _begin(self, chunk: Expr) -> Stmt:
         """Waits for the next stage, and decodes its first batch."""
-        arrived = self._ring.wait_until_full(self._stage[0], self._lap[0])
+        arrived = self._ring.wait_until_full(self._stage[0], self._phase[0])
         return tirx.SeqStmt([arrived, self._decoding(0, chunk, self._stage[0])])
 
     def _in_batch(self, body: Stmt, number: int, chunk: Expr, stage: Expr) -> Stmt:
@@ -118,7 +118,7 @@ class Consumer:
         statements = [
             tirx.Bind(stage, self._stage[0]),
             tirx.BufferStore(self._stage, tirx.Select(wraps, 0, stage + 1), [0]),
-            tirx.BufferStore(self._lap, self._lap[0] ^ wraps.astype("int32"), [0]),
+            tirx.BufferStore(self._phase, self._phase[0] ^ wraps.astype("int32"), [0]),
         ]
         next_chunk, busy = only_if(chunk + 1 < task.chunks, self._begin(chunk + 1)), False
         for number in range(count):

@@ -14,12 +14,12 @@ from ...schedules.cuda.tiling import Plan
 from ...targets.cuda.instructions import do
 from ...targets.declaration import Stmt
 from ..rewriting import map_loops, rebuilt
+from .float64_fallback import with_float64_fallback
 from .memory import Memory
 from .pipeline import Pipeline
-from .roles import Roles
-from .second_look import with_second_look
 from .statements import as_threads, find_loop, only_if, plain_loops, sequence
 from .task import Task
+from .warp_specialization import WarpSpecialization
 
 _ELEMENTWISE_THREADS = 256
 
@@ -77,7 +77,7 @@ def _prepare(plan: Plan) -> dict[str, Kernel]:
 def _multiply(plan: Plan, nest: Nest, tasks: Stmt) -> Kernel:
     threads, tiling = _Threads(plan, plan.threads), plan.tiling
     task = Task(plan, nest, tasks, threads.thread)
-    program = (Roles if tiling.warpgroups else Pipeline)(task, threads.block, threads.thread).program()
+    program = (WarpSpecialization if tiling.warpgroups else Pipeline)(task, threads.block, threads.thread).program()
     func = threads.function(task.memory, program, tiling.resident)
     persistent = tiling.resident if tiling.warpgroups and plan.parts == 1 else 0
     return Kernel(func, tasks.extent * plan.cluster, plan.threads, plan.shared_bytes, plan.cluster, persistent)
@@ -94,6 +94,6 @@ def kernels_of(plan: Plan) -> dict[str, Kernel]:
         memory = Memory(loop)
         summing, store = loop.body.seq
         kernels["finish"] = _elementwise(
-            plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, with_second_look(plan, memory, store)]))]
+            plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, with_float64_fallback(plan, memory, store)]))]
         )
     return kernels

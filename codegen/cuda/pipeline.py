@@ -63,7 +63,7 @@ class Pipeline:
             copied = do("fmm_copy", self._stage(chunk) + plan.rows.offset(row, byte), source, size)
             return only_if(self._task.row + row < plan.definition.rows, copied)
 
-        return workers.share(plan.rows.rows * pieces, copy)
+        return workers.distribute(plan.rows.rows * pieces, copy)
 
     def _copy_weights(self, workers: Workers, chunk: Expr) -> Stmt:
         weights, matmul = self._plan.weights, self._plan.matmul
@@ -85,7 +85,7 @@ class Pipeline:
             inside += [first_byte + byte < self._task.spacing] * bool(self._task.spacing % weights.run_bytes)
             return only_if(tirx.all(*inside), copied) if inside else copied
 
-        return workers.share(weights.runs * pieces, copy)
+        return workers.distribute(weights.runs * pieces, copy)
 
     def _prefetch_factors(self, workers: Workers, chunk: Expr) -> Stmt:
         """Their rows need not be aligned, so they are read from the cache instead of from shared memory."""
@@ -102,7 +102,7 @@ class Pipeline:
                 fetch = do("fmm_prefetch", tirx.handle_add_byte_offset(array, factor.index(depth, column) * size))
                 return only_if(tirx.all(depth < matmul.k, column < matmul.n), fetch)
 
-            return workers.share(plan.blocks * sectors, one)
+            return workers.distribute(plan.blocks * sectors, one)
 
         return sequence(
             [prefetch(factor) for factor in (matmul.column_scale, matmul.offset) if factor and matmul.group]

@@ -32,12 +32,12 @@ def _at_most(most: int, left: Expr) -> Expr:
 
 
 class Producer:
-    """Warps take turns at whole chunks, so that one's wait for a load delays no other. This is number `own`."""
+    """Warps take whole chunks round-robin, so that one's wait for a load delays no other. This is number `own`."""
 
     def __init__(self, task: Task, ring: Ring, own: Expr) -> None:
         self._task, self._plan, self._ring, self._own = task, task.plan, ring, own
-        self._lanes, self._turn = Workers(task.lane, WARP), task.memory.allocate("turn", 1, "int32")
-        # With more warps than stages, one could be two laps ahead, which a barrier's parity cannot tell from none.
+        self._lanes, self._issued = Workers(task.lane, WARP), task.memory.allocate("issued", 1, "int32")
+        # With more warps than stages, one could be two phases ahead, which a barrier's parity cannot tell from none.
         self._warps = min(4, ring.stages)
         self._map = task.memory.pointers.setdefault(ROW_MAP, tirx.Var(ROW_MAP, ir.PointerType(TensorMapType())))
         self._by_lanes = [name for name, shared in self._plan.factors.items() if not self._in_bulk(shared)]
@@ -59,16 +59,16 @@ class Producer:
         return tirx.SeqStmt([only_if(task.lane == 0, do("fmm_map_prefetch", self._map)), chunks, do("__syncwarp")])
 
     def start(self) -> Stmt:
-        return tirx.BufferStore(self._turn, 0, [0])
+        return tirx.BufferStore(self._issued, 0, [0])
 
     def chunks(self) -> Stmt:
         """Those of one task."""
-        chunk, turn, stages = tirx.Var("chunk", "int32"), self._turn[0], self._ring.stages
+        chunk, issued, stages = tirx.Var("chunk", "int32"), self._issued[0], self._ring.stages
         stage = tirx.Var("stage", "int32")
-        own = [tirx.Bind(stage, tirx.truncmod(turn, stages))]
-        own += [self._ring.wait_until_empty(stage, tirx.truncdiv(turn, stages) % 2), *self._fill(chunk, stage)]
-        mine = only_if(tirx.truncmod(turn, self._warps) == self._own, *own, do("__syncwarp"))
-        body = tirx.SeqStmt([mine, tirx.BufferStore(self._turn, turn + 1, [0])])
+        own = [tirx.Bind(stage, tirx.truncmod(issued, stages))]
+        own += [self._ring.wait_until_empty(stage, tirx.truncdiv(issued, stages) % 2), *self._fill(chunk, stage)]
+        mine = only_if(tirx.truncmod(issued, self._warps) == self._own, *own, do("__syncwarp"))
+        body = tirx.SeqStmt([mine, tirx.BufferStore(self._issued, issued + 1, [0])])
         return tirx.For(chunk, 0, self._task.chunks, tirx.ForKind.SERIAL, body, annotations={"disable_unroll": True})
 
     def _fill(self, chunk: Expr, stage: Expr) -> list[Stmt]:
@@ -98,7 +98,7 @@ class Producer:
         def one(run: Expr) -> Stmt:
             return only_if(tirx.all(run < runs, size > 0), copy(run, task.stored(first_run + run, first_byte), size))
 
-        return runs * size, self._lanes.share(weights.runs, one)
+        return runs * size, self._lanes.distribute(weights.runs, one)
 
     def _rows(self, chunk: Expr, start: Expr, full: Expr) -> tuple[Expr, Stmt]:
         """Blocks that share their rows each fetch a share of them, for all."""
@@ -122,7 +122,7 @@ class Producer:
             into = start + shared.start + line * shared.line_bytes
             return only_if(tirx.all(line < lines, size > 0), do("fmm_bulk_copy", into, source, size, full))
 
-        return lines * size, self._lanes.share(plan.blocks, one)
+        return lines * size, self._lanes.distribute(plan.blocks, one)
 
     def _elements(self, name: str, chunk: Expr, start: Expr) -> Stmt:
         """The schedule's own copy, shared among the lanes."""
@@ -135,4 +135,4 @@ class Producer:
             values = {block: (item // shared.across).astype("int64"), across: (item % shared.across).astype("int64")}
             return task.at(as_threads(copy, values), {task.nest.chunk: chunk})
 
-        return self._lanes.share(self._plan.blocks * shared.across, one)
+        return self._lanes.distribute(self._plan.blocks * shared.across, one)

@@ -12,7 +12,7 @@ _BARRIER_BYTES = 8
 
 
 class Ring:
-    """A `lap` is how often the stages have all been used, modulo 2."""
+    """A `phase` is how often the stages have all been used, modulo 2."""
 
     def __init__(self, plan: Plan) -> None:
         self._tiling, self.stages = plan.tiling, plan.tiling.stages
@@ -24,17 +24,17 @@ class Ring:
     def _empty(self, stage: Expr) -> Expr:
         return (self.stages + stage) * _BARRIER_BYTES
 
-    def setting_up(self, fillers: int) -> Stmt:
+    def initialize(self, fillers: int) -> Stmt:
         stage, readers = tirx.Var("stage", "int32"), self._tiling.warps * self._tiling.multicast
         both = do("fmm_barrier_init", self.full(stage), fillers), do("fmm_barrier_init", self._empty(stage), readers)
         return tirx.For(stage, 0, self.stages, tirx.ForKind.UNROLLED, tirx.SeqStmt(both))
 
-    def wait_until_empty(self, stage: Expr, lap: Expr) -> Stmt:
-        """A new barrier counts as having just finished a phase of parity 1, so the first lap does not wait."""
-        return tirx.SeqStmt([do("fmm_barrier_wait", self._empty(stage), 1 - lap), do("__syncwarp")])
+    def wait_until_empty(self, stage: Expr, phase: Expr) -> Stmt:
+        """A new barrier counts as having just finished a phase of parity 1, so the first phase does not wait."""
+        return tirx.SeqStmt([do("fmm_barrier_wait", self._empty(stage), 1 - phase), do("__syncwarp")])
 
-    def wait_until_full(self, stage: Expr, lap: Expr) -> Stmt:
-        return tirx.SeqStmt([do("fmm_barrier_wait", self.full(stage), lap), do("__syncwarp")])
+    def wait_until_full(self, stage: Expr, phase: Expr) -> Stmt:
+        return tirx.SeqStmt([do("fmm_barrier_wait", self.full(stage), phase), do("__syncwarp")])
 
     def release(self, stage: Expr, lane: Expr) -> Stmt:
         """A warp has read it. Every block that multicasts into it must know."""

@@ -58,8 +58,10 @@ class Workers:
     own: Expr
     count: int
 
-    def share(self, items: int, body: Callable[[Expr], Stmt]) -> Stmt:
-        turn, turns = tirx.Var("turn", "int32"), cdiv(items, self.count)
-        item = turn * self.count + self.own
+    def distribute(self, items: int, body: Callable[[Expr], Stmt]) -> Stmt:
+        iteration, iterations = tirx.Var("iteration", "int32"), cdiv(items, self.count)
+        item = iteration * self.count + self.own
         statement = only_if(item < items, body(item)) if items % self.count else body(item)
-        return tirx.For(turn, 0, turns, tirx.ForKind.UNROLLED if turns <= 16 else tirx.ForKind.SERIAL, statement)
+        return tirx.For(
+            iteration, 0, iterations, tirx.ForKind.UNROLLED if iterations <= 16 else tirx.ForKind.SERIAL, statement
+        )

@@ -17,8 +17,8 @@ from ...targets.cuda.instructions import WARP, do
 from ...targets.cuda.intrinsics import DECODE, MULTIPLY, Expansion
 from ...targets.declaration import Buffer, Stmt
 from ..rewriting import map_loops, substitute
+from .float64_fallback import with_float64_fallback
 from .memory import Memory, accesses
-from .second_look import with_second_look
 from .statements import Workers, as_threads, find_loop, only_if, sequence
 
 PARTIAL_SUMS = "total_rf"
@@ -158,7 +158,7 @@ class Task:
     def results(self) -> Stmt:
         """From the totals to y, or to the second kernel."""
         plan, memory, body = self.plan, self.memory, self.loop(self.nest.results)
-        output, body = (PARTIAL_SUMS, body) if plan.second_kernel else ("y", with_second_look(plan, memory, body))
+        output, body = (PARTIAL_SUMS, body) if plan.second_kernel else ("y", with_float64_fallback(plan, memory, body))
         return map_loops(body, self.nest.runs, lambda loop: memory.widened(loop, output, plan.definition.rows))
 
     def table(self, workers: Workers) -> Stmt:
@@ -176,4 +176,4 @@ class Task:
             bits = decode.bitcast(decode.to_operand(value, plan.multiply.arithmetic.b), "uint16")
             return sequence([*names, do("fmm_store<uint16_t>", plan.table + code * 2, bits)])
 
-        return workers.share(1 << format.bits, entry) if plan.table else sequence([])
+        return workers.distribute(1 << format.bits, entry) if plan.table else sequence([])

@@ -14,8 +14,8 @@ from ..packaging import sources
 from ..packaging.compiler import check_operator
 from ..packaging.kernel_code import is_gpu
 from .progress import progress_bar
+from .ranks import TuningRanks
 from .report import Report
-from .team import Team
 
 ROWS = (1, 16, 512)
 MOST_ROWS = 1 << 16
@@ -42,8 +42,8 @@ def tune_all(
     operators: Sequence[Operator], target: str, m: Any, seconds: Any, database: PathLike, *, comm: Any = None
 ) -> dict[Operator, Report]:
     """`tune` for each distinct operator, with an equal share of the `seconds`."""
-    start, team = time.monotonic(), Team(comm)
-    with team.all_or_none():
+    start, ranks = time.monotonic(), TuningRanks(comm)
+    with ranks.propagating_errors():
         for op in operators:
             check_operator("op", op)
             checks.integer("n", op.n, 1)
@@ -61,9 +61,9 @@ def tune_all(
         keys = [key_here(op, target) for op in dict.fromkeys(operators)]
         records = Database(database, create=True)
     # Ranks may have different numbers of columns.
-    team.agree({"m": sizes, "op": [replace(key.op, n=1) for key in keys], "target": keys[0].target})
+    ranks.check_same({"m": sizes, "op": [replace(key.op, n=1) for key in keys], "target": keys[0].target})
     budget, reports = float(seconds), {}
-    with Workers(team.size == 1, is_gpu(target)) as workers, progress_bar("tuning", team.rank == 0) as bar:
+    with Workers(ranks.size == 1, is_gpu(target)) as workers, progress_bar("tuning", ranks.rank == 0) as bar:
 
         def progress() -> None:
             bar(round(time.monotonic() - start), round(budget))
@@ -72,6 +72,6 @@ def tune_all(
         for number, key in enumerate(keys):
             now = time.monotonic()
             deadline = now + (start + budget - now) / (len(keys) - number)
-            reports[key.op] = Run(key, sizes, records, workers, team, deadline, progress).finish()
+            reports[key.op] = Run(key, sizes, records, workers, ranks, deadline, progress).finish()
     sources.forget_kernels()
     return reports

@@ -18,15 +18,15 @@ from ..schedules.settings import Schedule
 from ..verification import call_alone, placed
 from .database import Key
 from .measure import Call, Floor, rotation, seconds_of
-from .team import Team
+from .ranks import TuningRanks
 
 _COLUMNS = 112
 _TAIL_ROWS = 3
 
 
 @dataclass(frozen=True)
-class Race:
-    """Schedules that take turns on `m` rows, for `rounds` turns of `calls` calls each. None is the default."""
+class TimingRequest:
+    """Schedules to time in alternation on `m` rows, in `rounds` samples of `calls` calls. None is the default."""
 
     schedules: Sequence[Schedule | None]
     m: int
@@ -36,10 +36,10 @@ class Race:
 
 
 class Bench:
-    """With a `team` of several ranks, all make the same calls together."""
+    """With several `ranks`, all make the same calls together."""
 
-    def __init__(self, key: Key, team: Team | None = None) -> None:
-        self._op, self._target, self._team = key.op, key.target, team or Team(only_rank())
+    def __init__(self, key: Key, ranks: TuningRanks | None = None) -> None:
+        self._op, self._target, self._ranks = key.op, key.target, ranks or TuningRanks(only_rank())
         rng, self._on_gpu = np.random.default_rng(0), is_gpu(key.target)
         self._where = "cuda" if self._on_gpu else "cpu"
         self._weights = samples.random_weights(key.op, rng)
@@ -58,7 +58,7 @@ class Bench:
 
     def _call(self, schedule: Schedule | None, m: int) -> Call:
         kernel, rows = self._kernel(schedule), placed(self._rows(m), self._where)
-        return lambda: call_alone(kernel, rows | next(self._cold), self._team.comm)
+        return lambda: call_alone(kernel, rows | next(self._cold), self._ranks.comm)
 
     def _result(self, schedule: Schedule | None, m: int) -> np.ndarray:
         y = as_array("y", self._call(schedule, m)())
@@ -69,7 +69,7 @@ class Bench:
 
     def _expect(self, m: int) -> tuple[reference.Expected, np.ndarray]:
         """The reference on a sample of columns, and the default kernel's whole result."""
-        arguments = [self._rows(m) | self._weights] * self._team.size
+        arguments = [self._rows(m) | self._weights] * self._ranks.size
         return samples.expected_for(self._op, arguments, 0, self._columns), self._result(None, m)
 
     def check(self, schedule: Schedule | None, m: int) -> None:
@@ -100,20 +100,20 @@ class Bench:
             return statistics.median(seconds_of(call) for _ in range(count))
         from .gpu_timing import seconds_on_gpu
 
-        return seconds_on_gpu(call, count, captured=self._team.size == 1)
+        return seconds_on_gpu(call, count, captured=self._ranks.size == 1)
 
-    def race(self, race: Race) -> np.ndarray:
+    def time_schedules(self, request: TimingRequest) -> np.ndarray:
         """The seconds of a call, by schedule and round. The floor's come last."""
-        for schedule in race.schedules:
-            self.check(schedule, race.m)
-        calls = [self._call(schedule, race.m) for schedule in race.schedules]
-        times = np.zeros((len(calls) + race.with_floor, race.rounds))
-        for call in (calls[0], *(self._floor.probes.values() if race.with_floor else ())):
+        for schedule in request.schedules:
+            self.check(schedule, request.m)
+        calls = [self._call(schedule, request.m) for schedule in request.schedules]
+        times = np.zeros((len(calls) + request.with_floor, request.rounds))
+        for call in (calls[0], *(self._floor.probes.values() if request.with_floor else ())):
             call()  # it wakes the threads
-        for turn in range(race.rounds):
-            for number in range(len(calls))[:: -1 if turn % 2 else 1]:  # going first must favour none
-                times[number, turn] = self._seconds(calls[number], race.calls)
-            if race.with_floor:
+        for sample in range(request.rounds):
+            for number in range(len(calls))[:: -1 if sample % 2 else 1]:  # going first must favour none
+                times[number, sample] = self._seconds(calls[number], request.calls)
+            if request.with_floor:
                 probed = {name: self._seconds(probe, 5) for name, probe in self._floor.probes.items()}
-                times[-1, turn] = self._floor.seconds(race.m * self._team.size, self._weight_bytes, probed)
+                times[-1, sample] = self._floor.seconds(request.m * self._ranks.size, self._weight_bytes, probed)
         return times

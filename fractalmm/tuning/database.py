@@ -53,7 +53,7 @@ class Trial:
     setting: Any
     """A tiling, or a `Gathering`."""
     default: Any
-    """The setting that it raced."""
+    """The setting that it was timed against."""
     ratio: float
     """Its time over the default's, or infinity if it failed."""
     error: str | None

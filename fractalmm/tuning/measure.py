@@ -65,9 +65,9 @@ def median_seconds(call: Call, seconds: float) -> float:
 
 
 def race(calls: Mapping[str, Call], seconds: float, rounds: int = 5) -> dict[str, float]:
-    """The median time of each call. They take turns, so that a change in the machine's speed reaches them all."""
-    turns = [{name: median_seconds(call, seconds / rounds) for name, call in calls.items()} for _ in range(rounds)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in calls}
+    """The median time of each call. They alternate, so that a change in the machine's speed reaches them all."""
+    samples = [{name: median_seconds(call, seconds / rounds) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in calls}
 
 
 @cache
@@ -84,7 +84,7 @@ def _cold_memory() -> Iterator[np.ndarray]:
 
 
 class Floor:
-    """The least time in which this machine could run `op`. Race `probes` with the kernel, then ask `seconds`."""
+    """The least time in which this machine could run `op`. Time `probes` beside the kernel, then ask `seconds`."""
 
     def __init__(self, op: Operator, target: str = "cpu") -> None:
         cpu, self._matmul = resolve(target, this_machine().features), describe(op)

@@ -1,4 +1,4 @@
-"""The tuning of one operator: search, let the best challenge the schedule in use, and measure the outcome."""
+"""The tuning of one operator: search, compare the best with the schedule in use, and measure the outcome."""
 
 import math
 import time
@@ -20,10 +20,10 @@ from ..schedules.space import CpuSpace
 from ..targets import Gpu
 from .database import Choice, Database, Key, Trial
 from .lookup import schedule_of
+from .ranks import TuningRanks
 from .report import Report, Timing, history_of
-from .studies import DECIDING_ROUNDS, FINALISTS, PLAY_OFF_ROUNDS, GatheringStudy, Study, TilingStudy
-from .team import Team
-from .track import TURN_SECONDS, Track, faster, ratio
+from .studies import DECIDING_ROUNDS, FINALIST_ROUNDS, FINALISTS, GatheringStudy, Study, TilingStudy
+from .timer import SAMPLE_SECONDS, CandidateTimer, faster, ratio
 from .workers import Failure, OutOfTime, Workers
 
 _GRACE = 0.12
@@ -41,50 +41,50 @@ class Run:
         sizes: list[int],
         database: Database,
         workers: Workers,
-        team: Team,
+        ranks: TuningRanks,
         deadline: float,
         progress: Callable[[], None],
     ) -> None:
-        self._key, self._sizes, self._database, self._team = key, sizes, database, team
-        budget = team.leaders(deadline - time.monotonic())
+        self._key, self._sizes, self._database, self._ranks = key, sizes, database, ranks
+        budget = ranks.broadcast(deadline - time.monotonic())
         self._budget, self._grace = budget, budget * _GRACE
         self._compile_seconds = 0.0
-        self._track = track = Track(key, workers, team, deadline + self._grace, progress)
-        self._together = team.size > 1 and isinstance(key.op, AllGatherMatmul)
+        self._timer = timer = CandidateTimer(key, workers, ranks, deadline + self._grace, progress)
+        self._together = ranks.size > 1 and isinstance(key.op, AllGatherMatmul)
         own = schedule_of([], key), schedule_of(database.choices(), key)
-        self._baseline, self._incumbent = baseline, incumbent = team.leaders(own)
+        self._baseline, self._incumbent = baseline, incumbent = ranks.broadcast(own)
 
         matmul, target = describe(key.op), resolve_target(key.target)
         space: Any = GpuSpace if isinstance(target, Gpu) else CpuSpace
         self._studies: list[Study] = [
-            TilingStudy(track, baseline, (rows,), space(matmul, target, rows))
+            TilingStudy(timer, baseline, (rows,), space(matmul, target, rows))
             for rows in dict.fromkeys(map(self._rows_at_once, sizes))
         ]
-        self._studies += [GatheringStudy(track, baseline, tuple(sizes))] if self._together else []
-        earlier = [trial for trial in database.trials() if (trial.key, trial.ranks) == (key, team.size)]
+        self._studies += [GatheringStudy(timer, baseline, tuple(sizes))] if self._together else []
+        earlier = [trial for trial in database.trials() if (trial.key, trial.ranks) == (key, ranks.size)]
         for study in self._studies:
             found = [t for t in earlier if t.m == study.m and type(t.setting) is type(study.default)]
             current = [trial for trial in found if trial.default == study.default]
             if stale := len(found) - len(current):
                 message = f"skipped {stale} trials at m={study.m[0]}, which raced a default that has since changed."
                 warnings.warn(message, TuningWarning, stacklevel=4)
-            study.resume(team.leaders(current), [study.setting_in(incumbent)])
+            study.resume(ranks.broadcast(current), [study.setting_in(incumbent)])
         self._resumed = sum(len(study.trials) for study in self._studies)
 
     def _rows_at_once(self, m: int) -> int:
         """Those that a loop nest is given when a rank has `m`."""
-        overlapped = self._baseline.gathering.rows_per_chunk(m, self._team.size)
-        return m * self._team.size if self._together and not overlapped else m
+        overlapped = self._baseline.gathering.rows_per_chunk(m, self._ranks.size)
+        return m * self._ranks.size if self._together and not overlapped else m
 
     def finish(self) -> Report:
         schedule, timings = self._incumbent, list[Timing]()
         with suppress(OutOfTime):
             try:
-                self._compile_seconds = self._track.warm_up([(s.m, s.together) for s in self._studies])
+                self._compile_seconds = self._timer.warm_up([(s.m, s.together) for s in self._studies])
             except Failure as error:
                 raise CompileError(f"the default kernel of {self._key.op} failed: {error}") from error
             self._search()
-            schedule, timings = self._settle(self._choose())
+            schedule, timings = self._verify_and_store(self._choose())
         trials = [trial for study in self._studies for trial in study.trials]
         errors = [trial.error for trial in trials if trial.error]
         history = {study.m[0]: history_of(study.trials) for study in self._studies if not study.together}
@@ -92,64 +92,66 @@ class Run:
         return Report(op, target, hardware, schedule, timings, history, len(trials), self._resumed, errors)
 
     def _time_left(self) -> float:
-        return self._track.time_left() - self._grace
+        return self._timer.time_left() - self._grace
 
-    def _turns(self, count: int, m: int, together: bool = False) -> float:
-        """The seconds that they take."""
-        return count * max(1.3 * TURN_SECONDS, self._track.estimate(m, together))
+    def _sampling_seconds(self, count: int, m: int, together: bool = False) -> float:
+        """How long `count` timing samples take."""
+        return count * max(1.3 * SAMPLE_SECONDS, self._timer.estimate(m, together))
 
     def _final_seconds(self, rounds: int = _FINAL_ROUNDS) -> float:
-        return sum(self._turns(3 * rounds + 6, m, self._together) for m in self._sizes)
+        return sum(self._sampling_seconds(3 * rounds + 6, m, self._together) for m in self._sizes)
 
     def _reserve(self) -> float:
         """The time for all that follows the search."""
-        turns = FINALISTS * PLAY_OFF_ROUNDS + 6 * DECIDING_ROUNDS
-        choosing = sum(self._turns(turns, m, s.together) for s in self._studies if s.finalists() for m in s.m)
+        samples = FINALISTS * FINALIST_ROUNDS + 6 * DECIDING_ROUNDS
+        choosing = sum(
+            self._sampling_seconds(samples, m, s.together) for s in self._studies if s.finalists() for m in s.m
+        )
         return min(choosing + self._compile_seconds + self._final_seconds(), _MOST_RESERVED * self._budget)
 
     def _search(self) -> None:
         open_studies = list(self._studies)
         while open_studies and self._time_left() > self._reserve():
             study = min(open_studies, key=lambda study: study.spent)
-            for setting in study.due_again(self._incumbent):
+            for setting in study.due_for_retiming(self._incumbent):
                 self._try(study, setting, 0, None, 0)
             start = time.monotonic()
-            lanes = 1 if study.together else self._track.lanes
-            asked = [study.search.ask() for _ in range(lanes)] if self._team.rank == 0 else []
-            settings = [setting for setting in self._team.leaders(asked) if setting is not None]
+            count = 1 if study.together else self._timer.worker_count
+            asked = [study.search.ask() for _ in range(count)] if self._ranks.rank == 0 else []
+            settings = [setting for setting in self._ranks.broadcast(asked) if setting is not None]
             if not settings:
                 open_studies.remove(study)
                 continue
             candidates = [(study.schedule(setting), study.m[0]) for setting in settings]
-            errors = [None] if study.together else self._track.check(candidates)
+            errors = [None] if study.together else self._timer.check(candidates)
             building = (time.monotonic() - start) / len(settings)
-            for lane, (setting, error) in enumerate(zip(settings, errors, strict=True)):
-                self._try(study, setting, lane, error, building)
+            for worker, (setting, error) in enumerate(zip(settings, errors, strict=True)):
+                self._try(study, setting, worker, error, building)
 
-    def _try(self, study: Study, setting: Any, lane: int, error: Exception | None, building: float) -> None:
+    def _try(self, study: Study, setting: Any, worker: int, error: Exception | None, building: float) -> None:
         start, cost, message = time.monotonic(), math.inf, None
         try:
             if error:
                 raise error
-            cost = study.measure(setting, lane)
+            cost = study.measure(setting, worker)
         except Failure as failure:
             message = str(failure)[:_LONGEST_ERROR]
-        spent = self._team.leaders(building + time.monotonic() - start)
-        trial = Trial(self._key, study.m, self._team.size, setting, study.default, cost, message, spent)
+        spent = self._ranks.broadcast(building + time.monotonic() - start)
+        trial = Trial(self._key, study.m, self._ranks.size, setting, study.default, cost, message, spent)
         study.add(trial)
-        if self._team.rank == 0:
+        if self._ranks.rank == 0:
             self._database.add_trial(trial)
 
     def _choose(self) -> list[Choice]:
         def has_time(m: int) -> bool:
-            needed = self._turns(2 * DECIDING_ROUNDS + 8, m) + self._compile_seconds + self._final_seconds()
+            needed = self._sampling_seconds(2 * DECIDING_ROUNDS + 8, m) + self._compile_seconds + self._final_seconds()
             return self._time_left() + self._grace / 2 > needed
 
         choices = [Choice(self._key, c, 1.0) for study in self._studies for c in study.retractions(self._incumbent)]
         winners, schedule = [], self._incumbent.with_changes(choice.change for choice in choices)
         for study in self._studies:
             with suppress(Failure):
-                setting = study.play_off(schedule, study.finalists())
+                setting = study.best_finalist(schedule, study.finalists())
                 if setting is not None and (speedup := study.speedup(setting, schedule)):
                     winners.append((study, setting, speedup))
                     schedule = schedule.with_changes([study.change(setting)])
@@ -163,34 +165,38 @@ class Run:
             schedule = schedule.with_changes([change])
         return choices
 
-    def _settle(self, choices: list[Choice]) -> tuple[Schedule, list[Timing]]:
+    def _verify_and_store(self, choices: list[Choice]) -> tuple[Schedule, list[Timing]]:
         """Keeps `choices` if the whole kernel that they make is right, and nowhere slower than the default."""
         schedule = self._incumbent.with_changes(choice.change for choice in choices)
         pair = None, None if schedule == self._baseline else schedule
-        races: list[np.ndarray] = []
+        measured: list[np.ndarray] = []
         for m in self._sizes:
             # Spare time makes the figures steadier.
-            spare = self._time_left() - self._final_seconds() - self._compile_seconds * (not races)
+            spare = self._time_left() - self._final_seconds() - self._compile_seconds * (not measured)
             rounds = _FINAL_ROUNDS + int(max(spare, 0) / self._final_seconds(1) * 3)
             try:
-                races.append(
-                    self._track.race(pair, m, min(rounds, _MOST_FINAL_ROUNDS), together=self._together, with_floor=True)
+                measured.append(
+                    self._timer.time_schedules(
+                        pair, m, min(rounds, _MOST_FINAL_ROUNDS), together=self._together, with_floor=True
+                    )
                 )
             except Failure as error:
                 raise CompileError(f"the tuned kernel of {self._key.op} failed, and was not kept: {error}") from error
         changed = [self._differs(schedule, m) for m in self._sizes]
-        if choices and any(differs and faster(*times[:2]) for differs, times in zip(changed, races, strict=True)):
-            return self._settle([])
+        if choices and any(differs and faster(*times[:2]) for differs, times in zip(changed, measured, strict=True)):
+            return self._verify_and_store([])
         # Ranks on other machines may have databases of their own.
         place = self._key, self._database.identity()
-        if self._team.share(place).index(place) == self._team.rank:
+        if self._ranks.all_gather(place).index(place) == self._ranks.rank:
             self._database.add_choices(choices)
-        return schedule, [_timing(*found, schedule != self._baseline) for found in zip(self._sizes, races, strict=True)]
+        return schedule, [
+            _timing(*found, schedule != self._baseline) for found in zip(self._sizes, measured, strict=True)
+        ]
 
     def _differs(self, schedule: Schedule, m: int) -> bool:
         def at_m(whole: Schedule) -> tuple[Any, int]:
             tiling = replace(whole.tiling_for(self._rows_at_once(m)), up_to=0)
-            return tiling, whole.gathering.rows_per_chunk(m, self._team.size)
+            return tiling, whole.gathering.rows_per_chunk(m, self._ranks.size)
 
         return at_m(schedule) != at_m(self._baseline)
 

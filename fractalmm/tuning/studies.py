@@ -13,13 +13,13 @@ from ..schedules.search import Search
 from ..schedules.settings import Override, Schedule
 from ..schedules.space import GatheringSpace, Space
 from .database import Trial
-from .track import Track, faster, ratio
+from .timer import CandidateTimer, faster, ratio
 
 FINALISTS = 4
-PLAY_OFF_ROUNDS = 6
+FINALIST_ROUNDS = 6
 DECIDING_ROUNDS = 12
 _FIRST_ROUNDS, _MORE_ROUNDS = 2, 6
-_HOPELESS = 1.08
+_PRUNING_RATIO = 1.08
 """A candidate that is this much slower than the default in its first rounds runs no more."""
 _LOSS = 1.04
 """A trial's ratio is above this only rarely by noise alone."""
@@ -32,10 +32,10 @@ class Study(ABC):
     """Trials of the settings in `space`, on each of `m` rows, against the setting in the `baseline` schedule."""
 
     together = False
-    """Whether candidates race across the ranks, or in each rank's worker."""
+    """Whether candidates are timed across the ranks, or in each rank's worker."""
 
-    def __init__(self, track: Track, baseline: Schedule, m: tuple[int, ...], space: Space) -> None:
-        self._track, self._baseline, self.m, self._space = track, baseline, m, space
+    def __init__(self, timer: CandidateTimer, baseline: Schedule, m: tuple[int, ...], space: Space) -> None:
+        self._timer, self._baseline, self.m, self._space = timer, baseline, m, space
         self.default = self.setting_in(baseline)
         self.trials: list[Trial] = []
         self._last_review = 0
@@ -76,8 +76,8 @@ class Study(ABC):
         means = {setting: statistics.fmean(r) for setting, r in self._ratios_by_setting().items() if max(r) < _LOSS}
         return sorted((setting for setting, mean in means.items() if mean < 1), key=means.__getitem__)[:FINALISTS]
 
-    def due_again(self, incumbent: Schedule) -> list[Any]:
-        """The settings to time again now. A lead may be luck, or last only while the machine is in some state."""
+    def due_for_retiming(self, incumbent: Schedule) -> list[Any]:
+        """The settings to time again now. A gain may be noise, or last only while the machine is in some state."""
         if len(self.trials) - self._last_review < _REVIEW_EVERY:
             return []
         leaders = dict.fromkeys([self.setting_in(incumbent), *self.finalists()[:2]])
@@ -93,31 +93,33 @@ class Study(ABC):
     def _defaults_for(self, incumbent: Schedule) -> list[Override | Gathering]:
         return [self.change(self.default)]
 
-    def _ratios(self, schedules: Sequence[Schedule | None], rounds: int, lane: int = 0) -> list[float]:
+    def _ratios(self, schedules: Sequence[Schedule | None], rounds: int, worker: int = 0) -> list[float]:
         """The time of each over the first's."""
-        races = [self._track.race(schedules, m, rounds, lane=lane, together=self.together) for m in self.m]
-        return [statistics.geometric_mean(ratio(t[i], t[0]) for t in races) for i in range(len(schedules))]
+        measured = [
+            self._timer.time_schedules(schedules, m, rounds, worker=worker, together=self.together) for m in self.m
+        ]
+        return [statistics.geometric_mean(ratio(t[i], t[0]) for t in measured) for i in range(len(schedules))]
 
-    def measure(self, setting: Any, lane: int) -> float:
+    def measure(self, setting: Any, worker: int) -> float:
         """Its time over the default's."""
         pair = None, self.schedule(setting)
-        glance = self._ratios(pair, _FIRST_ROUNDS, lane)[1]
-        return glance if glance > _HOPELESS else self._ratios(pair, _MORE_ROUNDS, lane)[1]
+        estimate = self._ratios(pair, _FIRST_ROUNDS, worker)[1]
+        return estimate if estimate > _PRUNING_RATIO else self._ratios(pair, _MORE_ROUNDS, worker)[1]
 
-    def play_off(self, incumbent: Schedule, finalists: list[Any]) -> Any:
-        """The best setting, other than the incumbent's, or None. The trials' own times flatter the lucky ones."""
+    def best_finalist(self, incumbent: Schedule, finalists: list[Any]) -> Any:
+        """The best setting, other than the incumbent's, or None. The trials' own times are biased by selection."""
         contenders = [one for one in dict.fromkeys([*finalists, self.default]) if one != self.setting_in(incumbent)]
         if len(contenders) < 2:
             return next(iter(contenders), None)
-        ratios = self._ratios(list(map(self.schedule, contenders)), PLAY_OFF_ROUNDS)
+        ratios = self._ratios(list(map(self.schedule, contenders)), FINALIST_ROUNDS)
         return contenders[ratios.index(min(ratios))]
 
     def speedup(self, setting: Any, incumbent: Schedule) -> float | None:
-        """Over `incumbent`, if a new race shows one beyond the noise at some m, and a loss at none."""
+        """Over `incumbent`, if a new timing shows one beyond the noise at some m, and a loss at none."""
         pair = self.schedule(self.setting_in(incumbent)), self.schedule(setting)
-        races = [self._track.race(pair, m, DECIDING_ROUNDS, together=self.together) for m in self.m]
-        if any(faster(ours, theirs) for theirs, ours in races) and not any(faster(*race) for race in races):
-            return statistics.geometric_mean(ratio(*race) for race in races)
+        measured = [self._timer.time_schedules(pair, m, DECIDING_ROUNDS, together=self.together) for m in self.m]
+        if any(faster(ours, theirs) for theirs, ours in measured) and not any(faster(*times) for times in measured):
+            return statistics.geometric_mean(ratio(*times) for times in measured)
         return None
 
     def widest(self, setting: Any, incumbent: Schedule, has_time: Callable[[int], bool]) -> Override | Gathering:
@@ -141,13 +143,13 @@ class TilingStudy(Study):
 
     def widest(self, setting: Any, incumbent: Schedule, has_time: Callable[[int], bool]) -> Override:
         def wins(rows: int) -> bool:
-            there = TilingStudy(self._track, self._baseline, (rows,), self._space)
+            there = TilingStudy(self._timer, self._baseline, (rows,), self._space)
             if there.setting_in(incumbent) == setting:
                 return True
             if not has_time(rows):
                 return False
             pair = there.schedule(there.setting_in(incumbent)), Schedule((setting,))
-            theirs, ours = self._track.race(pair, rows, DECIDING_ROUNDS)
+            theirs, ours = self._timer.time_schedules(pair, rows, DECIDING_ROUNDS)
             return faster(ours, theirs)
 
         (m,), steps = self.m, [2**power for power in range(1, 17)]
@@ -161,8 +163,8 @@ class TilingStudy(Study):
 class GatheringStudy(Study):
     together = True
 
-    def __init__(self, track: Track, baseline: Schedule, m: tuple[int, ...]) -> None:
-        super().__init__(track, baseline, m, GatheringSpace(m))
+    def __init__(self, timer: CandidateTimer, baseline: Schedule, m: tuple[int, ...]) -> None:
+        super().__init__(timer, baseline, m, GatheringSpace(m))
 
     def setting_in(self, schedule: Schedule) -> Gathering:
         return schedule.gathering

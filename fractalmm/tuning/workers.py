@@ -96,7 +96,7 @@ class Worker:
 
 
 class Workers:
-    """A rank of a team has one. A process that is `alone` has several, to compile side by side."""
+    """Each of several ranks has one. A process that is `alone` has several, to compile side by side."""
 
     def __init__(self, alone: bool, on_gpu: bool) -> None:
         gpu = driver.current_device().ordinal if on_gpu else None

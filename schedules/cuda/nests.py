@@ -190,7 +190,7 @@ def task_order(plan: Plan, number: Expr) -> Expr:
     return (first + tirx.truncmod(within, height)) * across + tirx.truncdiv(within, height)
 
 
-def schedule_wide(matmul: Matmul) -> Elementwise:
+def schedule_float64(matmul: Matmul) -> Elementwise:
     """Each element straight from the arguments. `items` are the loops over y's rows and columns."""
     stages = Stages(Definition(matmul, WIDE, on_gpu=True).whole())
     sch, blocks = stages.sch, stages.blocks

@@ -101,7 +101,7 @@ class SharedWeights:
         run, byte = self.locate(*self.tile.layout.orient(depth, column))
         return run * self.pitch + byte
 
-    def turn(self, lane: Expr) -> Expr:
+    def swizzle(self, lane: Expr) -> Expr:
         return lane % 4 // (4 >> self.rotation)
 
     @property
@@ -113,7 +113,7 @@ class SharedWeights:
         """The cycles that one load by a warp takes. Lanes are served 128 bytes at a time."""
         tile, words = self.tile, cdiv(self.load_bytes, 4)
         starts = [
-            self.offset(lane % 4 * tile.per_word + self.turn(lane), tile.column(lane // 4, 0)) // 4
+            self.offset(lane % 4 * tile.per_word + self.swizzle(lane), tile.column(lane // 4, 0)) // 4
             for lane in range(WARP)
         ]
         groups = (starts[first : first + WARP // words] for first in range(0, WARP, WARP // words))
@@ -201,15 +201,15 @@ class Gather:
 
     def _across_lines(self, start: Expr) -> list[Expr]:
         """Each load brings one k of all the lane's columns, and byte permutations transpose them."""
-        per_word, turn = self._tile.per_word, self._shared.turn(self._lane)
+        per_word, swizzle = self._tile.per_word, self._shared.swizzle(self._lane)
 
         @cache
         def loaded(line: int, byte: int) -> Expr:
-            return self._load(start + byte, turn ^ line if self._shared.rotation else line, 0)
+            return self._load(start + byte, swizzle ^ line if self._shared.rotation else line, 0)
 
         def merged(a: Expr, b: Expr, selector: int, level: int) -> Expr:
             swapped = (
-                (turn // 2**level % 2).astype("uint32") * unsigned(0x4444) if self._shared.rotation else unsigned(0)
+                (swizzle // 2**level % 2).astype("uint32") * unsigned(0x4444) if self._shared.rotation else unsigned(0)
             )
             return self._name(word("fmm_permute", a, b, unsigned(selector) ^ swapped))
 

@@ -132,7 +132,7 @@ FMM_INLINE uint32_t fmm_address_in(int block, int offset) {
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(d) : "r"(fmm_address(offset)), "r"(block));
   return d;
 }
-FMM_INLINE void fmm_cluster_meet() {
+FMM_INLINE void fmm_cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" : : : "memory");
   asm volatile("barrier.cluster.wait.aligned;" : : : "memory");
 }

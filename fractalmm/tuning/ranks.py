@@ -12,26 +12,26 @@ from ..runtime.communicators.exchange import DEFAULT_TIMEOUT, Exchange
 _FACTS = (("call", "tune"),)
 
 
-class Team:
+class TuningRanks:
     """Without a communicator, it is this process alone."""
 
     def __init__(self, comm: Any) -> None:
         transport = None if comm is None else transport_for(comm, DEFAULT_TIMEOUT)
         self.comm, (self.rank, self.size) = comm, (transport.rank, transport.size) if transport else (0, 1)
 
-    def share[Value](self, value: Value) -> list[Value]:
+    def all_gather[Value](self, value: Value) -> list[Value]:
         """Every rank's `value`."""
         if self.size == 1:
             return [value]
         with Exchange(self.comm, None) as exchange:
             return [pickle.loads(data) for data in exchange.share(_FACTS, pickle.dumps(value))]
 
-    def leaders[Value](self, value: Value) -> Value:
+    def broadcast[Value](self, value: Value) -> Value:
         """Rank 0's `value`."""
-        return self.share(value)[0]
+        return self.all_gather(value)[0]
 
-    def agree(self, arguments: Mapping[str, Any]) -> None:
-        everyone = self.share(arguments)
+    def check_same(self, arguments: Mapping[str, Any]) -> None:
+        everyone = self.all_gather(arguments)
         for name, first in everyone[0].items():
             if rank := next((rank for rank, theirs in enumerate(everyone) if theirs[name] != first), None):
                 raise MismatchError(
@@ -39,8 +39,8 @@ class Team:
                 )
 
     @contextmanager
-    def all_or_none(self) -> Iterator[None]:
-        """An error in the block reaches the other ranks, at their next `share`."""
+    def propagating_errors(self) -> Iterator[None]:
+        """An error in the block reaches the other ranks, at their next `all_gather`."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Where schedules race. Every rank of a team gets the same outcome: the slowest rank's times, or any one's failure."""
+"""Times candidate schedules. Every rank gets the same outcome: the slowest rank's times, or any one's failure."""
 
 import math
 import time
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..schedules.settings import Schedule
-from .bench import Bench, Race
+from .bench import Bench, TimingRequest
 from .database import Key
-from .team import Team
+from .ranks import TuningRanks
 from .workers import Failure, OutOfTime, Worker, Workers
 
-TURN_SECONDS = 0.008
+SAMPLE_SECONDS = 0.008
+"""How long one schedule is timed before the next one is."""
 _MOST_CALLS = 200
 _STANDARD_ERRORS = 3.0
 _LEAST_GAIN = 0.01
@@ -34,34 +35,36 @@ def faster(times: np.ndarray, baseline: np.ndarray) -> bool:
     return bool(logs.mean() + _STANDARD_ERRORS * error < 0 and logs.mean() < -_LEAST_GAIN)
 
 
-class Track:
-    """Requests that would outlast `deadline` raise OutOfTime."""
+class CandidateTimer:
+    """Times candidate schedules in alternation. Requests that would outlast `deadline` raise OutOfTime."""
 
-    def __init__(self, key: Key, workers: Workers, team: Team, deadline: float, progress: Callable[[], None]) -> None:
-        self._key, self._workers, self._team, self._progress = key, workers, team, progress
-        self.deadline, self.lanes = deadline, len(workers.all)
+    def __init__(
+        self, key: Key, workers: Workers, ranks: TuningRanks, deadline: float, progress: Callable[[], None]
+    ) -> None:
+        self._key, self._workers, self._ranks, self._progress = key, workers, ranks, progress
+        self.deadline, self.worker_count = deadline, len(workers.all)
         self.seconds: dict[tuple[int, bool], float] = {}
         """What a call takes by default, by m and by whether the ranks make it together."""
-        self._patience = math.inf
+        self._hang_timeout = math.inf
 
     def time_left(self) -> float:
         self._progress()
-        return self._team.leaders(self.deadline - time.monotonic())
+        return self._ranks.broadcast(self.deadline - time.monotonic())
 
     @cached_property
-    def _together(self) -> Bench:
-        return Bench(self._key, self._team)
+    def _collective_bench(self) -> Bench:
+        return Bench(self._key, self._ranks)
 
     def _request(self, worker: Worker, method: str, *arguments: Any, running: float = 0) -> Any:
         """Its result or its exception."""
         try:
-            return worker.request(self._key, method, arguments, self.deadline, self._patience + 20 * running)
+            return worker.request(self._key, method, arguments, self.deadline, self._hang_timeout + 20 * running)
         except (Failure, OutOfTime) as error:
             return error
 
     def _merged(self, outcome: Any) -> Any:
         self._progress()
-        outcomes = self._team.share(outcome)
+        outcomes = self._ranks.all_gather(outcome)
         failure = next((found for found in outcomes if isinstance(found, Exception)), None)
         return failure or (None if outcome is None else np.max(outcomes, axis=0))
 
@@ -70,23 +73,23 @@ class Track:
         self._workers.open(self._key, self.deadline)
         start = time.monotonic()
         self._all_check_default(1)
-        building = self._team.leaders(time.monotonic() - start)
+        building = self._ranks.broadcast(time.monotonic() - start)
         for rows, together in sizes:
             for m in rows:
                 if not together:
                     self._all_check_default(m)
-                self.seconds[m, together] = max(self.estimate(m, together), TURN_SECONDS)  # so, one call a turn
-                self.race([None], m, 3, together=together)
-        self._patience = 3 + 4 * building
+                self.seconds[m, together] = max(self.estimate(m, together), SAMPLE_SECONDS)  # so, one call a sample
+                self.time_schedules([None], m, 3, together=together)
+        self._hang_timeout = 3 + 4 * building
         return building
 
     def _all_check_default(self, m: int) -> None:
-        for error in self.check([(None, m)] * self.lanes):
+        for error in self.check([(None, m)] * self.worker_count):
             if error:
                 raise error
 
     def check(self, candidates: Sequence[tuple[Schedule | None, int]]) -> list[Exception | None]:
-        """Builds and checks a schedule in each lane at once."""
+        """Builds and checks a schedule in each worker at once."""
 
         def check(worker: Worker, candidate: tuple[Schedule | None, int]) -> Any:
             return self._request(worker, "check", *candidate, running=4 * self.estimate(candidate[1]))
@@ -96,28 +99,30 @@ class Track:
     def estimate(self, m: int, together: bool = False) -> float:
         """The seconds of a call, from the nearest m that has been timed."""
         known = [(abs(math.log(rows / m)), rows) for rows, kind in self.seconds if kind == together]
-        return self.seconds[min(known)[1], together] * (m + 8) / (min(known)[1] + 8) if known else TURN_SECONDS
+        return self.seconds[min(known)[1], together] * (m + 8) / (min(known)[1] + 8) if known else SAMPLE_SECONDS
 
-    def race(
+    def time_schedules(
         self,
         schedules: Sequence[Schedule | None],
         m: int,
         rounds: int,
         *,
-        lane: int = 0,
+        worker: int = 0,
         together: bool = False,
         with_floor: bool = False,
     ) -> np.ndarray:
-        """The seconds of a call, by schedule and round. Schedules that race `together` run in this process."""
+        """The seconds of a call, by schedule and round. Schedules that are timed `together` run in this process."""
         estimate = self.estimate(m, together)
-        race = Race(schedules, m, rounds, min(math.ceil(TURN_SECONDS / estimate), _MOST_CALLS), with_floor)
-        running = len(schedules) * (rounds * race.calls + 4) * estimate
+        request = TimingRequest(
+            schedules, m, rounds, min(math.ceil(SAMPLE_SECONDS / estimate), _MOST_CALLS), with_floor
+        )
+        running = len(schedules) * (rounds * request.calls + 4) * estimate
         if together and running > self.time_left():
             raise OutOfTime
         if together:
-            outcome = self._merged(self._together.race(race))
+            outcome = self._merged(self._collective_bench.time_schedules(request))
         else:
-            outcome = self._merged(self._request(self._workers.all[lane], "race", race, running=running))
+            outcome = self._merged(self._request(self._workers.all[worker], "time_schedules", request, running=running))
         if isinstance(outcome, Exception):
             raise outcome
         if schedules[0] is None:

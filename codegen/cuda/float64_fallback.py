@@ -1,4 +1,4 @@
-"""The pass that gives a result a second look, in float64, if its float32 arithmetic overflowed."""
+"""The pass that computes a result again in float64 if its float32 arithmetic overflowed."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -10,7 +10,7 @@ from tvm import tirx
 from ...formats.table import cdiv
 from ...ir.decode import Expr
 from ...ir.definition import index
-from ...schedules.cuda.nests import Elementwise, schedule_find_nan, schedule_wide
+from ...schedules.cuda.nests import Elementwise, schedule_find_nan, schedule_float64
 from ...schedules.cuda.tiling import Plan
 from ...targets.declaration import Stmt
 from ..overflow import overflow_tests
@@ -28,25 +28,25 @@ def _element(plan: Plan, memory: Memory, scheduled: Elementwise) -> Callable[...
     return lambda *at: reduce(lambda done, pair: substitute(done, *pair), zip(scheduled.items, at, strict=True), body)
 
 
-def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
-    """A thread computes those of its `results` again that are in doubt, unless their row holds NaN."""
+def with_float64_fallback(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
+    """A thread computes those of its `results` again that may have overflowed, unless their row holds NaN."""
     if not plan.definition.needs_wide:
         return results
-    wide, nan = (_element(plan, memory, schedule(plan.matmul)) for schedule in (schedule_wide, schedule_find_nan))
+    wide, nan = (_element(plan, memory, schedule(plan.matmul)) for schedule in (schedule_float64, schedule_find_nan))
     searched, depth = (memory.allocate(name, 1, "int64") for name in ("searched", "depth"))
     loops: list[Stmt] = []
     tvm_ffi.structural_walk(results, (tirx.For, loops.append))
     number = reduce(lambda inner, loop: inner * loop.extent + loop.loop_var, loops, index(0))
     words = range(cdiv(prod(int(loop.extent) for loop in loops), 64))
-    doubts, none = memory.allocate("doubts", len(words), "uint64"), tirx.const(0, "uint64")
+    flags, none = memory.allocate("flags", len(words), "uint64"), tirx.const(0, "uint64")
     bit = tirx.const(1, "uint64") << (number % 64).astype("uint64")
 
     def with_y(change: Callable[[Stmt], Stmt]) -> Stmt:
         return tvm_ffi.structural_map(results, (tirx.BufferStore, lambda s: change(s) if s.buffer.name == "y" else s))
 
     def watched(store: Stmt) -> Stmt:
-        doubt = tirx.Select(overflow_tests(store)[1], bit, none)
-        return tirx.SeqStmt([store, tirx.BufferStore(doubts, doubts[number // 64] | doubt, [number // 64])])
+        flag = tirx.Select(overflow_tests(store)[1], bit, none)
+        return tirx.SeqStmt([store, tirx.BufferStore(flags, flags[number // 64] | flag, [number // 64])])
 
     def first_nan(row: Expr) -> Stmt:
         """It leaves `depth` at k if there is none. A thread's results come row by row, so each is searched once."""
@@ -59,7 +59,7 @@ def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
     def again(store: Stmt) -> Stmt:
         redo = only_if(depth[0] == plan.matmul.k, memory.apart(wide(*store.indices)))
         # An index that is not a constant would move the words out of registers.
-        own = reduce(lambda other, word: tirx.Select(number // 64 == word, doubts[word], other), words[1:], doubts[0])
+        own = reduce(lambda other, word: tirx.Select(number // 64 == word, flags[word], other), words[1:], flags[0])
         return only_if(own & bit != none, first_nan(store.indices[0]), redo)
 
     def rolled(loop: Stmt) -> Stmt:
@@ -70,7 +70,7 @@ def with_second_look(plan: Plan, memory: Memory, results: Stmt) -> Stmt:
         )
 
     second = tirx.BufferStore(searched, index(-1), [0]), tvm_ffi.structural_map(with_y(again), (tirx.For, rolled))
-    cleared = (tirx.BufferStore(doubts, none, [word]) for word in words)
+    cleared = (tirx.BufferStore(flags, none, [word]) for word in words)
     return tirx.SeqStmt(
-        [*cleared, with_y(watched), only_if(tirx.any(*(doubts[word] != none for word in words)), *second)]
+        [*cleared, with_y(watched), only_if(tirx.any(*(flags[word] != none for word in words)), *second)]
     )

@@ -6,7 +6,7 @@ from ...ir.decode import Expr
 from ...schedules.cuda.nests import task_order
 from ...targets.cuda.instructions import WARP, do, number
 from ...targets.declaration import Stmt
-from .cluster import SumOfParts
+from .cluster import SplitKReduction
 from .consumer import Consumer
 from .producer import Producer
 from .ring import Ring
@@ -14,7 +14,7 @@ from .statements import Workers, only_if, sequence
 from .task import Task
 
 
-class Roles:
+class WarpSpecialization:
     def __init__(self, task: Task, block: Expr, thread: Expr) -> None:
         self._task, self._plan, self._block, self._thread = task, task.plan, block, thread
         self._warp, self._rank = tirx.Var("warp", "int32"), block % task.plan.cluster
@@ -23,22 +23,27 @@ class Roles:
         task, plan, tiling, nest = self._task, self._plan, self._plan.tiling, self._task.nest
         ring, zero = Ring(plan), tirx.const(0)
         producer, consumer = Producer(task, ring, self._warp - tiling.warps), Consumer(task, ring)
-        setting_up = [ring.setting_up(producer.arrivals)]
+        initialize = [ring.initialize(producer.arrivals)]
         if plan.parts > 1:
-            parts = SumOfParts(task, ring.spare_barrier, self._rank, self._warp)
-            setting_up.append(parts.setting_up())
-            finishing = parts.then(task.results())
+            parts = SplitKReduction(task, ring.spare_barrier, self._rank, self._warp)
+            initialize.append(parts.initialize())
+            finishing = parts.followed_by(task.results())
         else:
             finishing = task.results()
         # No block of a cluster may leave while another can still reach into it.
-        meeting = [do("fmm_cluster_meet")] * (plan.cluster > 1)
-        producing = [do("fmm_wait_for_earlier_kernels"), producer.start(), self._each_task(producer.chunks()), *meeting]
+        cluster_sync = [do("fmm_cluster_sync")] * (plan.cluster > 1)
+        producing = [
+            do("fmm_wait_for_earlier_kernels"),
+            producer.start(),
+            self._each_task(producer.chunks()),
+            *cluster_sync,
+        ]
         consuming = [
             do("fmm_wait_for_earlier_kernels"),
             *task.bind({nest.warp: self._warp}),
             consumer.start(),
             self._each_task(tirx.SeqStmt([consumer.totals(), finishing])),
-            *meeting * (plan.parts == 1),
+            *cluster_sync * (plan.parts == 1),
         ]
         producing.insert(0, only_if(self._first < task.count, self._on(self._first, producer.prefetch())))
         multiplying, copying = plan.registers
@@ -51,9 +56,9 @@ class Roles:
                 tirx.Bind(self._warp, number("fmm_uniform", self._thread // WARP)),
                 *task.bind(dict(zip((nest.part, nest.peer), ranks, strict=True))),
                 task.table(Workers(self._thread, plan.threads)),
-                only_if(self._thread == 0, *setting_up, do("fmm_barrier_publish")),
+                only_if(self._thread == 0, *initialize, do("fmm_barrier_publish")),
                 do("__syncthreads"),
-                *meeting * (plan.parts == 1),
+                *cluster_sync * (plan.parts == 1),
                 tirx.IfThenElse(self._warp >= tiling.warps, sequence(producing), sequence(consuming)),
             ]
         )
@@ -69,6 +74,8 @@ class Roles:
         """Blocks stay for more tasks, so that one's copies overlap another's results. A part of k has only one."""
         if self._plan.parts > 1:
             return self._on(self._first, body)
-        turn, clusters = tirx.Var("round", "int32"), number("fmm_blocks") // self._plan.cluster
-        turns = tirx.truncdiv(self._task.count.astype("int32") - self._first + clusters - 1, clusters)
-        return tirx.For(turn, 0, turns, tirx.ForKind.SERIAL, self._on(self._first + turn * clusters, body))
+        iteration, clusters = tirx.Var("round", "int32"), number("fmm_blocks") // self._plan.cluster
+        iterations = tirx.truncdiv(self._task.count.astype("int32") - self._first + clusters - 1, clusters)
+        return tirx.For(
+            iteration, 0, iterations, tirx.ForKind.SERIAL, self._on(self._first + iteration * clusters, body)
+        )

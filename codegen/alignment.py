@@ -8,7 +8,7 @@ from tvm import tirx
 from ..ir.decode import size_of
 from ..ir.definition import PrimFunc
 from ..runtime.arrays import CACHE_LINE
-from .rewriting import with_llvm
+from .rewriting import stage_buffers, with_llvm
 from .routines import Stmt, typed
 
 _NEXT_LINE = f"""
@@ -23,10 +23,11 @@ define ptr @fmm_next_line(ptr %address) alwaysinline {{
 
 def align_buffers(func: PrimFunc, stages: Collection[str]) -> PrimFunc:
     """The flat buffers of those stages. LLVM can then no longer keep them in registers."""
+    buffers = set(stage_buffers(func.body, stages).values())
 
     def align(allocation: Stmt) -> Stmt:
         buffer = allocation.buffer
-        if not str(buffer.name).startswith(tuple(stages)):
+        if buffer not in buffers:
             return allocation
         (length,), dtype = buffer.shape, str(buffer.dtype)
         room = tirx.decl_buffer(

@@ -13,7 +13,6 @@ from ..targets.cpu import WIDE_FMA, Cpu
 from .dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
 from .flushing import add_flush_check, can_flush
 from .lower import lower
-from .overflow import flag_overflow
 from .routines import Routine, Routines, Stmt, pointer, serial, typed
 
 _SPARE_BYTES = 1856 * 1024
@@ -95,8 +94,7 @@ class CpuDriver:
         """A call of the first loop nest that serves `rows` rows."""
         calls, fewest = [], 1
         for tiling in self.schedule.tilings:
-            nest = lower(schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest))
-            nest = flag_overflow(nest, self.matmul.n) if self.wide else nest
+            nest = lower(schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest), bool(self.wide))
             calls.append((tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", nest)(arguments)))
             fewest = tiling.up_to + 1
         return by_rows(rows, calls)

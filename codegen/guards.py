@@ -7,7 +7,7 @@ from tvm import ir, sym, tirx
 
 from ..ir.decode import Expr
 from ..ir.definition import PrimFunc, index
-from .rewriting import rebuilt, substitute, with_llvm
+from .rewriting import collect, rebuilt, substitute, with_llvm
 from .routines import Stmt
 
 # LLVM 22 would vectorise a guarded loop with masked stores, and where a narrowing one has a single lane left, its
@@ -18,39 +18,84 @@ define i32 @fmm_stay_scalar() alwaysinline {
   ret i32 0
 }
 """
+_CONDITIONALS = tirx.IfThenElse, ir.Call
+_IF_THEN_ELSE = tirx.if_then_else(tirx.Var("condition", "bool"), 0, 1).op
+
+
+def _branches(node: Any) -> tuple[Expr, Any, Any] | None:
+    """The condition and the two sides of a conditional statement or expression."""
+    if isinstance(node, tirx.IfThenElse):
+        return node.condition, node.then_case, tirx.Evaluate(0) if node.else_case is None else node.else_case
+    return tuple(node.args) if node.op.same_as(_IF_THEN_ELSE) else None
+
+
+def _uses(value: Expr, variable: Expr) -> bool:
+    return any(map(variable.same_as, tirx.analysis.undefined_vars(value, [])))
+
+
+def _never_falls(value: Expr, lane: Expr) -> bool:
+    """Whether `value` is sure not to decrease as `lane` increases."""
+    if value.same_as(lane) or not _uses(value, lane):
+        return True
+    if isinstance(value, tirx.Add):
+        return _never_falls(value.a, lane) and _never_falls(value.b, lane)
+    if isinstance(value, tirx.Sub):
+        return _never_falls(value.a, lane) and not _uses(value.b, lane)
+    by_constant = isinstance(value, tirx.Mul | tirx.FloorDiv) and isinstance(value.b, tirx.IntImm)
+    return by_constant and int(value.b) > 0 and _never_falls(value.a, lane)
+
+
+def _is_upper_bound(condition: Expr, lane: Expr) -> bool:
+    """Whether it holds for all the lanes before any for which it holds."""
+    if not _uses(condition, lane):
+        return True
+    if isinstance(condition, tirx.And | tirx.Or):
+        return _is_upper_bound(condition.a, lane) and _is_upper_bound(condition.b, lane)
+    is_less = isinstance(condition, tirx.LT | tirx.LE)
+    return is_less and _never_falls(condition.a, lane) and not _uses(condition.b, lane)
+
+
+def _guards(loop: Stmt) -> list[Expr]:
+    """Its conditions that are upper bounds on its variable, and can be evaluated before it."""
+    conditions = [found[0] for found in map(_branches, collect(loop.body, _CONDITIONALS)) if found]
+    known = {loop.loop_var, *tirx.analysis.undefined_vars(loop, [])} if conditions else set()
+    return [
+        condition
+        for condition in conditions
+        if not collect(condition, (ir.TensorLoad, ir.Call))
+        and known.issuperset(tirx.analysis.undefined_vars(condition, []))
+        and _is_upper_bound(condition, loop.loop_var)
+    ]
+
+
+def _scalar(loop: Stmt) -> Stmt:
+    body = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_stay_scalar")), loop.body])
+    return rebuilt(loop, kind=tirx.ForKind.SERIAL, body=body)
 
 
 def _lanes(loop: Stmt, first: int, end: int, inside: bool, guards: list[Expr]) -> Stmt:
-    """Those lanes of `loop`, with every guard taken to hold or to fail. It adds the guards to `guards`."""
+    """Those lanes of `loop`, with all of `guards` taken to hold or to fail."""
 
     def decide(node: Any) -> Any:
-        if isinstance(node, tirx.IfThenElse):
-            guards.append(node.condition)
-            return node.then_case if inside else tirx.Evaluate(0)
-        if getattr(node.op, "name", "").endswith(".if_then_else"):
-            guards.append(node.args[0])
-            return node.args[1 if inside else 2]
-        return node
+        found = _branches(node)
+        return found[1 if inside else 2] if found and any(map(found[0].same_as, guards)) else node
 
-    body = tvm_ffi.structural_map(loop.body, ((tirx.IfThenElse, ir.Call), decide))
+    body = tvm_ffi.structural_map(loop.body, (_CONDITIONALS, decide))
     if end - first == 1:
         return substitute(body, loop.loop_var, index(first))
     # Which nibble a lane takes is a constant, but only the loop's extent shows it.
     analyzer = sym.Analyzer()
     analyzer.bind(loop.loop_var, ir.Range(index(0), index(end - first)))
     body = substitute(body, loop.loop_var, loop.loop_var + first)
-    return rebuilt(
-        loop, extent=index(end - first), body=tvm_ffi.structural_map(body, (tirx.FloorMod, analyzer.simplify))
-    )
+    body = tvm_ffi.structural_map(body, (tirx.FloorMod, analyzer.simplify))
+    vector = rebuilt(loop, extent=index(end - first), body=body)
+    # Any other condition on a store would make TVM's loop scalar, and LLVM would then mask it.
+    return _scalar(vector) if collect(body, tirx.IfThenElse) else vector
 
 
 def _ragged_widths(loop: Stmt, guards: list[Expr]) -> set[int]:
     """How many lanes may be left at an edge. Extents are constants, so these are too."""
-    bounds: list[Expr] = []
-    tvm_ffi.structural_walk(guards, (tirx.LT, bounds.append))
-    by_lane = (
-        bound.b for bound in bounds if any(map(loop.loop_var.same_as, tirx.analysis.undefined_vars(bound.a, [])))
-    )
+    by_lane = (bound.b for bound in collect(guards, tirx.LT) if _uses(bound.a, loop.loop_var))
     return {int(extent) % int(loop.extent) for extent in by_lane if isinstance(extent, tirx.IntImm)} - {0}
 
 
@@ -58,8 +103,7 @@ def _hoist(loop: Stmt) -> Stmt:
     """Every guard is an upper bound, so one lane speaks for all those before it, or all those after."""
     if loop.kind != tirx.ForKind.VECTORIZED:
         return loop
-    guards: list[Expr] = []
-    lanes = int(loop.extent)
+    guards, lanes = _guards(loop), int(loop.extent)
     whole = _lanes(loop, 0, lanes, True, guards)
     if not guards:
         return whole
@@ -70,16 +114,16 @@ def _hoist(loop: Stmt) -> Stmt:
     def fail(lane: int) -> Expr:
         return tirx.Not(substitute(tirx.any(*guards), loop.loop_var, index(lane)))
 
-    scalar = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "fmm_stay_scalar")), loop.body])
-    rest = tirx.IfThenElse(
-        fail(0), _lanes(loop, 0, lanes, False, []), rebuilt(loop, kind=tirx.ForKind.SERIAL, body=scalar)
-    )
+    rest = tirx.IfThenElse(fail(0), _lanes(loop, 0, lanes, False, guards), _scalar(loop))
     for width in sorted(_ragged_widths(loop, guards)):
-        edge = tirx.SeqStmt([_lanes(loop, 0, width, True, []), _lanes(loop, width, lanes, False, [])])
+        edge = tirx.SeqStmt([_lanes(loop, 0, width, True, guards), _lanes(loop, width, lanes, False, guards)])
         rest = tirx.IfThenElse(tirx.all(hold(width - 1), fail(width)), edge, rest)
     return tirx.IfThenElse(hold(lanes - 1), whole, rest)
 
 
 def hoist_guards(func: PrimFunc) -> PrimFunc:
-    """A guarded vector loop becomes a whole vector, a narrower one at the edge, and nothing or zeros past it."""
+    """A guarded vector loop becomes a whole vector, a narrower one at the edge, and nothing or zeros past it.
+
+    A condition that reads data, or bounds the lanes from below, stays within the loop.
+    """
     return func.with_body(with_llvm(_STAY_SCALAR, tvm_ffi.structural_map(func.body, (tirx.For, _hoist))))

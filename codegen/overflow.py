@@ -1,14 +1,17 @@
 """Finds the results whose float32 arithmetic overflowed, so that they can be computed again in float64."""
 
-from functools import partial, reduce
-from typing import Any
+from collections.abc import Callable
+from functools import reduce
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from ..ir.decode import INFINITY_BITS, Expr, constant, lanes, magnitude_bits
 from ..ir.definition import PrimFunc
+from ..schedules.scheduled import SUMS
+from ..targets.declaration import Buffer
 from ..targets.vectors import llvm
+from .rewriting import MissingError, collect, stage_buffers
 from .routines import Stmt, pointer, typed
 
 _ARITHMETIC = tirx.Add, tirx.Mul
@@ -19,12 +22,21 @@ def _terms(value: Expr) -> list[Expr]:
     return [*_terms(value.a), *_terms(value.b)] if isinstance(value, _ARITHMETIC) else [value]
 
 
-def _reads(name: str, value: Expr) -> bool:
+def _buffer_read(value: Expr) -> Buffer | None:
     load = value.value if isinstance(value, tirx.Broadcast) else value
-    return isinstance(load, ir.TensorLoad) and str(load.source.name).startswith(name)
+    return load.source if isinstance(load, ir.TensorLoad) else None
 
 
-_is_total = partial(_reads, "total")
+def _is_parameter(buffer: Buffer | None, name: str) -> bool:
+    """Parameters are the calling convention, so their names are ours, and last."""
+    return buffer is not None and buffer.scope() == "global" and buffer.name == name
+
+
+def map_results(body: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """`body` with each store to y changed. There must be one."""
+    if not any(_is_parameter(store.buffer, "y") for store in collect(body, tirx.BufferStore)):
+        raise MissingError("a store to y")
+    return tvm_ffi.structural_map(body, (tirx.BufferStore, lambda s: change(s) if _is_parameter(s.buffer, "y") else s))
 
 
 def _not_finite(value: Expr) -> Expr:
@@ -32,18 +44,28 @@ def _not_finite(value: Expr) -> Expr:
     return bits >= constant(INFINITY_BITS, bits)
 
 
-def overflow_tests(store: Stmt) -> tuple[Expr, Expr]:
-    """Two conditions on a store to y. The first is quick, and rarely holds. Where both hold, the result is in doubt.
+def overflow_tests(store: Stmt, sums: Buffer) -> tuple[Expr, Expr]:
+    """Two conditions on a store to y. The first is quick, and rarely holds. Where both hold, it may have overflowed.
 
     The second rules out a result that is infinite because its bias is, as where a vocabulary is masked.
     """
-    nodes: list[Expr] = []
-    tvm_ffi.structural_walk(store.value, ((*_ARITHMETIC, ir.TensorLoad), nodes.append))
-    unrounded = max((n for n in nodes if any(map(_is_total, _terms(n)))), key=lambda node: len(_terms(node)))
+
+    def is_total(term: Expr) -> bool:
+        return sums.same_as(_buffer_read(term))
+
+    def is_input(term: Expr) -> bool:
+        # A row's factor is not a caller's own value: a GPU's `prepare` may have made it NaN.
+        return not (
+            is_total(term) or _is_parameter(_buffer_read(term), "row_factor") or isinstance(term, tirx.FloatImm)
+        )
+
+    nodes = [node for node in collect(store.value, (*_ARITHMETIC, ir.TensorLoad)) if any(map(is_total, _terms(node)))]
+    if not nodes:
+        raise MissingError(f"a load of {sums.name} in each store to y")
+    unrounded = max(nodes, key=lambda node: len(_terms(node)))
     terms = _terms(unrounded)
-    # A row's factor is not a caller's own value: a GPU's `prepare` may have made it NaN.
-    inputs = [t for t in terms if not (_is_total(t) or _reads("row_factor", t) or isinstance(t, tirx.FloatImm))]
-    total, result = _not_finite(next(filter(_is_total, terms))), _not_finite(unrounded)
+    inputs = list(filter(is_input, terms))
+    total, result = _not_finite(next(filter(is_total, terms))), _not_finite(unrounded)
     if not inputs:
         return result, result
     return result, tirx.Or(total, tirx.And(result, tirx.Not(reduce(tirx.Or, map(_not_finite, inputs)))))
@@ -59,21 +81,16 @@ def _in_any_lane(condition: Expr) -> Expr:
 def flag_overflow(func: PrimFunc, columns: int) -> PrimFunc:
     """A lowered `multiply`, with one more parameter: `overflowed`, an int32 for each row, which it sets to 1."""
     rows, address = func.params[0], pointer("overflowed")
-    flags, found = tirx.decl_buffer((rows,), "int32", "overflowed", layout=None), []
+    flags = tirx.decl_buffer((rows,), "int32", "overflowed", layout=None)
+    sums = stage_buffers(func.body, [SUMS])[SUMS]
 
-    def watched(store: Any) -> Stmt:
-        if store.buffer.name != "y":
-            return store
-        found.append(store)
-        (place,), (rare, in_doubt) = store.indices, overflow_tests(store)
+    def checked(store: Stmt) -> Stmt:
+        (place,), (rare, overflowed) = store.indices, overflow_tests(store, sums)
         row = tirx.truncdiv(place.base if isinstance(place, tirx.Ramp) else place, columns)
         flag = tirx.IfThenElse(
-            tirx.all(flags[row] == 0, _in_any_lane(in_doubt)), tirx.BufferStore(flags, 1, [row]), None
+            tirx.all(flags[row] == 0, _in_any_lane(overflowed)), tirx.BufferStore(flags, 1, [row]), None
         )
         return tirx.SeqStmt([tirx.IfThenElse(_in_any_lane(rare), flag, None), store])
 
-    body = tvm_ffi.structural_map(func.body, (tirx.BufferStore, watched))
-    if not found:
-        raise AssertionError("multiply has no store to y")
-    body = tirx.SeqStmt([tirx.DeclBuffer(flags, data=typed(address, "int32")), body])
+    body = tirx.SeqStmt([tirx.DeclBuffer(flags, data=typed(address, "int32")), map_results(func.body, checked)])
     return tirx.PrimFunc([*func.params, address], body, attrs=func.attrs)

@@ -1,20 +1,30 @@
-"""What our passes do to statements."""
+"""How our passes find and change statements."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
 from ..ir.decode import Expr
+from ..schedules.scheduled import STAGE
+from ..targets.declaration import Buffer
 from .routines import Stmt
 
+ACCESSES = ir.TensorLoad, tirx.BufferStore
 KEEP_IN_MEMORY = """
 define i32 @fmm_keep_in_memory(ptr %buffer) alwaysinline {
   call void asm sideeffect "", "r,~{memory}"(ptr %buffer)
   ret i32 0
 }
 """
+
+
+class MissingError(LookupError):
+    """A schedule and a pass disagree, which is a bug in the compiler."""
+
+    def __str__(self) -> str:
+        return f"a pass needs {self.args[0]}, but the function has none. Its schedule must provide that."
 
 
 def rebuilt(loop: Stmt, **changes: Any) -> Stmt:
@@ -26,17 +36,56 @@ def substitute(node: Any, variable: Expr, value: Expr) -> Any:
     return tvm_ffi.structural_map(node, (tirx.Var, lambda found: value if found.same_as(variable) else found))
 
 
+def collect(node: Any, kinds: Any) -> list[Any]:
+    """The nodes of these types within `node`, inner ones first."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kinds, found.append))
+    return found
+
+
 def map_loops(body: Stmt, variables: Iterable[Expr], change: Callable[[Stmt], Stmt]) -> Stmt:
-    """`body` with each loop over one of `variables` changed."""
-    chosen = set(variables)
-    return tvm_ffi.structural_map(body, (tirx.For, lambda loop: change(loop) if loop.loop_var in chosen else loop))
+    """`body` with each loop over one of `variables` changed. There must be one over each."""
+    chosen, seen = set(variables), set()
+
+    def visit(loop: Stmt) -> Stmt:
+        seen.add(loop.loop_var)
+        return change(loop) if loop.loop_var in chosen else loop
+
+    changed = tvm_ffi.structural_map(body, (tirx.For, visit))
+    if missing := chosen - seen:
+        raise MissingError(f"a loop over {', '.join(sorted(str(variable.name) for variable in missing))}")
+    return changed
 
 
-def keep_in_memory(body: Stmt, name: str = "") -> Stmt:
-    """For the first buffer that `body` writes whose name starts so. It needs `KEEP_IN_MEMORY`."""
-    stores: list[Stmt] = []
-    tvm_ffi.structural_walk(body, (tirx.BufferStore, stores.append))
-    buffer = next(store.buffer for store in stores if str(store.buffer.name).startswith(name))
+def buffer_of(access: Any) -> Buffer:
+    return access.buffer if isinstance(access, tirx.BufferStore) else access.source
+
+
+def moved(access: Any, buffer: Buffer, *indices: Expr) -> Any:
+    """The same load or store, of another element."""
+    is_store = isinstance(access, tirx.BufferStore)
+    return tirx.BufferStore(buffer, access.value, indices) if is_store else buffer[indices]
+
+
+def map_accesses(node: Any, change: Callable[[Any], Any]) -> Any:
+    return tvm_ffi.structural_map(node, (ACCESSES, change))
+
+
+def stage_buffers(body: Stmt, stages: Iterable[str]) -> dict[str, Buffer]:
+    """The buffers of these stages, by the annotations on the blocks that write them, or on their allocations."""
+    found = {
+        str(node.annotations[STAGE]): node.writes[0].source if isinstance(node, s_tir.SBlock) else node.buffer
+        for node in collect(body, (s_tir.SBlock, tirx.AllocBuffer))
+        if STAGE in node.annotations
+    }
+    try:
+        return {stage: found[stage] for stage in stages}
+    except KeyError as error:
+        raise MissingError(f"a buffer with the annotation {STAGE} = {error}") from None
+
+
+def keep_in_memory(buffer: Buffer) -> Stmt:
+    """Stops LLVM from holding the buffer in registers across this point. It needs `KEEP_IN_MEMORY`."""
     return tirx.Evaluate(tirx.call_extern("int32", "fmm_keep_in_memory", tirx.reinterpret("handle", buffer.data)))
 
 

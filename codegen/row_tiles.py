@@ -56,7 +56,7 @@ def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
         return rebuilt(loop, extent=index(1))
 
     def in_memory(store: Stmt) -> Stmt:
-        return tirx.SeqStmt([store, keep_in_memory(store)])
+        return tirx.SeqStmt([store, keep_in_memory(store.buffer)])
 
     def give(loop: Stmt) -> Stmt:
         return rebuilt(loop, body=tirx.SeqStmt([produced[loop.loop_var], loop.body]))
@@ -75,12 +75,10 @@ def _taken_by_row(body: Stmt, tile: RowTile, nest: ByRow) -> tuple[Stmt, Stmt]:
     variables, taken = [nest.row, *nest.others], []
 
     def take(loop: Stmt) -> Stmt:
-        if not any(map(loop.loop_var.same_as, variables)):
-            return loop
         taken.append(loop.body)
         return tirx.Evaluate(0)
 
-    rest, row = tvm_ffi.structural_map(body, (tirx.For, take)), tirx.Var("row", "int64")
+    rest, row = map_loops(body, variables, take), tirx.Var("row", "int64")
     share = taken[0]  # the innermost loop comes first
     for variable, value in (nest.others | {nest.row: tile.first_row + row}).items():
         share = substitute(share, variable, value)
@@ -96,10 +94,7 @@ def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
     """One copy of a register tile for each number of rows, so that a short tile does no spare work."""
 
     def with_height(height: int) -> Stmt:
-        def cut(loop: Stmt) -> Stmt:
-            return rebuilt(loop, extent=index(height)) if any(map(loop.loop_var.same_as, tile.row_loops)) else loop
-
-        return tvm_ffi.structural_map(tiles.body, (tirx.For, cut))
+        return map_loops(tiles.body, tile.row_loops, lambda loop: rebuilt(loop, extent=index(height)))
 
     # Where there is a second tile, each is at least half full.
     shortest, *taller = (height for height in tile.heights if int(tiles.min) == 0 or height >= tile.padded_height // 2)

@@ -10,7 +10,7 @@ from ..runtime.arrays import CACHE_LINE
 from ..targets.cpu import Cpu, Dot
 from ..targets.intrinsics import decode_intrinsic, dot_intrinsic, transpose_intrinsic
 from .nest import Nest, finish
-from .scheduled import Scheduled
+from .scheduled import SUMS, Scheduled
 from .settings import Tiling
 from .stages import Loop, Stages
 
@@ -31,6 +31,7 @@ def schedule_find_nan(definition: Definition) -> Scheduled:
 def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str]) -> Scheduled:
     """Each row passes through all the stages while it is in the cache."""
     sch = stages.sch
+    by_lane = [block for name, block in stages.blocks.items() if name in ("lane_sum", "lane_nan")]
     rows = [sch.get_loops(block)[0] for name, block in stages.blocks.items() if name != "lane_sum"]
     if "lane_sum" in stages.blocks:
         stages.place("lane_sum", sch.get_loops(stages.blocks["row_sum"])[1], 2)
@@ -40,15 +41,14 @@ def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str])
             sch.set_scope(block, 0, "local")
         if name == "a":
             stages.vectorize(sch.get_loops(block)[-1], 2 * PANEL)
-        elif name.startswith("lane_"):
+        elif block in by_lane:
             lane, part = sch.get_loops(block)[-2:]
             sch.reorder(part, lane)
             sch.vectorize(lane)
     sch.parallel(row)
-    for name, block in stages.blocks.items():
-        if name.startswith("lane_"):
-            sch.decompose_reduction(block, sch.get_loops(block)[-2])
-    return Scheduled(sch.mod["main"], work=definition.rows * definition.matmul.k // 4)
+    for block in by_lane:
+        sch.decompose_reduction(block, sch.get_loops(block)[-2])
+    return Scheduled(sch.mod["main"], stages.var(row), work=definition.rows * definition.matmul.k // 4)
 
 
 def _tile(sch: Any, line: Loop, lane: Loop, height: int, width: int) -> tuple[Loop, Loop, Loop]:
@@ -125,12 +125,17 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         sch.vectorize(zero_dot[-1])
         sch.tensorize(column, dot_intrinsic(dot))
     if layout.transposed:
-        sch.tensorize(transposing, transpose_intrinsic(cpu, layout, line_stride))
+        stages.tensorize("transposed", transposing, transpose_intrinsic(cpu, layout, line_stride))
         line_stride = tiling.panels * layout.panel_units
-    sch.tensorize(decoded, decode_intrinsic(cpu, layout, dot.arithmetic, line_stride))
+    stages.tensorize("b", decoded, decode_intrinsic(cpu, layout, dot.arithmetic, line_stride))
     if dot.wrappers:
         sch.annotate(task, "pragma_import_llvm", dot.wrappers)
 
+    # What lasts longer than a register tile is too large for registers.
+    kept = {"b": tiling.buffered, "transposed": tiling.buffered or parts == 1}
+    large_buffers = [
+        name for name in (SUMS, "staged", *factor_blocks, *kept) if name in blocks and kept.get(name, True)
+    ]
     nest = Nest(
         task=var(task),
         chunk=var(chunk),
@@ -145,5 +150,6 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         producers=[(var(producer), var(consumer)) for producer, consumer in producers],
         factor_blocks={name: var(loop) for name, loop in factor_blocks.items()},
         epilogue=(var(y_row), var(y_strip)),
+        large_buffers=large_buffers,
     )
-    return finish(sch.mod["main"], definition, cpu, tiling, nest, fewest_rows)
+    return finish(stages.annotated(large_buffers), definition, cpu, tiling, nest, fewest_rows)

@@ -11,7 +11,7 @@ from ..ir.layout import PANEL
 from ..targets.cpu import Cpu
 from . import prefetch
 from .prefetch import Position, Share
-from .scheduled import ByRow, Overlap, Prefetch, RowTile, Scheduled, Var
+from .scheduled import SUMS, ByRow, Overlap, Prefetch, RowTile, Scheduled, Var
 from .settings import Tiling
 
 
@@ -37,6 +37,8 @@ class Nest:
     factor_blocks: dict[str, Var]
     epilogue: tuple[Var, Var]
     """Over its rows and strips."""
+    large_buffers: list[str]
+    """The stages whose buffers do not fit in registers."""
 
 
 def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nest: Nest, fewest_rows: int) -> Scheduled:
@@ -93,19 +95,25 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     if tiling.buffered:
         first_row = nest.task // column_blocks * tiling.task_rows + row_tile.first_row
         prefetches.append((nest.tile, prefetch.results(definition, tiling, at, first_row, row_tile.own_rows)))
-    in_memory = {nest.block: "total"} if tiling.blocks > 1 else {}
+    in_memory = {nest.block: SUMS} if tiling.blocks > 1 else {}
     # A tile's sums lie together. With one chunk they are finished before the next tile's begin, which reuse the place.
     lines_before = nest.strip * tiling.task_rows if definition.blocks > tiling.blocks else -row_tile.first_row
-    places = {"total": lambda i, j: (lines_before + i - nest.strip) * width + j}
+    places = {SUMS: lambda i, j: (lines_before + i - nest.strip) * width + j}
     unrolled = {nest.step: tiling.unroll}
-    aligned = [
-        "total",
-        "staged",
-        "column_",
-        *["b_"] * tiling.buffered,
-        *["transposed"] * (tiling.buffered or parts == 1),
-    ]
-    return Scheduled(func, work, limits, row_tile, overlaps, prefetches, per_task, in_memory, aligned, places, unrolled)
+    return Scheduled(
+        func,
+        nest.task,
+        work,
+        limits,
+        row_tile,
+        overlaps,
+        prefetches,
+        per_task,
+        in_memory,
+        nest.large_buffers,
+        places,
+        unrolled,
+    )
 
 
 def _prefetches(

@@ -11,6 +11,11 @@ from ..ir.definition import PrimFunc
 
 Var = Any
 
+STAGE = "fractalmm.stage"
+"""The key of the annotation by which passes find a stage's buffer. TVM renames buffers, and replaces them."""
+SUMS = "total"
+"""The stage that holds a task's sums."""
+
 
 @dataclass(frozen=True)
 class Prefetch:
@@ -72,9 +77,14 @@ class Overlap:
 
 @dataclass
 class Scheduled:
-    """TVM tensorizes only whole tiles, so extents are padded. `codegen.loops` then keeps the loops off the padding."""
+    """TVM tensorizes only whole tiles, so extents are padded. `codegen.loops` then keeps the loops off the padding.
+
+    A loop is given by its variable, and a buffer by the `STAGE` annotation of the block that writes it.
+    """
 
     func: PrimFunc
+    task: Var
+    """The parallel loop."""
     work: Expr
     """Roughly the cycles that one core needs, which decides how many are worth waking."""
     limits: dict[Var, Expr] = field(default_factory=dict)

@@ -1,11 +1,14 @@
 """A TVM schedule, with its stages by name."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from tvm import s_tir
 
+from ..ir.definition import PrimFunc
 from ..ir.layout import PANEL
-from .scheduled import Var
+from ..targets.declaration import Buffer
+from .scheduled import STAGE, Var
 
 Block = Any
 Loop = Any
@@ -19,6 +22,20 @@ class Stages:
 
     def var(self, loop: Loop) -> Var:
         return self.sch.get(loop).loop_var
+
+    def buffer(self, block: Block) -> Buffer:
+        """The one that it writes. Changing a stage's scope replaces that, so ask afterwards."""
+        return self.sch.get(block).writes[0].source
+
+    def tensorize(self, name: str, loop: Loop, intrinsic: str) -> None:
+        self.blocks[name] = self.sch.blockize(loop)
+        self.sch.tensorize(self.blocks[name], intrinsic)
+
+    def annotated(self, names: Iterable[str]) -> PrimFunc:
+        """The scheduled function, in which passes can find the buffers of these stages."""
+        for name in names:
+            self.sch.annotate(self.blocks[name], STAGE, name)
+        return self.sch.mod["main"]
 
     def place(self, name: str, loop: Loop, axes: int, scope: str = "local") -> list[Loop]:
         """Computes a stage within `loop` into a buffer of just that size, and gives its own loops."""

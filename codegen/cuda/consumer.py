@@ -82,7 +82,8 @@ class Consumer:
     def _scaling(self, block: int, chunk: Expr, stage: Expr) -> Stmt:
         """Adds a block's sums to the totals. If the rows share a scale, it joins the columns' and saves a product."""
         task, scaling = self._task, self._task.loop(self._nest.scaling)
-        if loads := accesses(scaling, "row_scale_shared"):
+        if "row_scale" in self._plan.factors:
+            loads = accesses(scaling, self._nest.in_shared["row_scale"])
             shared, own = tirx.Var("shared_scale", "float32"), range(int(task.scales.shape[0]))
             without = tvm_ffi.structural_map(
                 scaling, (ir.TensorLoad, lambda load: _ONE if load.source.same_as(loads[0].source) else load)

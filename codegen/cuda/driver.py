@@ -16,7 +16,8 @@ from ..dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
 from ..rewriting import substitute
 from ..routines import Routine, Routines, Stmt, pointer
 from .lower import Kernel, kernels_of
-from .task import PARTIAL_SUMS, ROW_MAP, row_source
+from .memory import PARTIAL_SUMS
+from .task import ROW_MAP, row_source
 
 
 def _workspace(plan: Plan, address: Expr, rows: Expr) -> tuple[dict[str, Expr], Expr]:

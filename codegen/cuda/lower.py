@@ -68,9 +68,9 @@ def _prepare(plan: Plan) -> dict[str, Kernel]:
         return {}
     body = plain_loops(scheduled.func)
     memory = Memory(body)
-    memory.in_registers("lane_sum_local", 16, "float32", lambda i, b, lane: lane)
-    for name in ("a",) if plan.matmul.order else ("x", "a"):
-        body = map_loops(body, scheduled.runs, lambda loop: memory.widened(loop, name, plan.definition.rows))  # noqa: B023
+    if scheduled.total is not None:
+        memory.in_registers(scheduled.total, 16, lambda i, b, lane: lane)
+    body = memory.with_wide_runs(body, scheduled.runs, plan.definition.rows)
     return {"prepare": _elementwise(plan, memory, [find_loop(body, item) for item in scheduled.items])}
 
 
@@ -91,9 +91,7 @@ def kernels_of(plan: Plan) -> dict[str, Kernel]:
     kernels["multiply"] = _multiply(plan, nest, find_loop(body, nest.task))
     for item in nest.items:
         loop = find_loop(body, item)
-        memory = Memory(loop)
-        summing, store = loop.body.seq
-        kernels["finish"] = _elementwise(
-            plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, with_float64_fallback(plan, memory, store)]))]
-        )
+        memory, (summing, store) = Memory(loop, nest.partial_sums), loop.body.seq
+        store = with_float64_fallback(plan, memory, store, nest.sum_of_parts)
+        kernels["finish"] = _elementwise(plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, store]))])
     return kernels

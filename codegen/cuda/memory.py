@@ -1,18 +1,22 @@
 """Gives each of a scheduled function's buffers its place: registers, or an array behind a pointer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ...ir.decode import Expr, size_of
 from ...ir.definition import index
+from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import C_TYPES, address, do, word
 from ...targets.declaration import Buffer, Stmt
-from ..rewriting import rebuilt, substitute
+from ..rewriting import ACCESSES, MissingError, buffer_of, collect, map_accesses, map_loops, moved, rebuilt, substitute
 from .statements import sequence
+
+PARTIAL_SUMS = "partial_sums"
+"""The parameter that holds the array between the two kernels of a split k."""
 
 Position = Callable[..., Expr]
 """From an element's indices to its place in a flat array."""
@@ -22,28 +26,11 @@ def registers(name: str, count: int, dtype: Any) -> Buffer:
     return tirx.decl_buffer((count,), str(dtype), name, scope="local", data_alignment=16, layout=None)
 
 
-def accesses(node: Any, name: str) -> list[Any]:
-    """The loads and stores in `node` of the buffer called `name`."""
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, ((ir.TensorLoad, tirx.BufferStore), found.append))
-    return [access for access in found if _name(buffer_of(access)) == name]
-
-
-def buffer_of(access: Any) -> Buffer:
-    return access.buffer if isinstance(access, tirx.BufferStore) else access.source
-
-
-def _name(buffer: Buffer) -> str:
-    return str(buffer.name).replace(".", "_")
-
-
-def _at(access: Any, buffer: Buffer, position: Expr) -> Any:
-    is_store = isinstance(access, tirx.BufferStore)
-    return tirx.BufferStore(buffer, access.value, [position]) if is_store else buffer[position]
-
-
-def _map_accesses(node: Any, change: Callable[[Any], Any]) -> Any:
-    return tvm_ffi.structural_map(node, ((ir.TensorLoad, tirx.BufferStore), change))
+def accesses(node: Any, buffer: Buffer) -> list[Any]:
+    """The loads and stores of `buffer` in `node`. There must be one."""
+    if found := [access for access in collect(node, ACCESSES) if buffer_of(access).same_as(buffer)]:
+        return found
+    raise MissingError(f"a load or store of {buffer.name}")
 
 
 @dataclass(frozen=True)
@@ -53,19 +40,21 @@ class _Place:
 
 
 class Memory:
-    """Of one kernel. A local buffer is one register unless it is given a place, and a global one is row-major."""
+    """Of one kernel. A local buffer is one register unless it is given a place, and a global one is row-major.
 
-    def __init__(self, body: Stmt) -> None:
-        self._analyzer, self._places, self._own = sym.Analyzer(), dict[str, _Place](), set[Buffer]()
+    A global buffer is the kernel's parameter of the same name, unless it is the array of `partial_sums`.
+    """
+
+    def __init__(self, body: Stmt, partial_sums: Buffer = None) -> None:
+        self._analyzer, self._places, self._own = sym.Analyzer(), dict[Buffer, _Place](), set[Buffer]()
+        self._arrays, self._partial_sums = dict[str, Buffer](), partial_sums
         self.pointers: dict[str, Expr] = {}
         self.declarations: list[Stmt] = []
         self.learn_ranges(body)
 
     def learn_ranges(self, body: Stmt) -> None:
-        def bind(loop: Stmt) -> None:
+        for loop in collect(body, tirx.For):
             self._analyzer.bind(loop.loop_var, ir.Range(loop.min, loop.min + loop.extent))
-
-        tvm_ffi.structural_walk(body, (tirx.For, bind))
 
     def simplify(self, value: Expr) -> Expr:
         return self._analyzer.simplify(index(0) + value)
@@ -76,10 +65,10 @@ class Memory:
         self._own.add(buffer)
         return buffer
 
-    def in_registers(self, name: str, count: int, dtype: Any, position: Position) -> Buffer:
-        """Keeps a lane's elements of the buffer `name`. Their positions must not depend on the lane."""
-        self._places[name] = _Place(self.allocate(name.removesuffix("_local"), count, dtype), position)
-        return self._places[name].buffer
+    def in_registers(self, buffer: Buffer, count: int, position: Position) -> Buffer:
+        """Keeps a lane's elements of `buffer`. Their positions must not depend on the lane."""
+        self._places[buffer] = _Place(self.allocate(str(buffer.name), count, buffer.dtype), position)
+        return self._places[buffer].buffer
 
     def pointer(self, name: str, dtype: Any) -> Expr:
         """The kernel's parameter for an array."""
@@ -88,15 +77,22 @@ class Memory:
         return self.pointers[name]
 
     def _place(self, buffer: Buffer) -> _Place:
-        name = _name(buffer)
-        if name not in self._places and buffer.scope() == "local":
-            self.in_registers(name, 1, buffer.dtype, lambda *indices: 0)
-        elif name not in self._places:
+        if buffer not in self._places and buffer.scope() == "local":
+            self.in_registers(buffer, 1, lambda *indices: 0)
+        elif buffer not in self._places:
+            self._places[buffer] = _Place(self._array(buffer), _row_major(buffer.shape))
+        return self._places[buffer]
+
+    def _array(self, buffer: Buffer) -> Buffer:
+        if buffer.scope() != "global":
+            raise MissingError(f"a place in shared memory for {buffer.name}")
+        name = PARTIAL_SUMS if buffer.same_as(self._partial_sums) else str(buffer.name)
+        if name not in self._arrays:
             flat = tirx.decl_buffer((index(1 << 62),), str(buffer.dtype), f"{name}_array", layout=None)
             self.declarations.append(tirx.DeclBuffer(flat, data=self.pointer(name, buffer.dtype)))
             self._own.add(flat)
-            self._places[name] = _Place(flat, _row_major(buffer.shape))
-        return self._places[name]
+            self._arrays[name] = flat
+        return self._arrays[name]
 
     def placed(self, body: Stmt) -> Stmt:
         """`body` with every access at its place."""
@@ -105,66 +101,55 @@ class Memory:
             if buffer_of(access) in self._own:
                 return access
             found = self._place(buffer_of(access))
-            return _at(access, found.buffer, self.simplify(found.position(*access.indices)))
+            return moved(access, found.buffer, self.simplify(found.position(*access.indices)))
 
-        return _map_accesses(body, place)
+        return map_accesses(body, place)
 
-    def in_shared(self, body: Stmt, name: str, position: Position) -> Stmt:
-        """`body` with the buffer `name` at these bytes of shared memory."""
+    def in_shared(self, body: Stmt, buffer: Buffer, position: Position) -> Stmt:
+        """`body` with `buffer` at these bytes of shared memory."""
 
         def place(access: Any) -> Any:
-            if _name(buffer_of(access)) != name:
+            if not buffer_of(access).same_as(buffer):
                 return access
-            dtype, at = str(buffer_of(access).dtype), position(*access.indices)
+            dtype, at = str(buffer.dtype), position(*access.indices)
             bits = f"uint{8 * size_of(dtype)}"
             if isinstance(access, tirx.BufferStore):
                 return do(f"fmm_store<{bits}_t>", at, tirx.reinterpret(bits, access.value))
             return tirx.reinterpret(dtype, word(f"fmm_load<{bits}_t>", at).astype(bits))
 
-        return _map_accesses(body, place)
+        return map_accesses(body, place)
 
     def within(self, position: Expr, extent: int) -> Expr:
         """A position in a tile of that extent, in int32."""
         return self.simplify(position % extent).astype("int32")
 
-    def apart(self, body: Stmt) -> Stmt:
-        """`body` with a register of its own for each local buffer, whatever else has that name."""
-        own: dict[str, Buffer] = {}
+    def with_wide_runs(self, body: Stmt, runs: Iterable[tuple[Var, Buffer]], rows: Expr) -> Stmt:
+        """`body` with each loop's contiguous reads or writes of its array done whole, where they are aligned."""
+        for variable, array in runs:
+            body = map_loops(body, [variable], partial(self._widened, array, rows))
+        return body
 
-        def place(access: Any) -> Any:
-            buffer = buffer_of(access)
-            if buffer.scope() != "local":
-                return access
-            if buffer.name not in own:
-                own[buffer.name] = self.allocate(f"{buffer.name}_wide", 1, buffer.dtype)
-            return _at(access, own[buffer.name], 0)
-
-        return _map_accesses(body, place)
-
-    def widened(self, loop: Stmt, name: str, rows: Expr) -> Stmt:
-        """`loop` with its contiguous reads or writes of an array of `rows` rows done whole, where they are aligned."""
-        found = accesses(loop, name)
-        if not found:
-            return loop
-        array, writes = buffer_of(found[0]), isinstance(found[0], tirx.BufferStore)
+    def _widened(self, array: Buffer, rows: Expr, loop: Stmt) -> Stmt:
+        found = accesses(loop, array)
+        writes = isinstance(found[0], tirx.BufferStore)
         *outer, row, first = (self.simplify(substitute(at, loop.loop_var, index(0))) for at in found[0].indices)
         count = int(self.simplify(substitute(found[0].indices[-1], loop.loop_var, loop.extent - 1) - first)) + 1
         size = size_of(str(array.dtype))
         piece = min(count, 16 // size)
         if int(array.shape[-1]) % count:
             return loop
-        staged = self.allocate(f"{name}_run", count, array.dtype)
+        staged = self.allocate(f"{array.name}_run", count, array.dtype)
 
         def redirect(access: Any) -> Any:
             same = buffer_of(access).same_as(array)
-            return _at(access, staged, self.simplify(access.indices[-1] - first)) if same else access
+            return moved(access, staged, self.simplify(access.indices[-1] - first)) if same else access
 
         ends = [
             (address(staged, at), tirx.address_of(array[(*outer, row, first + at)])) for at in range(0, count, piece)
         ]
         moves = [do(f"fmm_move<{C_TYPES[piece * size]}>", *pair[:: -1 if writes else 1]) for pair in ends]
         move = tirx.IfThenElse(tirx.all(row < rows, first < array.shape[-1]), sequence(moves), None)
-        return tirx.SeqStmt([move, rebuilt(loop, body=_map_accesses(loop.body, redirect))][:: -1 if writes else 1])
+        return tirx.SeqStmt([move, rebuilt(loop, body=map_accesses(loop.body, redirect))][:: -1 if writes else 1])
 
 
 def _row_major(shape: Sequence[Expr]) -> Position:

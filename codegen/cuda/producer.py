@@ -24,7 +24,7 @@ def factor_place(task: Task, name: str, stage: Expr, body: Stmt) -> Stmt:
         element = within(block, task.plan.blocks) * shared.across + within(across, shared.across)
         return stage + shared.start + element * size_of(shared.dtype)
 
-    return task.memory.in_shared(body, f"{name}_shared", position)
+    return task.memory.in_shared(body, task.nest.in_shared[name], position)
 
 
 def _at_most(most: int, left: Expr) -> Expr:

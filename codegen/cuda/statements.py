@@ -12,7 +12,7 @@ from ...ir.definition import PrimFunc
 from ...schedules.scheduled import Var
 from ...targets.declaration import Stmt
 from ..lower import run_passes
-from ..rewriting import map_loops
+from ..rewriting import MissingError, collect, map_loops
 
 
 def sequence(statements: Sequence[Stmt]) -> Stmt:
@@ -39,9 +39,10 @@ def plain_loops(func: PrimFunc) -> Stmt:
 
 
 def find_loop(body: Stmt, variable: Var) -> Stmt:
-    found: list[Stmt] = []
-    tvm_ffi.structural_walk(body, (tirx.For, found.append))
-    return next(loop for loop in found if loop.loop_var.same_as(variable))
+    for loop in collect(body, tirx.For):
+        if loop.loop_var.same_as(variable):
+            return loop
+    raise MissingError(f"a loop over {variable.name}")
 
 
 def as_threads(body: Stmt, values: Mapping[Var, Expr]) -> Stmt:

@@ -16,13 +16,11 @@ from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import WARP, do
 from ...targets.cuda.intrinsics import DECODE, MULTIPLY, Expansion
 from ...targets.declaration import Buffer, Stmt
-from ..rewriting import map_loops, substitute
+from ..rewriting import MissingError, collect, substitute
 from .float64_fallback import with_float64_fallback
-from .memory import Memory, accesses
+from .memory import Memory
 from .statements import Workers, as_threads, find_loop, only_if, sequence
 
-PARTIAL_SUMS = "total_rf"
-"""What TVM calls the array between the two kernels of a split k."""
 ROW_MAP = "row_map"
 """The parameter that holds the tensor map of `row_source`."""
 
@@ -42,15 +40,15 @@ class Task:
     """
 
     def __init__(self, plan: Plan, nest: Nest, tasks: Stmt, thread: Expr) -> None:
-        self.plan, self.nest, self.memory, self.lane = plan, nest, Memory(tasks), thread % WARP
+        self.plan, self.nest, self.memory, self.lane = plan, nest, Memory(tasks, nest.partial_sums), thread % WARP
         self.count: Expr = tasks.extent
         row, group = (value.astype("int64") for value in (self.lane % 4, plan.tile.group(self.lane)))
         self._body = as_threads(tasks, dict.fromkeys(nest.row_lanes, row) | dict.fromkeys(nest.column_lanes, group))
         self._place_registers()
 
         layout = plan.matmul.b
-        self.row, self._depth = self._origin(nest.row_copy, "a_shared")
-        line, unit = self._origin(nest.weight_copy, "staged_shared")
+        self.row, self._depth = self._origin(nest.row_copy)
+        line, unit = self._origin(nest.weight_copy)
         self.column = layout.orient(line, unit * layout.format.per_unit)[1]
         left = plan.chunks - self.depth(index(0)) // plan.depth
         self.chunks = self.memory.simplify(tirx.min(index(cdiv(plan.chunks, plan.parts)), left)).astype("int32")
@@ -61,18 +59,14 @@ class Task:
     def _place_registers(self) -> None:
         """Each lane keeps its own share of the warp's tiles."""
         plan, tile, memory = self.plan, self.plan.tile, self.memory
-        accumulator, total = plan.multiply.arithmetic.accumulator, PARTIAL_SUMS if plan.second_kernel else "total"
-        self.dot = memory.in_registers("dot_local", plan.sums, accumulator, lambda b, i, j: tile.register(i, j))
-        self.total = memory.in_registers(f"{total}_local", plan.sums, "float32", lambda *at: tile.register(*at[-2:]))
+        self.dot = memory.in_registers(self.nest.dot, plan.sums, lambda b, i, j: tile.register(i, j))
+        self.total = memory.in_registers(self.nest.total, plan.sums, lambda *at: tile.register(*at[-2:]))
         blocks, across = 1 if plan.tiling.warpgroups else plan.blocks, 2 * tile.panels
         factors = {
-            name: memory.in_registers(
-                name, blocks * across, "float32", lambda b, j: b % blocks * across + tile.own_column(j)
-            )
-            for name in ("column_scale_local", "column_offset_local")
-            if accesses(self._body, name)
+            stage: memory.in_registers(buffer, blocks * across, lambda b, j: b % blocks * across + tile.own_column(j))
+            for stage, buffer in self.nest.in_registers.items()
         }
-        self.scales: Buffer = factors.get("column_scale_local")
+        self.scales: Buffer = factors.get("column_scale")
         self._expansion = Expansion(
             plan.weights,
             plan.rows,
@@ -87,10 +81,10 @@ class Task:
             block=plan.definition.block,
         )
 
-    def _origin(self, copy: Var, name: str) -> list[Expr]:
+    def _origin(self, copy: Var) -> list[Expr]:
         """The indices of the first element that the two loops of a copy write."""
         loop = self.loop(copy)
-        (store,), first = accesses(loop, name), {copy: 0, loop.body.loop_var: 0}
+        (store,), first = collect(loop, tirx.BufferStore), {copy: 0, loop.body.loop_var: 0}
         return [self.memory.simplify(self.at(position, first)) for position in store.indices]
 
     def loop(self, variable: Var) -> Stmt:
@@ -153,13 +147,16 @@ class Task:
                 return self._expansion.multiply(stage, within(row, plan.rows.rows), within(depth, plan.depth))
             return statement
 
-        return self.memory.placed(tvm_ffi.structural_map(body, (tirx.Evaluate, expand)))
+        expanded = tvm_ffi.structural_map(body, (tirx.Evaluate, expand))
+        if expanded.same_as(body):
+            raise MissingError(f"a call of {DECODE} or {MULTIPLY}")
+        return self.memory.placed(expanded)
 
     def results(self) -> Stmt:
         """From the totals to y, or to the second kernel."""
-        plan, memory, body = self.plan, self.memory, self.loop(self.nest.results)
-        output, body = (PARTIAL_SUMS, body) if plan.second_kernel else ("y", with_float64_fallback(plan, memory, body))
-        return map_loops(body, self.nest.runs, lambda loop: memory.widened(loop, output, plan.definition.rows))
+        plan, nest, memory, body = self.plan, self.nest, self.memory, self.loop(self.nest.results)
+        body = body if plan.second_kernel else with_float64_fallback(plan, memory, body, nest.total)
+        return memory.with_wide_runs(body, nest.runs, plan.definition.rows)
 
     def table(self, workers: Workers) -> Stmt:
         """Fills in the values of a format that is looked up."""

@@ -9,6 +9,7 @@ from ...ir.decode import Expr
 from ...ir.definition import Definition, Padding, PrimFunc
 from ...ir.matmul import WIDE, Matmul
 from ...targets.cuda.intrinsics import decode_intrinsic, multiply_intrinsic
+from ...targets.declaration import Buffer
 from ..scheduled import Var
 from ..stages import Loop, Stages
 from .tiling import COPY_BYTES, Plan
@@ -22,13 +23,15 @@ class Elementwise:
 
     func: PrimFunc
     items: list[Var] = field(default_factory=list)
-    runs: list[Var] = field(default_factory=list)
-    """Loops whose reads of x, and writes to global memory, are contiguous."""
+    runs: list[tuple[Var, Buffer]] = field(default_factory=list)
+    """Loops, each with an array in global memory that it reads or writes contiguously."""
+    total: Buffer = None
+    """The sums that a thread keeps in registers, if any."""
 
 
 @dataclass
 class Nest(Elementwise):
-    """The variables of the loops of `multiply`. `items` has the loop of any second kernel, which adds up the parts."""
+    """The loops and buffers of `multiply`. `items` has the loop of any second kernel, which adds up the parts."""
 
     task: Var = None
     peer: Var = None
@@ -59,12 +62,22 @@ class Nest(Elementwise):
     """TVM will not unroll a loop around a guard whose bound is a variable."""
     column_lanes: list[Var] = field(default_factory=list)
     """Loops whose iteration is the lane's group of columns."""
+    dot: Buffer = None
+    in_registers: dict[str, Buffer] = field(default_factory=dict)
+    """What `factors` write, by stage."""
+    in_shared: dict[str, Buffer] = field(default_factory=dict)
+    """What `factor_copies` write."""
+    partial_sums: Buffer = None
+    """The array between the two kernels of a split k."""
+    sum_of_parts: Buffer = None
+    """The register in which the second kernel adds those up."""
 
 
 def schedule_prepare(plan: Plan) -> Elementwise:
     """A thread takes 16 bytes of operands, or one block of one row."""
     stages = Stages(plan.definition.prepare())
     sch, found = stages.sch, Elementwise(None)
+    x = [param for param in sch.mod["main"].params if param.name == "x" and not plan.matmul.order]
     for name in plan.definition.prepared:
         i, along = sch.get_loops(stages.blocks[name])[:2]
         if name == "a":
@@ -73,7 +86,7 @@ def schedule_prepare(plan: Plan) -> Elementwise:
             piece, element = sch.split(along, [None, COPY_BYTES // plan.multiply.operand_bytes])
             item = sch.fuse(i, piece)
             sch.unroll(element)
-            found.runs.append(stages.var(element))
+            found.runs += [(stages.var(element), array) for array in (*x, stages.buffer(stages.blocks[name]))]
         elif name == "row_sum":
             lane, part = stages.place("lane_sum", along, 2)
             sch.reorder(part, lane)
@@ -81,7 +94,8 @@ def schedule_prepare(plan: Plan) -> Elementwise:
             sch.unroll(sch.get_loops(stages.blocks[name])[-1])
             sch.decompose_reduction(stages.blocks["lane_sum"], part)
             item = sch.fuse(i, along)
-            found.runs.append(stages.var(lane))
+            found.runs += [(stages.var(lane), array) for array in x]
+            found.total = stages.buffer(stages.blocks["lane_sum"])
         else:
             item = sch.fuse(i, along, preserve_unit_iters=True)
         found.items.append(stages.var(item))
@@ -117,6 +131,7 @@ def schedule_multiply(plan: Plan) -> Nest:
         item = sch.fuse(*sch.get_loops(blocks["y"]))
         unrolled += stages.place("total", item, 1)
         nest.items.append(var(item))
+        nest.partial_sums, nest.sum_of_parts = stages.buffer(output), stages.buffer(blocks["total"])
     else:
         sch.set_scope(total, 0, "local")
 
@@ -155,9 +170,11 @@ def schedule_multiply(plan: Plan) -> Nest:
             factor_block, factor_column = stages.place(name, block if tiling.warpgroups else chunk, 2)
             unrolled += [factor_block, *share_columns(factor_column)]
             nest.factors.append(var(factor_block))
+            nest.in_registers[name] = stages.buffer(blocks[name])
     for name, shared in plan.factors.items():
         copy = name if shared.factor else staged_read("total", name)
         nest.factor_copies[name] = var(stages.place(copy, chunk, 2, "shared")[0])
+        nest.in_shared[name] = stages.buffer(blocks[copy])
     staged_read("dot", "a")
     nest.row_copy, nest.weight_copy = (
         var(stages.place(name, chunk, 2, "shared")[0]) for name in ("a_shared", "staged")
@@ -166,9 +183,10 @@ def schedule_multiply(plan: Plan) -> Nest:
     # 5. Split off the zeroing, share the plain loops among the lanes, and tensorize the rest.
     zeroings = sch.decompose_reduction(total, (*within, chunk)[0]), sch.decompose_reduction(blocks["dot"], steps)
     nest.zeroed_total, nest.zeroed_dot = (var(share(*sch.get_loops(zeroing)[-2:])[0]) for zeroing in zeroings)
+    nest.total, nest.dot = map(stages.buffer, zeroings)
     nest.scaling = var(share(i, j)[0])
     results = share(*output_loops)
-    nest.runs.append(var(results[-1]))
+    nest.runs.append((var(results[-1]), stages.buffer(output)))
     nest.results = var(results[0])
     sch.tensorize(dot_row, multiply_intrinsic(tile, plan.steps * step))
     sch.tensorize(decode_depth, decode_intrinsic(tile))

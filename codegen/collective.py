@@ -15,7 +15,7 @@ from ..ir.collective import ALL_GATHER, MATMUL
 from ..ir.decode import Expr
 from ..ir.definition import index
 from ..ir.matmul import Ranks
-from .rewriting import MissingError
+from .rewriting import missing
 from .routines import Stmt, serial
 
 
@@ -65,7 +65,7 @@ def lower_all_gather(pipeline: Pipeline, multiply: Callable[[Expr, Expr], Stmt])
                 return tirx.Evaluate(_call(*copy, own, shard, found[2]))
             if found := _arguments_of(statement, MATMUL):
                 if not gathers:
-                    raise MissingError(f"a call of {ALL_GATHER} before the matmul")
+                    raise missing(f"a call of {ALL_GATHER} before the matmul")
                 consumers.append(statement)
                 plain = _plain(pipeline, gathers, multiply(index(0), found[0]))
                 return tirx.IfThenElse(pipeline.chunk_rows > 0, _overlapped(pipeline, gathers, multiply), plain)
@@ -73,7 +73,7 @@ def lower_all_gather(pipeline: Pipeline, multiply: Callable[[Expr, Expr], Stmt])
 
         body = tvm_ffi.structural_map(func.body, (tirx.Evaluate, rewrite))
         if not consumers:
-            raise MissingError(f"a call of {MATMUL}")
+            raise missing(f"a call of {MATMUL}")
         return func.with_body(body)
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="LowerAllGather")

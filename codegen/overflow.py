@@ -11,7 +11,7 @@ from ..ir.definition import PrimFunc
 from ..schedules.scheduled import SUMS
 from ..targets.declaration import Buffer
 from ..targets.vectors import llvm
-from .rewriting import MissingError, collect, stage_buffers
+from .rewriting import collect, missing, stage_buffers
 from .routines import Stmt, pointer, typed
 
 _ARITHMETIC = tirx.Add, tirx.Mul
@@ -35,7 +35,7 @@ def _is_parameter(buffer: Buffer | None, name: str) -> bool:
 def map_results(body: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     """`body` with each store to y changed. There must be one."""
     if not any(_is_parameter(store.buffer, "y") for store in collect(body, tirx.BufferStore)):
-        raise MissingError("a store to y")
+        raise missing("a store to y")
     return tvm_ffi.structural_map(body, (tirx.BufferStore, lambda s: change(s) if _is_parameter(s.buffer, "y") else s))
 
 
@@ -61,7 +61,7 @@ def overflow_tests(store: Stmt, sums: Buffer) -> tuple[Expr, Expr]:
 
     nodes = [node for node in collect(store.value, (*_ARITHMETIC, ir.TensorLoad)) if any(map(is_total, _terms(node)))]
     if not nodes:
-        raise MissingError(f"a load of {sums.name} in each store to y")
+        raise missing(f"a load of {sums.name} in each store to y")
     unrounded = max(nodes, key=lambda node: len(_terms(node)))
     terms = _terms(unrounded)
     inputs = list(filter(is_input, terms))

@@ -20,11 +20,9 @@ define i32 @fmm_keep_in_memory(ptr %buffer) alwaysinline {
 """
 
 
-class MissingError(LookupError):
-    """A schedule and a pass disagree, which is a bug in the compiler."""
-
-    def __str__(self) -> str:
-        return f"a pass needs {self.args[0]}, but the function has none. Its schedule must provide that."
+def missing(what: str) -> RuntimeError:
+    """For when a schedule and a pass disagree. An error class of our own would not survive TVM's traversals."""
+    return RuntimeError(f"a pass needs {what}, but the function has none. Its schedule must provide that.")
 
 
 def rebuilt(loop: Stmt, **changes: Any) -> Stmt:
@@ -52,8 +50,8 @@ def map_loops(body: Stmt, variables: Iterable[Expr], change: Callable[[Stmt], St
         return change(loop) if loop.loop_var in chosen else loop
 
     changed = tvm_ffi.structural_map(body, (tirx.For, visit))
-    if missing := chosen - seen:
-        raise MissingError(f"a loop over {', '.join(sorted(str(variable.name) for variable in missing))}")
+    if absent := chosen - seen:
+        raise missing(f"a loop over {', '.join(sorted(str(variable.name) for variable in absent))}")
     return changed
 
 
@@ -81,7 +79,7 @@ def stage_buffers(body: Stmt, stages: Iterable[str]) -> dict[str, Buffer]:
     try:
         return {stage: found[stage] for stage in stages}
     except KeyError as error:
-        raise MissingError(f"a buffer with the annotation {STAGE} = {error}") from None
+        raise missing(f"a buffer with the annotation {STAGE} = {error}") from None
 
 
 def keep_in_memory(buffer: Buffer) -> Stmt:

@@ -12,7 +12,7 @@ from ...ir.definition import index
 from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import C_TYPES, address, do, word
 from ...targets.declaration import Buffer, Stmt
-from ..rewriting import ACCESSES, MissingError, buffer_of, collect, map_accesses, map_loops, moved, rebuilt, substitute
+from ..rewriting import ACCESSES, buffer_of, collect, map_accesses, map_loops, missing, moved, rebuilt, substitute
 from .statements import sequence
 
 PARTIAL_SUMS = "partial_sums"
@@ -30,7 +30,7 @@ def accesses(node: Any, buffer: Buffer) -> list[Any]:
     """The loads and stores of `buffer` in `node`. There must be one."""
     if found := [access for access in collect(node, ACCESSES) if buffer_of(access).same_as(buffer)]:
         return found
-    raise MissingError(f"a load or store of {buffer.name}")
+    raise missing(f"a load or store of {buffer.name}")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Memory:
 
     def _array(self, buffer: Buffer) -> Buffer:
         if buffer.scope() != "global":
-            raise MissingError(f"a place in shared memory for {buffer.name}")
+            raise missing(f"a place in shared memory for {buffer.name}")
         name = PARTIAL_SUMS if buffer.same_as(self._partial_sums) else str(buffer.name)
         if name not in self._arrays:
             flat = tirx.decl_buffer((index(1 << 62),), str(buffer.dtype), f"{name}_array", layout=None)

@@ -12,7 +12,7 @@ from ...ir.definition import PrimFunc
 from ...schedules.scheduled import Var
 from ...targets.declaration import Stmt
 from ..lower import run_passes
-from ..rewriting import MissingError, collect, map_loops
+from ..rewriting import collect, map_loops, missing
 
 
 def sequence(statements: Sequence[Stmt]) -> Stmt:
@@ -42,7 +42,7 @@ def find_loop(body: Stmt, variable: Var) -> Stmt:
     for loop in collect(body, tirx.For):
         if loop.loop_var.same_as(variable):
             return loop
-    raise MissingError(f"a loop over {variable.name}")
+    raise missing(f"a loop over {variable.name}")
 
 
 def as_threads(body: Stmt, values: Mapping[Var, Expr]) -> Stmt:

@@ -16,7 +16,7 @@ from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import WARP, do
 from ...targets.cuda.intrinsics import DECODE, MULTIPLY, Expansion
 from ...targets.declaration import Buffer, Stmt
-from ..rewriting import MissingError, collect, substitute
+from ..rewriting import collect, missing, substitute
 from .float64_fallback import with_float64_fallback
 from .memory import Memory
 from .statements import Workers, as_threads, find_loop, only_if, sequence
@@ -149,7 +149,7 @@ class Task:
 
         expanded = tvm_ffi.structural_map(body, (tirx.Evaluate, expand))
         if expanded.same_as(body):
-            raise MissingError(f"a call of {DECODE} or {MULTIPLY}")
+            raise missing(f"a call of {DECODE} or {MULTIPLY}")
         return self.memory.placed(expanded)
 
     def results(self) -> Stmt:

@@ -80,9 +80,8 @@ class CpuDriver:
             if can_flush(self.matmul, self.dot.arithmetic):
                 steps.append(add_flush_check(routines, self.matmul)(arguments))
             row = tirx.Var("row", "int64")
-            again = _float64_fallback(
-                routines, self.wide, self.cpu, on_rows(self.wide, start + row, index(1), index(1))
-            )
+            one_row = on_rows(self.wide, start + row, index(1), index(1))
+            again = _float64_fallback(routines, self.wide, self.cpu, one_row)
             steps.append(serial(row, count, tirx.IfThenElse(flagged[row] != 0, again, None)))
         even_height = tirx.ceildiv(rows, tirx.ceildiv(rows, self._slab_capacity(rows)))
         slabs = [tirx.Bind(height, even_height), serial(slab, tirx.ceildiv(rows, height), tirx.SeqStmt(steps))]
@@ -94,7 +93,8 @@ class CpuDriver:
         """A call of the first loop nest that serves `rows` rows."""
         calls, fewest = [], 1
         for tiling in self.schedule.tilings:
-            nest = lower(schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest), bool(self.wide))
+            scheduled = schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest)
+            nest = lower(scheduled, flags_overflow=self.wide is not None)
             calls.append((tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", nest)(arguments)))
             fewest = tiling.up_to + 1
         return by_rows(rows, calls)

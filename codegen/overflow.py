@@ -28,7 +28,7 @@ def _buffer_read(value: Expr) -> Buffer | None:
 
 
 def _is_parameter(buffer: Buffer | None, name: str) -> bool:
-    """Parameters are the calling convention, so their names are ours, and last."""
+    """A parameter's name is part of the calling convention, and lowering keeps it."""
     return buffer is not None and buffer.scope() == "global" and buffer.name == name
 
 

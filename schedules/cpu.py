@@ -132,10 +132,8 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         sch.annotate(task, "pragma_import_llvm", dot.wrappers)
 
     # What lasts longer than a register tile is too large for registers.
-    kept = {"b": tiling.buffered, "transposed": tiling.buffered or parts == 1}
-    large_buffers = [
-        name for name in (SUMS, "staged", *factor_blocks, *kept) if name in blocks and kept.get(name, True)
-    ]
+    large_buffers = [name for name in (SUMS, "staged", *factor_blocks) if name in blocks] + ["b"] * tiling.buffered
+    large_buffers += ["transposed"] * (layout.transposed and (tiling.buffered or parts == 1))
     nest = Nest(
         task=var(task),
         chunk=var(chunk),

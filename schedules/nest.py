@@ -100,20 +100,8 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     lines_before = nest.strip * tiling.task_rows if definition.blocks > tiling.blocks else -row_tile.first_row
     places = {SUMS: lambda i, j: (lines_before + i - nest.strip) * width + j}
     unrolled = {nest.step: tiling.unroll}
-    return Scheduled(
-        func,
-        nest.task,
-        work,
-        limits,
-        row_tile,
-        overlaps,
-        prefetches,
-        per_task,
-        in_memory,
-        nest.large_buffers,
-        places,
-        unrolled,
-    )
+    loops = limits, row_tile, overlaps, prefetches, per_task
+    return Scheduled(func, nest.task, work, *loops, in_memory, nest.large_buffers, places, unrolled)
 
 
 def _prefetches(

@@ -1,4 +1,4 @@
-"""The pass that computes a result recomputed in float64 if its float32 arithmetic overflowed."""
+"""The pass that recomputes a result in float64 if its float32 arithmetic overflowed."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -29,7 +29,7 @@ def _element(plan: Plan, memory: Memory, scheduled: Elementwise) -> Callable[...
 
 
 def with_float64_fallback(plan: Plan, memory: Memory, results: Stmt, sums: Buffer) -> Stmt:
-    """A thread computes those of its `results` recomputed that may have overflowed, unless their row holds NaN."""
+    """A thread recomputes those of its `results` that may have overflowed, unless their row holds NaN."""
     if not plan.definition.needs_wide:
         return results
     wide, nan = (_element(plan, memory, schedule(plan.matmul)) for schedule in (schedule_float64, schedule_find_nan))
@@ -65,15 +65,7 @@ def with_float64_fallback(plan: Plan, memory: Memory, results: Stmt, sums: Buffe
             variable, loop.min, loop.extent, tirx.ForKind.SERIAL, body, annotations={"disable_unroll": True}
         )
 
-    fallback = (
-        tirx.BufferStore(searched, index(-1), [0]),
-        tvm_ffi.structural_map(map_results(results, recomputed), (tirx.For, rolled)),
-    )
     cleared = (tirx.BufferStore(flags, none, [word]) for word in words)
-    return tirx.SeqStmt(
-        [
-            *cleared,
-            map_results(results, checked),
-            only_if(tirx.any(*(flags[word] != none for word in words)), *fallback),
-        ]
-    )
+    any_flag, start = tirx.any(*(flags[word] != none for word in words)), tirx.BufferStore(searched, index(-1), [0])
+    fallback = tvm_ffi.structural_map(map_results(results, recomputed), (tirx.For, rolled))
+    return tirx.SeqStmt([*cleared, map_results(results, checked), only_if(any_flag, start, fallback)])

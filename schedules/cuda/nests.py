@@ -77,7 +77,8 @@ def schedule_prepare(plan: Plan) -> Elementwise:
     """A thread takes 16 bytes of operands, or one block of one row."""
     stages = Stages(plan.definition.prepare())
     sch, found = stages.sch, Elementwise(None)
-    x = [param for param in sch.mod["main"].params if param.name == "x" and not plan.matmul.order]
+    # With an order, x is gathered element by element.
+    x = [] if plan.matmul.order else [{str(param.name): param for param in sch.mod["main"].params}["x"]]
     for name in plan.definition.prepared:
         i, along = sch.get_loops(stages.blocks[name])[:2]
         if name == "a":

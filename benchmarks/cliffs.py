@@ -36,7 +36,10 @@ class Contender:
         self._cold = rotation(weights, bytes_of(weights))
 
     def on(self, m: int, **given: Any) -> Call:
-        rows, call = self._op.random_rows(m, self._rng) | given, partial(verification.call_alone, self._kernel)
+        rows, call = (
+            self._op.random_rows(m, self._rng) | given,
+            partial(verification.call_alone, self._op, self._kernel),
+        )
         return lambda: call(rows | next(self._cold))
 
 

@@ -13,7 +13,6 @@ from ..targets.cpu import WIDE_FMA, Cpu
 from .dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
 from .flushing import add_flush_check, can_flush
 from .lower import lower
-from .overflow import flag_overflow
 from .routines import Routine, Routines, Stmt, pointer, serial, typed
 
 _SPARE_BYTES = 1856 * 1024
@@ -81,7 +80,8 @@ class CpuDriver:
             if can_flush(self.matmul, self.dot.arithmetic):
                 steps.append(add_flush_check(routines, self.matmul)(arguments))
             row = tirx.Var("row", "int64")
-            again = _redo(routines, self.wide, self.cpu, on_rows(self.wide, start + row, index(1), index(1)))
+            one_row = on_rows(self.wide, start + row, index(1), index(1))
+            again = _float64_fallback(routines, self.wide, self.cpu, one_row)
             steps.append(serial(row, count, tirx.IfThenElse(flagged[row] != 0, again, None)))
         even_height = tirx.ceildiv(rows, tirx.ceildiv(rows, self._slab_capacity(rows)))
         slabs = [tirx.Bind(height, even_height), serial(slab, tirx.ceildiv(rows, height), tirx.SeqStmt(steps))]
@@ -93,14 +93,14 @@ class CpuDriver:
         """A call of the first loop nest that serves `rows` rows."""
         calls, fewest = [], 1
         for tiling in self.schedule.tilings:
-            nest = lower(schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest))
-            nest = flag_overflow(nest, self.matmul.n) if self.wide else nest
+            scheduled = schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest)
+            nest = lower(scheduled, flags_overflow=self.wide is not None)
             calls.append((tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", nest)(arguments)))
             fewest = tiling.up_to + 1
         return by_rows(rows, calls)
 
 
-def _redo(routines: Routines, wide: Definition, cpu: Cpu, arguments: dict[str, Expr]) -> Stmt:
+def _float64_fallback(routines: Routines, wide: Definition, cpu: Cpu, arguments: dict[str, Expr]) -> Stmt:
     """One row again, in float64, unless it holds NaN: then its results are right already."""
     has_nan = tirx.decl_buffer((1,), "int32", "has_nan", scope="local", layout=None)
     arguments = arguments | {"has_nan": tirx.reinterpret("handle", has_nan.data)}

@@ -14,12 +14,12 @@ from ...schedules.cuda.tiling import Plan
 from ...targets.cuda.instructions import do
 from ...targets.declaration import Stmt
 from ..rewriting import map_loops, rebuilt
+from .float64_fallback import with_float64_fallback
 from .memory import Memory
 from .pipeline import Pipeline
-from .roles import Roles
-from .second_look import with_second_look
 from .statements import as_threads, find_loop, only_if, plain_loops, sequence
 from .task import Task
+from .warp_specialization import WarpSpecialization
 
 _ELEMENTWISE_THREADS = 256
 
@@ -68,16 +68,16 @@ def _prepare(plan: Plan) -> dict[str, Kernel]:
         return {}
     body = plain_loops(scheduled.func)
     memory = Memory(body)
-    memory.in_registers("lane_sum_local", 16, "float32", lambda i, b, lane: lane)
-    for name in ("a",) if plan.matmul.order else ("x", "a"):
-        body = map_loops(body, scheduled.runs, lambda loop: memory.widened(loop, name, plan.definition.rows))  # noqa: B023
+    if scheduled.total is not None:
+        memory.in_registers(scheduled.total, 16, lambda i, b, lane: lane)
+    body = memory.with_wide_runs(body, scheduled.runs, plan.definition.rows)
     return {"prepare": _elementwise(plan, memory, [find_loop(body, item) for item in scheduled.items])}
 
 
 def _multiply(plan: Plan, nest: Nest, tasks: Stmt) -> Kernel:
     threads, tiling = _Threads(plan, plan.threads), plan.tiling
     task = Task(plan, nest, tasks, threads.thread)
-    program = (Roles if tiling.warpgroups else Pipeline)(task, threads.block, threads.thread).program()
+    program = (WarpSpecialization if tiling.warpgroups else Pipeline)(task, threads.block, threads.thread).program()
     func = threads.function(task.memory, program, tiling.resident)
     persistent = tiling.resident if tiling.warpgroups and plan.parts == 1 else 0
     return Kernel(func, tasks.extent * plan.cluster, plan.threads, plan.shared_bytes, plan.cluster, persistent)
@@ -91,9 +91,7 @@ def kernels_of(plan: Plan) -> dict[str, Kernel]:
     kernels["multiply"] = _multiply(plan, nest, find_loop(body, nest.task))
     for item in nest.items:
         loop = find_loop(body, item)
-        memory = Memory(loop)
-        summing, store = loop.body.seq
-        kernels["finish"] = _elementwise(
-            plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, with_second_look(plan, memory, store)]))]
-        )
+        memory, (summing, store) = Memory(loop, nest.partial_sums), loop.body.seq
+        store = with_float64_fallback(plan, memory, store, nest.sum_of_parts)
+        kernels["finish"] = _elementwise(plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, store]))])
     return kernels

@@ -12,7 +12,7 @@ from ...ir.definition import PrimFunc
 from ...schedules.scheduled import Var
 from ...targets.declaration import Stmt
 from ..lower import run_passes
-from ..rewriting import map_loops
+from ..rewriting import collect, map_loops, missing
 
 
 def sequence(statements: Sequence[Stmt]) -> Stmt:
@@ -39,9 +39,10 @@ def plain_loops(func: PrimFunc) -> Stmt:
 
 
 def find_loop(body: Stmt, variable: Var) -> Stmt:
-    found: list[Stmt] = []
-    tvm_ffi.structural_walk(body, (tirx.For, found.append))
-    return next(loop for loop in found if loop.loop_var.same_as(variable))
+    for loop in collect(body, tirx.For):
+        if loop.loop_var.same_as(variable):
+            return loop
+    raise missing(f"a loop over {variable.name}")
 
 
 def as_threads(body: Stmt, values: Mapping[Var, Expr]) -> Stmt:
@@ -58,8 +59,10 @@ class Workers:
     own: Expr
     count: int
 
-    def share(self, items: int, body: Callable[[Expr], Stmt]) -> Stmt:
-        turn, turns = tirx.Var("turn", "int32"), cdiv(items, self.count)
-        item = turn * self.count + self.own
+    def distribute(self, items: int, body: Callable[[Expr], Stmt]) -> Stmt:
+        iteration, iterations = tirx.Var("iteration", "int32"), cdiv(items, self.count)
+        item = iteration * self.count + self.own
         statement = only_if(item < items, body(item)) if items % self.count else body(item)
-        return tirx.For(turn, 0, turns, tirx.ForKind.UNROLLED if turns <= 16 else tirx.ForKind.SERIAL, statement)
+        return tirx.For(
+            iteration, 0, iterations, tirx.ForKind.UNROLLED if iterations <= 16 else tirx.ForKind.SERIAL, statement
+        )

@@ -165,7 +165,6 @@ class AllGatherMatmul(Operator):
 
     @cached_property
     def shared_facts(self) -> tuple[tuple[str, Any], ...]:
-        """What must be the same on every rank."""
         mode = self.mode + " with local scales" * self.local_scale
         return ("k", self.k), ("x1", self.x1), ("x2", self.x2), ("mode", mode), ("out_dtype", self.out)
 
@@ -224,7 +223,7 @@ class AllGatherMatmul(Operator):
         )
 
     @classmethod
-    def bind(  # type: ignore[override]
+    def bind(
         cls,
         compiled: "AllGatherMatmul | None",
         x1: Any,
@@ -276,7 +275,7 @@ class AllGatherMatmul(Operator):
         return Bound(op, shape[:-1], (rows, weight, bias, first, second))
 
     @classmethod
-    def call(  # type: ignore[override]
+    def call(
         cls,
         source: Source,
         x1: Any,
@@ -334,11 +333,11 @@ class AllGatherMatmul(Operator):
 
     def random_weights(self, rng: np.random.Generator) -> Arguments:
         bias, tensor = random_factors(rng, self.bias, self.n, 1), self.tensors.get("x2_scale")
-        scale = tensor and random_factors(rng, tensor.dtype, tensor.shape)
+        scale: Any = tensor and random_factors(rng, tensor.dtype, tensor.shape)
         return {
             "x2": random_operand(rng, self.x2, (self.k, self.n), self.layout, self.transposed, self.fast_accumulate),
             "bias": bias,
-            "x2_scale": np.moveaxis(np.moveaxis(scale, 0, 1).copy(), 0, 1) if self.scale_transposed else scale,
+            "x2_scale": scale.swapaxes(0, 1).copy().swapaxes(0, 1) if self.scale_transposed else scale,
         }
 
     def random_rows(self, m: int, rng: np.random.Generator) -> Arguments:
@@ -362,7 +361,7 @@ _remembered_repr = lru_cache(maxsize=64, typed=True)(repr)
 
 def _dtype_form(dtype: Any) -> str | None:
     """NumPy takes microseconds to name a dtype."""
-    return _remembered_repr(dtype) if type(dtype).__hash__ else None
+    return _remembered_repr(dtype) if getattr(dtype, "__hash__", None) else None
 
 
 def _template(*arguments: Any) -> Any:

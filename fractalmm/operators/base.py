@@ -111,6 +111,11 @@ class Operator(ABC):
                 f"Convert them, or compile {type(self).__name__}.like(...) of these arguments."
             )
 
+    @cached_property
+    def shared_facts(self) -> tuple[tuple[str, Any], ...]:
+        """What must be the same on every rank of a collective."""
+        return tuple((name, getattr(self, name)) for name in self.__dataclass_fields__ if name != "n")
+
     def tuned_like(self) -> Self:
         """An operator whose tuning serves this one, if it has none of its own."""
         return self

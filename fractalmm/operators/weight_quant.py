@@ -170,7 +170,7 @@ class WeightQuantMatmul(Operator):
         )
 
     @classmethod
-    def bind(  # type: ignore[override]
+    def bind(
         cls, compiled: "WeightQuantMatmul | None", x: Any, w: Any, bias: Any, quant_scale: Any, quant_offset: Any
     ) -> Bound:
         """`w` may be of another copy of its class. If `compiled` has no order, w's is applied to a copy of x."""
@@ -199,7 +199,7 @@ class WeightQuantMatmul(Operator):
         return cls.bind(None, x, QuantizedWeight(tiled, scale, offset, fields["group_size"], order), *epilogue)
 
     @classmethod
-    def call(  # type: ignore[override]
+    def call(
         cls,
         source: Source,
         x: Any,

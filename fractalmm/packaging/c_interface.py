@@ -87,7 +87,8 @@ def _gpu_row(variant: GpuVariant) -> str:
 
 
 def _functions(function: str, op: Operator, variants: Sequence[Any]) -> str:
-    cpus, gpus = ([each for each in variants if isinstance(each, kind)] for kind in (CpuVariant, GpuVariant))
+    cpus = [each for each in variants if isinstance(each, CpuVariant)]
+    gpus = [each for each in variants if isinstance(each, GpuVariant)]
     heights = sorted({height for variant in gpus for height in checked_rows(variant.description)})
     known = known_answers(op, heights, _CHECKED_ROWS).view("uint64").tolist() if gpus else [0]
     cpu_rows = (f'{{"{" ".join(v.target.features)}", {v.symbol}_workspace, {v.symbol}_run}}' for v in cpus)

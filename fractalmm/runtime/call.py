@@ -30,7 +30,8 @@ class Bound(NamedTuple):
 
 def form_and_memory(value: Any) -> tuple[str, Any]:
     """A `Packed`'s part of a key, or an array's."""
-    return parts if len(parts := getattr(value, "call_key", ())) == 2 else ("", value)
+    parts: Any = getattr(value, "call_key", ())
+    return parts if len(parts) == 2 else ("", value)
 
 
 def call(source: Source, key: Key, bind: Callable[..., Bound], *arguments: Any) -> Any:
@@ -51,7 +52,7 @@ class Launch:
         self._scope, self._key, self._out, self._destination = source.scope, key, key[-1], None
         self._is_new = isinstance(found, Bound)
         if isinstance(found, Bound):
-            self.inputs = tuple(None if array is None else dense(array) for array in found.inputs)
+            self.inputs: tuple[Any, ...] = tuple(None if array is None else dense(array) for array in found.inputs)
             self.entry, row_shape = source.entry(found.op, self.inputs[0].device), found.row_shape
         else:
             self.inputs, self.entry, row_shape = key[1:-1], found, key[1].shape[:-1]

@@ -177,7 +177,8 @@ def _bind_all_gather(x1: Tensor, x2: Tensor, factors: Any, form: Any, out_dtype:
         Packed(_bytes(x2), x2_dtype, (k, n), layout, transposed),
     )
     numerics = {"local_scale": local_scale, "fast_accumulate": fast_accumulate}
-    return AllGatherMatmul.bind(None, rows, weight, *factors, out_dtype, **numerics)
+    bias, x1_scale, x2_scale = factors
+    return AllGatherMatmul.bind(None, rows, weight, bias, x1_scale, x2_scale, out_dtype, **numerics)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

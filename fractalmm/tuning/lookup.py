@@ -9,7 +9,6 @@ from pathlib import Path
 from ..errors import CompileError, TuningWarning
 from ..operators import Operator
 from ..packaging.host import gpu_named, resolve_target, this_machine
-from ..packaging.sources import get_num_threads
 from ..runtime.machine import unfit
 from ..schedules.cuda.defaults import fitted
 from ..schedules.defaults import default_schedule
@@ -26,7 +25,7 @@ def _hardware(target: Cpu | Gpu) -> str:
         return gpu_named().name
     fields = dict(_IDENTITY.findall(Path("/proc/cpuinfo").read_text(errors="replace")))
     name = fields.pop("model name", this_machine().architecture)
-    return f"{name} ({', '.join(f'{field} {value}' for field, value in fields.items())}), threads {get_num_threads()}"
+    return f"{name} ({', '.join(f'{field} {value}' for field, value in fields.items())}), threads {this_machine().get_num_threads()}"
 
 
 def _lacking(target: Cpu | Gpu) -> list[str]:

@@ -18,7 +18,6 @@ from ..ir.layout import PANEL
 from ..operators import Operator
 from ..packaging import cache as library_cache
 from ..packaging.host import this_machine
-from ..packaging.sources import get_num_threads
 from ..runtime.arrays import aligned_zeros
 from ..runtime.entry import address_of
 from ..runtime.machine import open_kernels
@@ -65,9 +64,9 @@ def median_seconds(call: Call, seconds: float) -> float:
 
 
 def race(calls: Mapping[str, Call], seconds: float, rounds: int = 5) -> dict[str, float]:
-    """The median time of each call. They take turns, so that a change in the machine's speed reaches them all."""
-    turns = [{name: median_seconds(call, seconds / rounds) for name, call in calls.items()} for _ in range(rounds)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in calls}
+    """The median time of each call. They alternate, so that a change in the machine's speed reaches them all."""
+    samples = [{name: median_seconds(call, seconds / rounds) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in calls}
 
 
 @cache
@@ -85,11 +84,14 @@ def _cold_memory() -> Iterator[np.ndarray]:
 
 
 class Floor:
-    """The least time in which this machine could run `op`. Race `probes` with the kernel, then ask `seconds`."""
+    """The least time in which this machine could run `op`. Time `probes` beside the kernel, then ask `seconds`."""
 
     def __init__(self, op: Operator, target: str = "cpu") -> None:
         cpu, self._matmul = resolve(target, this_machine().features), op.computation()
-        dot, tasks = cpu.dot_for(self._matmul), 1 << (get_num_threads() * _TASKS_PER_THREAD - 1).bit_length()
+        dot, tasks = (
+            cpu.dot_for(self._matmul),
+            1 << (this_machine().get_num_threads() * _TASKS_PER_THREAD - 1).bit_length(),
+        )
         read, peak, memory, arithmetic = _probe(cpu, None), _probe(cpu, dot), _cold_memory(), dot.arithmetic
         sums = np.zeros((tasks, 16), np.uint32)
         totals = np.zeros((tasks, probes.chains(cpu) * PANEL), arithmetic.accumulator)

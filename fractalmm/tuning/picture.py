@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.backend_bases import FigureCanvasBase
@@ -10,7 +10,9 @@ from matplotlib.figure import Figure
 
 from .. import checks
 from ..formats.files import PathLike, replacing
-from .report import Report
+
+if TYPE_CHECKING:
+    from .report import Report
 
 _BAR = 0.4
 

@@ -63,7 +63,7 @@ def _ours(op: Operator, m: int, path: str) -> Call:
     rng, (weights, copies), function = np.random.default_rng(0), _weights(op), _load(FOLDER / path).run
     rows, columns = op.random_rows(m, rng), some_columns(op.n, 8, rng)
     there = verification.placed(rows, "cuda")
-    call = _in_turn([partial(verification.call_alone, function, there | each) for each in copies])
+    call = _in_turn([partial(verification.call_alone, op, function, there | each) for each in copies])
     op.expected([rows | weights], 0, columns).check(to_host(as_array("y", call()))[:, columns])
     return call
 

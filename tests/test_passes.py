@@ -265,7 +265,7 @@ def test_alignment_starts_the_annotated_buffers_at_cache_lines():
 
 @pytest.mark.parametrize(("least_weight", "flagged"), [(2.0**-130, [0, 1, 0]), (2.0**-126, [0, 0, 0])])
 def test_flushing_flags_tiny_results_of_subnormal_weights(least_weight, flagged):
-    routines, matmul = Routines(), describe(fm.AllGatherMatmul(40, 2, "bfloat16", layout="nd"))
+    routines, matmul = Routines(), fm.AllGatherMatmul(40, 2, "bfloat16", layout="nd").computation()
     check = add_flush_check(routines, matmul)
     arrays = {"x": np.ones((3, 40), BF16), "w": np.ones((40, 2), BF16), "y": np.ones((3, 2), BF16)}
     arrays["w"][-1, -1], arrays["w"][0, 0], arrays["y"][1:, 1], arrays["x"][2] = least_weight, 0, 0, 0
@@ -279,7 +279,10 @@ def test_flushing_flags_tiny_results_of_subnormal_weights(least_weight, flagged)
 
 @cache
 def cpu_nest():
-    matmul, cpu = describe(fm.WeightQuantMatmul(128, 24, "bfloat16", "int4", 64, transposed=True)), CPUS["x86-64-v3"]
+    matmul, cpu = (
+        fm.WeightQuantMatmul(128, 24, "bfloat16", "int4", 64, transposed=True).computation(),
+        CPUS["x86-64-v3"],
+    )
     dot = cpu.dot_for(matmul)
     return schedule_multiply(Definition(matmul, dot.arithmetic), cpu, dot, Tiling(0, 1, 1, 2, 2, buffered=True))
 
@@ -368,7 +371,7 @@ WGMMA = GpuTiling(0, 8, 1, depth=64, stages=2, warpgroups=True)
 
 @cache
 def gpu_nest(tiling, x="float16"):
-    plan = Plan(describe(fm.WeightQuantMatmul(256, 64, x, "int8", 64)), GPUS["cuda:sm_90a"], tiling)
+    plan = Plan(fm.WeightQuantMatmul(256, 64, x, "int8", 64).computation(), GPUS["cuda:sm_90a"], tiling)
     nest = nests.schedule_multiply(plan)
     return plan, nest, find_loop(plain_loops(nest.func), nest.task)
 

@@ -25,7 +25,8 @@ def _hardware(target: Cpu | Gpu) -> str:
         return gpu_named().name
     fields = dict(_IDENTITY.findall(Path("/proc/cpuinfo").read_text(errors="replace")))
     name = fields.pop("model name", this_machine().architecture)
-    return f"{name} ({', '.join(f'{field} {value}' for field, value in fields.items())}), threads {this_machine().get_num_threads()}"
+    model = ", ".join(f"{field} {value}" for field, value in fields.items())
+    return f"{name} ({model}), threads {this_machine().get_num_threads()}"
 
 
 def _lacking(target: Cpu | Gpu) -> list[str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import fractalmm as fm
 from fractalmm.runtime.communicators.local import only_rank
@@ -109,7 +110,7 @@ def exporting(folder: str) -> Iterator[Row]:
     )
 
     first_call = """if True:
-        import time, numpy as np, ml_dtypes, tvm_ffi
+        import time, numpy as np, ml_dtypes
         x, weight, scale = np.ones((1, 576), "bfloat16"), np.ones(576 * 768, "uint8"), np.ones((5, 1536), "bfloat16")
         start = time.perf_counter()
         import kernels
@@ -144,9 +145,16 @@ def tiny_calls() -> Iterator[Row]:
     calls["AllGather on one rank"] = all_gather_call(
         collective, "function", collective.random_arguments(1, rng), only_rank(), 1
     )
-    race(calls, 0.1)
-    for name, seconds in race(calls, 0.2).items():
-        yield _row(f"a 1 x 64 x 64 call: {name}", 1e6 * seconds, "us", 15 if name in ("npu", "QuantLinear") else 5)
+    x, w, linear = np.ones((1, 64), np.float32), np.ones((64, 64), np.float32), torch.nn.Linear(64, 64, False)
+    tensor = torch.from_numpy(x)
+    peers = {"NumPy's matmul, float32": lambda: x @ w, "nn.Linear, float32": lambda: linear(tensor)}
+    with torch.no_grad():
+        race(calls | peers, 0.1)
+        times = race(calls | peers, 0.3, rounds=15)
+    numpy, pytorch = (1e6 * times[name] for name in peers)
+    for name, seconds in times.items():
+        limit = None if name in peers else pytorch if name in ("npu", "QuantLinear") else 2 * numpy
+        yield _row(f"a 1 x 64 x 64 call: {name}", 1e6 * seconds, "us", limit)
 
 
 def run() -> Iterator[Row]:

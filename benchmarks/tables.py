@@ -169,7 +169,7 @@ def costs(rows: list[Row]) -> str:
         [
             row["what"],
             f"{_number(row['value'])} {row['unit']}",
-            f"{row['limit']} {row['unit']}" if "limit" in row else "",
+            f"{row['limit']:.3g} {row['unit']}" if "limit" in row else "",
         ]
         for row in rows
     ]

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import tvm
-
 from ..errors import CompileError
 from ..ir.collective import gather_and_multiply
 from ..ir.definition import Definition
@@ -22,7 +20,7 @@ from ..schedules.settings import Schedule
 from ..targets.cpu import Cpu
 from . import toolchain
 from .driver import CpuDriver
-from .module import kernel_module, to_llvm
+from .module import kernel_module, module_of, to_llvm
 
 _ONE_AT_A_TIME = threading.RLock()
 _HEADER_BYTES = 16 << 10
@@ -54,7 +52,7 @@ def te_module(matmul: Matmul, definition: Definition | None) -> Any:
     stages = {"all_gather_matmul": gather_and_multiply(matmul)} if matmul.ranks else {}
     if definition:
         stages |= {"prepare": definition.prepare(), "multiply": definition.multiply()}
-    return tvm.IRModule({name: func.with_attr("global_symbol", name) for name, func in stages.items()})
+    return module_of((name, func.with_attr("global_symbol", name)) for name, func in stages.items())
 
 
 class Build:

@@ -1,5 +1,6 @@
 """A kernel as one TVM module: its routines, and the two functions that the native entry calls."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import tvm
@@ -72,6 +73,10 @@ def _collective(matmul: Matmul, multiply: Routine | None, given: dict[str, Expr]
         lower_all_gather(pipeline, on_rows),
     )
     return tirx.SeqStmt([*declarations, lowered.body])
+
+
+def module_of(functions: Iterable[tuple[Any, Any]]) -> Any:
+    return tvm.IRModule(dict(functions))
 
 
 def to_llvm(module: Any, cpu: Cpu, packed: str | None = None) -> Any:

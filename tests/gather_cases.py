@@ -6,7 +6,7 @@ import numpy as np
 from support import FP4, bits
 
 import fractalmm as fm
-from fractalmm.formats.random import expected_for, random_operand
+from fractalmm.formats.random import random_operand
 from fractalmm.operators.all_gather import MODES, scale_shapes
 
 MODE_TYPES = [(mode, dtype) for mode, dtypes in MODES.items() for dtype in dtypes]
@@ -52,7 +52,7 @@ class Case:
 
     def check(self, rank, y, gathered):
         own = self.arguments[rank]
-        expected_for(fm.AllGatherMatmul.like(**own), self.arguments, rank).check(y)
+        fm.AllGatherMatmul.like(**own).expected(self.arguments, rank).check(y)
         assert type(gathered) is type(own["x1"]) and gathered.dtype == own["x1"].dtype
         assert np.array_equal(stored(gathered), np.concatenate([stored(each["x1"]) for each in self.arguments]))
 

@@ -63,7 +63,7 @@ def run_on_cpu(cases, target="portable", routines=None):
             data += array.tobytes() + bytes(-array.nbytes % 64)
         main.append(f"int {name}({', '.join(['void *'] * len(arrays))}); {name}({', '.join(starts)});")
     module = tirx.transform.FlattenBuffer()(tvm.IRModule(routines.functions))
-    llvm = build.to_llvm(tirx.transform.VectorizeLoop()(module), targets.resolve(target, set()), None)
+    llvm = build.to_llvm(tirx.transform.VectorizeLoop()(module), targets.resolve(target, set()))
     with toolchain.scratch_folder() as folder:
         (folder / "cases.o").write_bytes(build.object_code(llvm))
         (folder / "main.c").write_text(f"""

@@ -31,7 +31,7 @@ def test_processes_race_on_a_cold_cache_and_then_a_truncated_one(folder, count):
         return {process.communicate(timeout=240)[0].split()[0] for process in processes}
 
     assert race() == {"256.0"}
-    assert len(list(folder.iterdir())) == 2  # the kernel and the support library
+    assert len(list(folder.iterdir())) == 3  # the kernel, the support library and the native entry
     for entry in folder.iterdir():
         os.truncate(entry, entry.stat().st_size // 2)
     assert race() == {"256.0"}

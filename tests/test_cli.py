@@ -49,9 +49,7 @@ def test_compile_inspect_and_check():
 def test_check_runs_every_mode_and_can_fail(monkeypatch):
     assert [row["error"] for row in as_json("check")] == [None] * len(verification.SAMPLE_OPERATORS)
     assert as_json("check ops.toml -t all")[-1]["target"] == "portable"
-    monkeypatch.setattr(
-        fm.compiler.WeightQuantKernel, "__call__", lambda self, x, w, **rest: np.zeros((len(x), 16), BF16)
-    )
+    monkeypatch.setattr(fm.Kernel, "__call__", lambda self, x, w, **rest: np.zeros((len(x), 16), BF16))
     result = fractalmm("check ops.toml")
     assert result.exit_code == 1 and "WRONG: 16 of 16 elements" in result.stdout
 

@@ -83,3 +83,13 @@ def test_a_target_with_a_base_multiplies_quantised_weights_as_that_does(target):
         )
     )
     assert all(CPUS[target].adds_nothing_for(op.computation()) for op in operators)
+
+
+def test_a_schedule_and_the_stages_are_public_objects():
+    import tvm
+
+    few, many = fm.Tiling(up_to=4, rows=4, panels=1), fm.Tiling(up_to=0, rows=6, panels=1, row_tiles=16, buffered=True)
+    kernel = fm.compile(fm.WeightQuantMatmul(64, 16), schedule=(schedule := fm.Schedule((few, many), fm.Gathering())))
+    assert kernel.schedule == schedule and fm.GpuTiling(0, 8, 1).rows == 8
+    assert {name.name_hint for name in kernel.te.get_global_vars()} == {"prepare", "multiply"}
+    assert isinstance(kernel.tir["multiply_4"], tvm.tirx.PrimFunc) and kernel.source("tir") == kernel.tir.script()

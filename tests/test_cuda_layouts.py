@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tvm
 
-from fractalmm.codegen import cuda
+from fractalmm.runtime import native
 
 TESTS, CUTE = Path(__file__).parent, Path(tvm.__file__).parent / "3rdparty" / "cutlass" / "include"
 SAME_IN_THE_LAUNCHER = """
@@ -27,7 +27,9 @@ SAME(SWIZZLE(128), CU_TENSOR_MAP_SWIZZLE_128B)
 """
 SAME_IN_THE_LOADER = """
 #include <cuda.h>
-#include "loader.c"
+#include "cuda.c"
+_Static_assert(MOST_SHARED_BYTES == (int)CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, "");
+_Static_assert(NO_DEVICE == (int)CUDA_ERROR_NO_DEVICE, "");
 #define SAME(ours, theirs) _Static_assert((int)(ours) == (int)(theirs), #ours);
 SAME(MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE) SAME(DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
 SAME(DEVICE_MEMORY, CU_MEMORYTYPE_DEVICE) SAME(MULTIPROCESSORS, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
@@ -53,6 +55,6 @@ def test_the_emulated_layouts_are_cutes(headers, tmp_path):
 
 @pytest.mark.parametrize("source", [SAME_IN_THE_LAUNCHER, SAME_IN_THE_LOADER], ids=["launcher", "loader"])
 def test_our_structures_and_constants_are_the_drivers(headers, source):
-    command = "gcc", "-fsyntax-only", *headers, f"-I{Path(cuda.__file__).parent}", "-xc", "-"
+    command = "gcc", "-fsyntax-only", *headers, f"-I{Path(native.__file__).parent}", "-xc", "-"
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -50,7 +50,8 @@ def test_export_uses_it_whatever_machine_it_came_from(database, tmp_path, monkey
     monkeypatch.setattr(export, "Build", lambda op, *rest: schedules.update({op: rest[1]}) or build(op, *rest))
     path = fm.export({"up": OP, "qkv": gathered}, tmp_path / "kernels", ["portable"], database)
     assert TILING in schedules[OP].tilings
-    assert json.loads((path / "manifest.json").read_text())["operators"]["qkv"]["gathering"]["overlap_from"] == 5
+    (variant,) = json.loads((path / "manifest.json").read_text())["operators"]["qkv"]["variants"]
+    assert variant["gathering"]["overlap_from"] == 5
     verification.verify(OP, fm.load(path).up)
 
 

@@ -4,8 +4,6 @@ import json
 from functools import cached_property
 from typing import Any
 
-import tvm
-
 from ...operators import Operator
 from ...schedules.cuda.defaults import default_gpu_schedule
 from ...schedules.settings import Schedule
@@ -13,7 +11,7 @@ from ...targets import PORTABLE
 from ...targets.cuda import Gpu
 from .. import toolchain as host_toolchain
 from ..build import object_code, running_passes, te_module
-from ..module import kernel_module, to_llvm
+from ..module import kernel_module, module_of, to_llvm
 from . import toolchain
 from .driver import GpuDriver
 from .source import cuda_source, device_module
@@ -51,7 +49,7 @@ class GpuBuild:
 
     @property
     def tir(self) -> Any:
-        return tvm.IRModule({name: func for module in self._modules for name, func in module.functions_items()})
+        return module_of(item for module in self._modules for item in module.functions_items())
 
     @cached_property
     def cuda(self) -> str:

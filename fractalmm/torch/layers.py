@@ -226,7 +226,7 @@ class QuantLinear(_PackedLinear):
             bias = bias.float()
         packed, scale, offset, order = buffers["packed"], buffers["scale"], buffers.get("offset"), buffers.get("order")
         return ops.call_weight_quant_matmul(
-            (x.contiguous(), packed, scale, offset, order, bias, None, None), self._values
+            x.contiguous(), packed, scale, offset, order, bias, None, None, self._values
         )
 
     def _on_nested(self, x: Tensor) -> Tensor:

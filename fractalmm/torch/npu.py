@@ -1,5 +1,6 @@
 """torch_npu's functions for the two operators, with its signatures."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +35,9 @@ def _element_type(argument: str, tensor: Any, label: Any = None) -> str:
     return _ELEMENT_TYPES.get(name) or checks.choice(f"the dtype of {argument}", name, OPERAND_TYPES)
 
 
-def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None) -> tuple[Any, tuple[Any, ...]]:
+def _weight(
+    argument: str, tensor: Any, label: Any = None, k: Callable[[], int] | None = None
+) -> tuple[Any, tuple[Any, ...]]:
     """As the ops take it: its bytes; and its dtype, k, n, layout, and whether it is transposed."""
     dtype = _element_type(argument, tensor, label)
     if isinstance(tensor, NzTensor):
@@ -47,7 +50,9 @@ def _weight(argument: str, tensor: Any, label: Any = None, k: int | None = None)
         raise ArgumentError(f"{argument} is {tensor.dtype}, which is too narrow to hold {dtype}.")
     # A single row or column lies in both orders, and then only k tells how a carrier's elements were packed.
     transposed = (
-        rows != k and k is not None and per_element > 1 if 1 in (rows, columns) else tensor.stride(0) < tensor.stride(1)
+        k is not None and rows != k() and per_element > 1
+        if 1 in (rows, columns)
+        else tensor.stride(0) < tensor.stride(1)
     )
     shape = (rows * per_element, columns) if transposed else (rows, columns * per_element)
     lines = (tensor.T if transposed else tensor).contiguous().view(torch.uint8)
@@ -69,12 +74,12 @@ def npu_weight_quant_batchmatmul(
 ) -> Any:
     """An ND weight is tiled at each call. `npu_format_cast` does that once."""
     checks.integer("inner_precise", inner_precise, 0, 1)
-    data, form = _weight("weight", weight, weight_dtype, x.shape[-1])
+    data, form = _weight("weight", weight, weight_dtype, lambda: x.shape[-1])
     form = *form, checks.integer("antiquant_group_size", antiquant_group_size, 0)
     scale, offset = antiquant_scale, antiquant_offset
     if getattr(scale, "dtype", None) == torch.int64:  # from npu_trans_quant_param, with whole offsets
         scale, offset = (scale.int() & SCALE_MASK).view(torch.float32), None if offset is None else offset.float()
-    return ops.call_weight_quant_matmul((x, data, scale, offset, None, bias, quant_scale, quant_offset), form)
+    return ops.call_weight_quant_matmul(x, data, scale, offset, None, bias, quant_scale, quant_offset, form)
 
 
 def _all_gather(
@@ -92,7 +97,7 @@ def _all_gather(
     check_comm_mode("ai_cpu" if comm_mode is None else comm_mode)
     x1_dtype = _element_type("x1", x1, labels[0])
     ops.refuse_tangents(x1, x2, *factors)
-    data, form = _weight("x2", x2, labels[1], x1.shape[1] * 8 * x1.itemsize // _BITS[x1_dtype])
+    data, form = _weight("x2", x2, labels[1], lambda: x1.shape[1] * 8 * x1.itemsize // _BITS[x1_dtype])
     form = x1_dtype, *form, True, False
     y, gathered = ops.call_all_gather_matmul(x1, data, factors, form, out_dtype, hcom, world_size, gather_output)
     return y, gathered if gather_output else x1.new_empty(0)

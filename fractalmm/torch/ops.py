@@ -61,18 +61,28 @@ def weight_quant_form(gives_int8: bool, values: tuple[Any, ...]) -> str:
     return json.dumps({"kind": WeightQuantMatmul.kind, **fields, **({"out": "int8"} if gives_int8 else {})})
 
 
-def call_weight_quant_matmul(inputs: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
-    """The op, without PyTorch's dispatcher where nothing needs that. `inputs` are in the order of the table."""
+def call_weight_quant_matmul(
+    x: Tensor,
+    weight: Any,
+    scale: Any,
+    offset: Any,
+    order: Any,
+    bias: Any,
+    quant_scale: Any,
+    quant_offset: Any,
+    values: tuple[Any, ...],
+) -> Tensor:
+    """The op, without PyTorch's dispatcher where nothing needs that."""
     # The native entry declines tensors that need the op, so they are looked at here only if it has.
-    if not is_watched(inputs[0]):
-        form = weight_quant_form(inputs[-2] is not None, values)
-        if (y := native.call(IN_USE.scope, (form, *inputs, None))) is not None:
+    if not is_watched(x):
+        form = weight_quant_form(quant_scale is not None, values)
+        key = form, x, weight, scale, offset, order, bias, quant_scale, quant_offset, None
+        if (y := native.call(IN_USE.scope, key)) is not None:
             return y
-        if not needs_the_op(*inputs):
-            return launch(form, inputs)
-    refuse_tangents(*inputs)
-    x, weight, scale, offset, order, *epilogue = inputs
-    return weight_quant_matmul(x, weight, scale, offset, *epilogue, *values, order)
+        if not needs_the_op(*key[1:]):
+            return launch(form, key[1:-1])
+    refuse_tangents(x, scale, offset, bias, quant_scale, quant_offset)
+    return weight_quant_matmul(x, weight, scale, offset, bias, quant_scale, quant_offset, *values, order)
 
 
 @weight_quant_matmul.register_torch_dispatch(FunctionalTensorMode)
@@ -94,7 +104,7 @@ def is_watched(x: Tensor) -> bool:
     """Whether a compiler, a tracer, a mode, a subclass or forward differentiation has to see a call on x."""
     if is_dynamo_compiling() or type(x) is not Tensor or forward_ad._current_level >= 0:
         return True
-    return bool(_len_torch_dispatch_stack() or _is_tracing())
+    return _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def needs_the_op(x: Tensor, *others: Any) -> bool:

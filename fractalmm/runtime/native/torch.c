@@ -89,14 +89,14 @@ static Tensor empty(Entry *entry, int device, int64_t axes, const int64_t *shape
     dtype = ((int32_t (*)(void))dlsym(library, name))();
     if (entry) entry->torch_dtype = dtype + 1;
   }
-  int64_t strides[MOST_AXES];
-  for (int64_t axis = axes, stride = 1; axis-- > 0; stride *= shape[axis]) strides[axis] = stride;
+  int64_t strides[MOST_AXES], elements = 1;
+  for (int64_t axis = axes; axis-- > 0; elements *= shape[axis]) strides[axis] = elements;
   Tensor t;
-  View view;
   int32_t type = device == ON_CPU ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   if (aoti_torch_empty_strided(axes, shape, strides, dtype, type, device, &t)) return NULL;
-  if (!view_of(t, true, &view)) return aoti_torch_delete_tensor_object(t), NULL;
-  return *array = fmm_array_of(&view), fmm_ask_for_huge_pages(array), t;
+  *array = (Array){NULL, elements * aoti_torch_dtype_element_size(dtype), device, true};
+  if (torch_get_mutable_data_ptr(t, (void **)&array->data)) return aoti_torch_delete_tensor_object(t), NULL;
+  return fmm_ask_for_huge_pages(array), t;
 }
 
 void *fmm_tensor_to_python(Tensor t) {

@@ -46,14 +46,14 @@ def main() -> None:
 @click.option("--x", "x_types", multiple=True)
 @click.option("--shape", "shapes", type=(int, int), multiple=True, metavar="K N")
 @click.option("-m", "rows", type=int, multiple=True)
-def weight_quant(weights: Any, x_types: Any, shapes: Any, rows: Any) -> None:
-    """The weight-quantised matmul beside PyTorch, ONNX Runtime and OpenVINO."""
+@click.option("--int8", is_flag=True, help="With activations='int8', against every peer.")
+def weight_quant(weights: Any, x_types: Any, shapes: Any, rows: Any, int8: bool) -> None:
+    """The weight-quantised matmul beside PyTorch, ONNX Runtime, OpenVINO and llama.cpp."""
     from . import weight_quant as suite
 
-    _record(
-        "weight_quant",
-        suite.run(weights or suite.WEIGHTS, x_types or suite.X_TYPES, shapes or suite.SHAPES, rows or suite.ROWS),
-    )
+    x_types = x_types or suite.X_TYPES[: 1 if int8 else None]
+    cases = weights or suite.WEIGHTS, x_types, shapes or suite.SHAPES, rows or suite.ROWS
+    _record("weight_quant" + "_int8" * int8, suite.run(*cases, "int8" if int8 else None))
 
 
 @main.command("all-gather")
@@ -170,6 +170,7 @@ def everything() -> None:
     """Each of the benchmarks, in a process of its own."""
     for name in [name for name in main.commands if name not in ("gpu-bundle", "gpu-sass", "all", "tables")]:
         subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks", "weight-quant", "--int8"], check=True)
 
 
 @main.command()

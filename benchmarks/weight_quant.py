@@ -26,7 +26,7 @@ _ROUNDS = 5
 _TURN_SECONDS = 0.02
 _LONG_SECONDS = 0.15
 _HOPELESS = 2.5
-"""A peer this much slower than the best exact one in the first round runs no more rounds."""
+"""A peer this much slower than the best rival in the first round runs no more rounds."""
 
 
 def _in_the_running(peers: list[Peer], x: np.ndarray, n: int) -> list[Peer]:
@@ -48,7 +48,7 @@ def _wait_for_quiet() -> None:
             return
 
 
-def _race(ours: Mapping[str, Call], peers: Mapping[str, Call], exact: list[str]) -> dict[str, float]:
+def _race(ours: Mapping[str, Call], peers: Mapping[str, Call], rivals: list[str]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in (*ours, *peers)}
     for turn in range(_ROUNDS):
         for group in (ours, *({name: call} for name, call in peers.items())):
@@ -57,7 +57,7 @@ def _race(ours: Mapping[str, Call], peers: Mapping[str, Call], exact: list[str])
                 if turn and min(times[name]) < _LONG_SECONDS:
                     call()  # it wakes the threads, and faults in memory that the last library had the allocator return
                 times[name].append(median_seconds(call, _TURN_SECONDS))
-        best = min(min(times[name]) for name in exact)
+        best = min(min(times[name]) for name in rivals)
         peers = {name: call for name, call in peers.items() if min(times[name]) < _HOPELESS * best}
         if turn == 2 and best > _LONG_SECONDS:
             break
@@ -79,25 +79,31 @@ class Field:
         self._bytes, self._plain = w.nbytes, fm.QuantizedWeight(w.packed, w.scale, None, w.group_size)
         self._peers, self._dense = peers_for(self._plain, x_type), self._plain.dequantize()
 
-    def race(self, op: fm.WeightQuantMatmul, x: np.ndarray, ours: Call) -> dict[str, Any]:
+    def race(self, op: fm.WeightQuantMatmul, x: np.ndarray, ours: Call, **others: Call) -> dict[str, Any]:
+        """`others` are timed too, but are no peers."""
         floor, expected = Floor(op), x[:_CHECKED_ROWS].astype(np.float32) @ self._dense
         peers = _in_the_running(self._peers, x, op.n)
-        theirs, exact = {peer.name: peer.bind(x) for peer in peers}, [peer.name for peer in peers if peer.exact]
+        theirs = {peer.name: peer.bind(x) for peer in peers}
+        rivals = [peer.name for peer in peers if peer.exact or op.activations]
         for name, call in theirs.items():
             check_peer(name, call(), expected)
-        for call in (*theirs.values(), ours):
+        for call in (*theirs.values(), ours, *others.values()):
             warm(call, cold_copies(self._bytes))
-        times = _race({"fractalmm": ours} | floor.probes, theirs, exact)
-        least, best = floor.seconds(len(x), self._bytes, times), min(times[name] for name in exact)
+        times = _race({"fractalmm": ours} | others | floor.probes, theirs, rivals)
+        least, best = floor.seconds(len(x), self._bytes, times), min(times[name] for name in rivals)
         return {
-            "ms": {name: 1e3 * times[name] for name in ("fractalmm", *theirs)} | {"floor": 1e3 * least},
+            "ms": {name: 1e3 * times[name] for name in ("fractalmm", *others, *theirs)} | {"floor": 1e3 * least},
             "GB/s": floor.bandwidth(times) / 1e9,
             "Gop/s": floor.peak(times) / 1e9,
             **verdict(times["fractalmm"], best, least),
         }
 
 
-def run(weights: Any, x_types: Any, shapes: Any, rows: Any) -> Iterator[dict[str, Any]]:
+def _on_the_next(x: np.ndarray, cold: Iterator[fm.QuantizedWeight], activations: str | None) -> Any:
+    return fm.weight_quant_matmul(x, next(cold), activations=activations)
+
+
+def run(weights: Any, x_types: Any, shapes: Any, rows: Any, activations: str | None = None) -> Iterator[dict[str, Any]]:
     use_threads(fm.get_num_threads())
     rng = np.random.default_rng(0)
     for weight, x_type, (k, n) in product(weights, x_types, shapes):
@@ -106,6 +112,7 @@ def run(weights: Any, x_types: Any, shapes: Any, rows: Any) -> Iterator[dict[str
         cold, field = rotation(w, w.nbytes), Field(w, x_type)
         for m in rows:
             x = rng.standard_normal((m, k), np.float32).astype(x_type)
-            ours = partial(lambda x, cold: fm.weight_quant_matmul(x, next(cold)), x, cold)
-            found = field.race(fm.WeightQuantMatmul.like(x, w), x, ours)
+            ours = partial(_on_the_next, x, cold, activations)
+            others = {"exact": partial(_on_the_next, x, cold, None)} if activations else {}
+            found = field.race(fm.WeightQuantMatmul.like(x, w, activations=activations), x, ours, **others)
             yield {"weight": weight, "x": x_type, "k": k, "n": n, "m": m} | found

@@ -113,9 +113,10 @@ def onnx_runtime(layer: Layer) -> list[Peer]:
     return [Peer("ONNX Runtime", bind(1)), Peer("ONNX Runtime, int8 x", bind(4), exact=False)]
 
 
-def openvino(layer: Layer) -> list[Peer]:
+def openvino(layer: Layer, rounding_group: int = 0) -> list[Peer]:
+    """With a `rounding_group`, it rounds x to int8, which it does only from float32."""
     # It has no float16 arithmetic here, and bfloat16 would round float16 activations.
-    bfloat16 = layer.x_type == "bfloat16" and not held_to_avx2()
+    bfloat16 = layer.x_type == "bfloat16" and not held_to_avx2() and not rounding_group
     precision = ov.Type.bf16 if bfloat16 else ov.Type.f32
     element = {"int4": ov.Type.i4, "int8": ov.Type.i8, FP4: ov.Type.f4e2m1}[layer.w.dtype]
     stored = layer.codes if layer.w.dtype == "int8" else layer.codes[:, 0::2] | layer.codes[:, 1::2] << 4
@@ -123,7 +124,7 @@ def openvino(layer: Layer) -> list[Peer]:
     shape = [layer.n, layer.k // group, group] if group else [layer.n, layer.k]
     settings = {
         "INFERENCE_PRECISION_HINT": precision,
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": rounding_group,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": fm.get_num_threads(),
     }
@@ -163,7 +164,11 @@ def openvino(layer: Layer) -> list[Peer]:
         result = next(used).infer(share_outputs=True)[0]
         return result.view(layer.x_type) if bfloat16 else result
 
-    return [Peer("OpenVINO", lambda x: partial(multiply, prepare(x)))]
+    return [
+        Peer(
+            "OpenVINO" + ", int8 x" * bool(rounding_group), lambda x: partial(multiply, prepare(x)), not rounding_group
+        )
+    ]
 
 
 def use_threads(threads: int) -> None:
@@ -175,4 +180,5 @@ def peers_for(w: fm.QuantizedWeight, x_type: str) -> list[Peer]:
     """`w` has no offsets."""
     layer = Layer(w, x_type)
     llama = [Peer("llama.cpp, int8 x", llama_cpp.Layer(w, held_to_avx2()).bind, False)] if llama_cpp.takes(w) else []
-    return [*pytorch(layer), *onnx_runtime(layer), *openvino(layer), *llama]
+    rounding = openvino(layer, min(w.group_size or 128, 128)) if w.dtype != FP4 else []
+    return [*pytorch(layer), *onnx_runtime(layer), *openvino(layer), *rounding, *llama]

@@ -69,15 +69,16 @@ def chains(cpu: Cpu) -> int:
 
 
 def peak_probe(cpu: Cpu, dot: Dot) -> bytes:
-    """`probe(totals, a, b, repeats)` applies `dot` `repeats` times to each vector of `totals` (tasks, chains, 16)."""
+    """`probe(totals, a, b, repeats)` applies `dot` `repeats` times to each vector of each row of `totals`."""
     tasks, repeats, task, turn = (tirx.Var(name, "int64") for name in ("tasks", "repeats", "task", "turn"))
     arithmetic, count, width = dot.arithmetic, chains(cpu), PANEL * dot.arithmetic.depth
-    totals = _array("totals", (tasks, index(count * PANEL)), arithmetic.accumulator)
+    sums = PANEL * arithmetic.ways
+    totals = _array("totals", (tasks, index(count * sums)), arithmetic.accumulator)
     a, b = (_array(name, (index(width),), operand_storage(getattr(arithmetic, name))) for name in "ab")
-    held = _array("held", (index(count * PANEL),), arithmetic.accumulator, "local")
-    vectors, operand = [_vector(index(chain * PANEL), PANEL) for chain in range(count)], _vector(index(0), width)
+    held = _array("held", (index(count * sums),), arithmetic.accumulator, "local")
+    vectors, operand = [_vector(index(chain * sums), sums) for chain in range(count)], _vector(index(0), width)
     # Integer products may be an instruction of their own, which LLVM would hoist unless they depend on the sums.
-    rows = [view(held[v], str(a.dtype)) if arithmetic.accumulator == "int32" else a[operand] for v in vectors]
+    rows = [view(held[v], str(a.dtype)) if arithmetic.accumulator.startswith("int") else a[operand] for v in vectors]
     updates = [
         tirx.BufferStore(held, dot.emit(held[v], row, b[operand]), [v]) for v, row in zip(vectors, rows, strict=True)
     ]

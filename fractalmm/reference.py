@@ -57,9 +57,11 @@ class Expected:
             )
 
 
-def _expected(value: np.ndarray, magnitude: np.ndarray, k: int, dtype: Any, truncation: float = 0) -> Expected:
+def _expected(
+    value: np.ndarray, magnitude: np.ndarray, k: int, dtype: Any, truncation: float = 0, more: Any = 0
+) -> Expected:
     smallest = float(np.finfo(np.float32).smallest_subnormal)
-    return Expected(value, ((k + 4) * 2.0**-24 + truncation) * magnitude + smallest, np.dtype(dtype))
+    return Expected(value, ((k + 4) * 2.0**-24 + truncation) * magnitude + smallest + more, np.dtype(dtype))
 
 
 def _real(array: np.ndarray) -> np.ndarray:
@@ -121,6 +123,12 @@ def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a @ b if np.isfinite(a).all() and np.isfinite(b).all() else np.einsum("...k,kn->...n", a, b)
 
 
+def _rounding_errors(magnitudes: np.ndarray, group: int) -> np.ndarray:
+    """How far int8 may move each activation: a little over half a step, where its block's largest is 127 steps."""
+    size, k = max(size for size in range(32, 129, 32) if group % size == 0), magnitudes.shape[-1]
+    return np.maximum.reduceat(magnitudes, np.arange(0, k, size), -1).repeat(size, -1)[..., :k] / 253
+
+
 def weight_quant_matmul(
     x: np.ndarray,
     w: QuantizedWeight,
@@ -128,6 +136,7 @@ def weight_quant_matmul(
     quant_scale: np.ndarray | None = None,
     quant_offset: np.ndarray | None = None,
     columns: Columns = _ALL,
+    activations: Any = None,
 ) -> Expected:
     (k, n), x = w.shape, x if w.order is None else x[..., w.order]
     group, codes = np.arange(k) // (w.group_size or k), elements(w.packed, columns)
@@ -138,14 +147,25 @@ def weight_quant_matmul(
     with np.errstate(all="ignore"):
         value = _product(_real(x), (codes + offset) * scale) + added
         magnitude = _product(np.abs(_real(x)), (np.abs(codes) + np.abs(offset)) * np.abs(scale)) + np.abs(added)
+        rounding: Any = 0.0
+        if activations:
+            errors = _rounding_errors(np.abs(_real(x)), w.group_size if w.group_size < k else 0)
+            rounding = _product(errors, np.abs((codes + offset) * scale))
+            magnitude = magnitude + _product(errors, (np.abs(codes) + np.abs(offset)) * np.abs(scale))
         if quant_scale is None:
-            return _expected(value, magnitude, k, x.dtype)
+            return _expected(value, magnitude, k, x.dtype, more=rounding)
         if quant_scale.dtype == np.float32:
             factor, shift = _real(quant_scale), np.zeros(1) if quant_offset is None else _real(quant_offset)
         else:
             factor, shift = _scale_words(quant_scale)
         factor, shift = (_per_column(values.reshape(-1), n, columns) for values in (factor, shift))
-        return _expected(value * factor + shift, magnitude * np.abs(factor) + np.abs(shift), k, np.int8)
+        return _expected(
+            value * factor + shift,
+            magnitude * np.abs(factor) + np.abs(shift),
+            k,
+            np.int8,
+            more=rounding * np.abs(factor),
+        )
 
 
 def all_gather_matmul(

@@ -150,9 +150,11 @@ def value_of(code: Expr, format: str, name: Callable[[Expr], Expr]) -> Expr:
 
 GAINS = {f"float32*2^{power}": 2.0**power for power in (-28, -24, -8, 8, 24, 28)}
 """Operand types that hold a multiple of the value. A weight decodes to one with a shift or a product less."""
+BYTES = {"int8+128": (1, 128), "int4+8": (1, 8), "fp4*2+12": (2, 12), "fp4*2": (2, 0)}
+"""Operand types that hold `gain * value + bias` in a byte, by their gain and bias. A bias makes them unsigned."""
 OPERAND_STORAGE = {
     "bfloat16": "uint16",
-    "int8+128": "uint8",
+    **{name: "uint8" if bias else "int8" for name, (_, bias) in BYTES.items()},
     **dict.fromkeys(FP8, "uint8"),
     **dict.fromkeys(GAINS, "float32"),
 }
@@ -170,13 +172,17 @@ def to_operand(value: Expr, operand: str) -> Expr:
     if operand == "int8+128":
         byte = cast(value, "uint8")
         return byte ^ constant(128, byte)
+    if operand in BYTES:
+        gain, bias = BYTES[operand]
+        number = cast(times(value, gain), "int32")
+        return cast(number + constant(bias, number) if bias else number, operand_storage(operand))
     if operand in GAINS:
         return times(cast(value, "float32"), GAINS[operand])
     return cast(value, operand)
 
 
 def from_operand(value: Expr, operand: str, dtype: str) -> Expr:
-    """An operand as a number of `dtype`. The 128 of int8+128 stays in, as it does in the instruction."""
+    """An operand as a number of `dtype`. A byte keeps its gain and bias, as it does in the instruction."""
     if operand in GAINS:
         return cast(value * (1 / GAINS[operand]), dtype)
     return cast(RULES[operand](value) if operand in ("bfloat16", *FP8) else value, dtype)
@@ -194,6 +200,11 @@ def element_as(unit: Expr, format: str, position: Expr, operand: str) -> Expr:
     return unit if operand == format and format in FP8 else to_operand(element(unit, format, position), operand)
 
 
+def nearest_byte(value: Expr) -> Expr:
+    """An int32 whose low byte is the nearest integer. Beside 1.5 * 2^23 a float32 has no fraction, so the sum rounds."""
+    return bitcast(value + 1.5 * 2**23, "int32")
+
+
 def rounded(value: Expr, format: str) -> Expr:
     """The bits of `value` rounded to an output format: to nearest, ties to even."""
     single = cast(value, "float32")
@@ -201,8 +212,7 @@ def rounded(value: Expr, format: str) -> Expr:
     is_nan = magnitude_bits(single) > INFINITY_BITS  # TVM does not vectorise isnan
     if format == "int8":
         clamped = tirx.min(tirx.max(select(is_nan, 0, single), constant(-128, single)), constant(127, single))
-        # Beside 1.5 * 2^23 a float32 has no fraction, so the sum rounds, and its low byte is the result.
-        return cast(bitcast(clamped + 1.5 * 2**23, "int32"), "uint8")
+        return cast(nearest_byte(clamped), "uint8")
     if format == "bfloat16":
         number = select(is_nan, 0x7FC00000, bits)
         return cast((number + 0x7FFF + ((number >> 16) & 1)) >> 16, "uint16")

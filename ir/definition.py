@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any
 
 from tvm import te, tirx
@@ -21,6 +23,8 @@ PRESCALE = 2.0**64
 
 Nothing can then go wrong unseen: what overflows stays infinite or NaN, and its row is computed again in `WIDE`.
 """
+_LEAST_MAGNITUDE = (127 - 100) << 23
+"""The bits of 2^-100. It is below any prescaled activation, and keeps a block of zeros from dividing by zero."""
 _SAFE_FACTORS = (2.0**-60, 2.0**60)
 """A GPU multiplies x as it is, so there a factor outside this range becomes NaN, to the same effect."""
 
@@ -74,6 +78,11 @@ def product(arithmetic: Arithmetic, a: Expr, b: Expr) -> Expr:
     return decode.from_operand(a, arithmetic.a, dtype) * decode.from_operand(b, arithmetic.b, dtype)
 
 
+def block_sum(arithmetic: Arithmetic, sums: Callable[[int], Expr], biases: Callable[[int], Expr]) -> Expr:
+    """A column's integer sums as one int32, without what B's bias put into them. Until then they may wrap around."""
+    return reduce(add, (cast(sums(way) + biases(way), "int32") for way in range(arithmetic.ways)))
+
+
 @dataclass(frozen=True)
 class Padding:
     """The multiples to which `multiply` rounds its extents, so that tiles are whole."""
@@ -117,6 +126,8 @@ class Definition:
         self.sizes = self.rows, self.first, *((matmul.ranks.count, matmul.ranks.rows) if matmul.ranks else ())
         self.block = arithmetic.block(matmul)
         self.blocks: int = cdiv(matmul.k, self.block)
+        self.rounds = arithmetic.rounds(matmul)
+        self._gain, self._bias = decode.BYTES.get(arithmetic.b, (1, 0))
         # A power of two scales A exactly, once, instead of every block sum.
         self._row_scale_folded = matmul.row_scale is not None and matmul.row_scale.rule == E8M0
         # An offset times the row's sum would turn one infinite term into NaN.
@@ -134,8 +145,12 @@ class Definition:
         shapes: dict[str, tuple[tuple[int, ...], str]] = {
             "a": (((cdiv(self.blocks * self.block, line) | 1) * line,), dtype)
         }
-        if (matmul.offset and not self._offset_folded) or self.arithmetic.b == "int8+128":
+        if matmul.offset and not self._offset_folded:
             shapes["row_sum"] = (self.blocks,), real
+        if self._bias:
+            shapes["row_bias"] = (self.blocks, self.arithmetic.ways), self.arithmetic.accumulator
+        if self.rounds:
+            shapes["row_scale"] = (cdiv(matmul.k, matmul.rounding_block),), real
         if matmul.row_scale and not self._row_scale_folded:
             shapes["row_scale"] = (self.blocks,), real
         if matmul.row_factor:
@@ -148,7 +163,7 @@ class Definition:
         matmul = self.matmul
         factors = matmul.row_scale, matmul.column_scale, matmul.offset, matmul.row_factor
         types = {matmul.a.name, *(factor.rule for factor in factors if factor)}
-        return self.arithmetic is not WIDE and not types.isdisjoint(("bfloat16", "float32", E8M0))
+        return self.arithmetic is not WIDE and (self.rounds or not types.isdisjoint(("bfloat16", "float32", E8M0)))
 
     @property
     def needs_wide(self) -> bool:
@@ -237,13 +252,22 @@ class Definition:
         def a(i: Expr, depth: Expr) -> Expr:
             if arithmetic.a in FP8:
                 return _zero_unless(depth < matmul.k, x[i, depth])
-            number = decode.to_operand(value(i, depth), arithmetic.a)
+            number = value(i, depth)
+            if self.rounds:
+                step = times(out["row_scale"][i, depth // matmul.rounding_block], self._gain)
+                number = cast(decode.nearest_byte(number / step), "int8")
+            number = decode.to_operand(number, arithmetic.a)
             return _zero_unless(depth < matmul.k, number)
 
         def reader(factor: Factor, prescale: float) -> Any:
             return lambda i, b: times(self._nan_if_unsafe(inputs.read(factor, b * block, self.first + i)), prescale)
 
+        if self.rounds:
+            largest = self._largest(value)
+            output("row_scale", lambda i, r: decode.bitcast(largest(i, r), "float32") / (127 * self._gain))
         output("a", a)
+        if self._bias:
+            output("row_bias", self._bias_of(out["a"]))
         if "row_sum" in self.prepared:
             part, lane = _axis("part", block // PANEL), _axis("lane", PANEL)
             lane_sum = _compute(
@@ -257,6 +281,38 @@ class Definition:
         if matmul.row_factor:
             output("row_factor", reader(matmul.row_factor, 1))
         return out
+
+    def _largest(self, value: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+        """The bits of the greatest magnitude in each rounding block, or of NaN if it holds one."""
+        size, shape = self.matmul.rounding_block, (self.rows, *self.prepared["row_scale"][0])
+        part, lane = _axis("part", size // PANEL), _axis("lane", PANEL)
+
+        def magnitude(i: Expr, depth: Expr) -> Expr:
+            return _zero_unless(depth < self.matmul.k, decode.magnitude_bits(value(i, depth)))
+
+        lanes = _compute(
+            "lane_largest",
+            (*shape, PANEL),
+            lambda i, r, c: te.max(magnitude(i, r * size + part * PANEL + c), axis=part),
+        )
+        largest = _compute("largest", shape, lambda i, r: te.max(lanes[i, r, lane], axis=lane))
+        return lambda i, r: tirx.max(largest[i, r], _LEAST_MAGNITUDE)
+
+    def _bias_of(self, a: Tensor) -> Callable[[Expr, Expr, Expr], Expr]:
+        """What takes B's bias out of each of a block's sums again."""
+        dtype, depth, share = (
+            self.arithmetic.accumulator,
+            self.arithmetic.depth,
+            self.arithmetic.depth // self.arithmetic.ways,
+        )
+        part, word, e = _axis("part", self.block // PANEL), _axis("word", PANEL // depth), _axis("e", share)
+        lanes = _compute(
+            "lane_bias",
+            (self.rows, self.blocks, PANEL),
+            lambda i, b, c: te.sum(cast(a[i, b * self.block + part * PANEL + c], dtype), axis=part),
+        )
+        bias = tirx.const(-self._bias, dtype)
+        return lambda i, b, way: te.sum(lanes[i, b, word * depth + way * share + e] * bias, axis=[word, e])
 
     def multiply(self, padding: Padding = Padding()) -> PrimFunc:
         """From prepared rows, B and the columns' factors to y."""
@@ -290,27 +346,34 @@ class Definition:
         tiny_offsets = matmul.offset is not None and matmul.offset.rule != "float16"
         scale = by_block("column_scale", matmul.column_scale, self._infinite_if_huge if tiny_offsets else lambda s: s)
         offset = by_block("column_offset", matmul.offset, self._nan_if_unsafe if tiny_offsets else lambda o: o)
-        axes = [_axis("q", block // depth)] + ([_axis("e", depth)] if depth > 1 else [])
+        ways, share = arithmetic.ways, depth // arithmetic.ways
+        axes = [_axis("q", block // depth)] + ([_axis("e", share)] if depth > 1 else [])
 
-        def block_dot(b: Expr, i: Expr, j: Expr) -> Expr:
+        def block_dot(b: Expr, i: Expr, lane: Expr) -> Expr:
             q, e = b * (block // depth) + axes[0], axes[1] if depth > 1 else 0
-            w = weight[q, j * depth + e]
+            w = weight[q, lane * share + e]
             if offset is not None and self._offset_folded:
-                w = w + offset[b, j]
-            return te.sum(product(arithmetic, row["a"][i, q * depth + e], w), axis=axes)
+                w = w + offset[b, lane]
+            return te.sum(product(arithmetic, row["a"][i, q * depth + lane % ways * share + e], w), axis=axes)
 
-        dot = _compute("dot", (blocks, rows, columns), block_dot)
+        def whole_sum(b: Expr, i: Expr, j: Expr) -> Expr:
+            return block_sum(arithmetic, lambda way: dot[b, i, j * ways + way], lambda way: row["row_bias"][i, b, way])
+
+        dot = _compute("dot", (blocks, rows, columns * ways), block_dot)
+        # Adding a column's sums takes an instruction of its own, so it is a stage.
+        sums = _compute("block_sum", (blocks, rows, columns), whole_sum) if ways > 1 else dot
         b = _axis("b", blocks)
 
         def scaled_sum(i: Expr, j: Expr) -> Expr:
-            term = cast(dot[b, i, j], arithmetic.real)
+            term = cast(whole_sum(b, i, j) if self._bias and ways == 1 else sums[b, i, j], arithmetic.real)
             if "row_sum" in row:
+                assert offset is not None
                 row_sum = (
                     self._nan_if_unsafe(row["row_sum"][i, b]) if matmul.a.name == "bfloat16" else row["row_sum"][i, b]
                 )
-                term = term + row_sum * (constant(-128, term) if offset is None else offset[b, j])
+                term = term + row_sum * offset[b, j]
             if "row_scale" in row:
-                term = term * row["row_scale"][i, b]
+                term = term * row["row_scale"][i, b * block // matmul.rounding_block if self.rounds else b]
             return te.sum(term if scale is None else term * scale[b, j], axis=b)
 
         total = _compute("total", (rows, columns), scaled_sum)

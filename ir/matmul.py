@@ -79,6 +79,8 @@ class Matmul:
     """Set if A is the AllGather of each rank's rows."""
     fast_accumulate: bool = False
     """Whether a block's sum may keep fewer bits than a float32."""
+    rounding_block: int = 0
+    """If set, a target may round A to int8, with a scale for each so many k of a row."""
 
     @property
     def k(self) -> int:
@@ -120,12 +122,23 @@ class Arithmetic:
         """The type of the scales and the total."""
         return "float64" if self.accumulator == "float64" else "float32"
 
+    @property
+    def ways(self) -> int:
+        """The sums that a column has. Each takes its share of an instruction's products, and they fill 32 bits."""
+        return 2 if self.accumulator == "int16" else 1
+
+    def rounds(self, matmul: Matmul) -> bool:
+        return matmul.rounding_block > 0 and self.accumulator.startswith("int")
+
     def block(self, matmul: Matmul) -> int:
         """The k of one block."""
-        longest = self.longest or 128 * self.depth
-        if matmul.group == 0 or matmul.group >= matmul.k:
+        longest, group = (
+            self.longest or 128 * self.depth,
+            matmul.rounding_block if self.rounds(matmul) else matmul.group,
+        )
+        if group == 0 or group >= matmul.k:
             return min(longest, cdiv(matmul.k, 32) * 32)
-        return max(size for size in range(32, longest + 1, 32) if matmul.group % size == 0)
+        return max(size for size in range(32, longest + 1, 32) if group % size == 0)
 
 
 WIDE = Arithmetic("float64", "float64", "float64", 1)

@@ -8,7 +8,7 @@ from ..ir.layout import PANEL
 from ..ir.matmul import WIDE
 from ..runtime.arrays import CACHE_LINE
 from ..targets.cpu import Cpu, Dot
-from ..targets.intrinsics import decode_intrinsic, dot_intrinsic, transpose_intrinsic
+from ..targets.intrinsics import block_sum_intrinsic, decode_intrinsic, dot_intrinsic, transpose_intrinsic
 from .nest import Nest, finish
 from .scheduled import SUMS, Scheduled
 from .settings import Tiling
@@ -16,6 +16,8 @@ from .stages import Loop, Stages
 
 _OTHER_REGISTERS = 12
 """Going panel by panel keeps a part's values of A in registers, beside this many."""
+_BY_BLOCK = {"lane_sum": "row_sum", "lane_bias": "row_bias", "largest": "row_scale", "lane_largest": "row_scale"}
+"""The stages that are computed a block at a time, each with the output that it serves."""
 
 
 def schedule_prepare(definition: Definition) -> Scheduled:
@@ -31,10 +33,11 @@ def schedule_find_nan(definition: Definition) -> Scheduled:
 def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str]) -> Scheduled:
     """Each row passes through all the stages while it is in the cache."""
     sch = stages.sch
-    by_lane = [block for name, block in stages.blocks.items() if name in ("lane_sum", "lane_nan")]
-    rows = [sch.get_loops(block)[0] for name, block in stages.blocks.items() if name != "lane_sum"]
-    if "lane_sum" in stages.blocks:
-        stages.place("lane_sum", sch.get_loops(stages.blocks["row_sum"])[1], 2)
+    by_lane = [block for name, block in stages.blocks.items() if name.startswith("lane_")]
+    rows = [sch.get_loops(block)[0] for name, block in stages.blocks.items() if name not in _BY_BLOCK]
+    for name, consumer in _BY_BLOCK.items():
+        if name in stages.blocks:
+            stages.place(name, sch.get_loops(stages.blocks[consumer])[1], 2)
     row = sch.merge(*rows) if len(rows) > 1 else rows[0]
     for name, block in stages.blocks.items():
         if name not in outputs:
@@ -79,8 +82,10 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     y_strip, y_panel = sch.split(stages.vectorize(y_column), [None, tiling.panels])
 
     # 2. Sum a block's products in registers.
+    if "block_sum" in blocks:
+        block_column = stages.place("block_sum", total_panel, 1)[0]
     row, j, q, *lane_depth = stages.place("dot", block, 3 + (depth > 1))
-    panel, column = sch.split(j, [None, PANEL])
+    panel, column = sch.split(j, [None, PANEL * dot.arithmetic.ways])
     # Transposing a long step takes 16 registers, so a large tile has it done beforehand, and goes a part at a time.
     large = tiling.buffered or tiling.rows * tiling.panels > cpu.registers // 2
     beforehand = cpu.registers <= 16 or (layout.format.bits > 4 and large)
@@ -124,6 +129,8 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     if dot.arithmetic is not WIDE:
         sch.vectorize(zero_dot[-1])
         sch.tensorize(column, dot_intrinsic(dot))
+    if "block_sum" in blocks:
+        stages.tensorize("block_sum", block_column, block_sum_intrinsic(dot))
     if layout.transposed:
         stages.tensorize("transposed", transposing, transpose_intrinsic(cpu, layout, line_stride))
         line_stride = tiling.panels * layout.panel_units

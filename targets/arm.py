@@ -22,11 +22,17 @@ def _tbl(codes: Expr, table: np.ndarray) -> Expr:
     return view(found, "uint32")
 
 
+def _tbl_bytes(codes: Expr, table: np.ndarray) -> Expr:
+    lookup = partial(llvm, "uint8x16", "llvm.aarch64.neon.tbl1", vector(table, "uint8"))
+    return by_register(128, lookup, codes & constant(15, codes))
+
+
 def _sdot(total: Expr, a: Expr, b: Expr) -> Expr:
     return llvm("int32x4", "llvm.aarch64.neon.sdot", total, b, a)
 
 
 SDOT = Dot("sdot", Arithmetic("int8", "int8", "int32", 4), partial(by_register, 128, _sdot), lambda f: f.integer)
+_SDOT_FP4 = Dot("sdot.fp4", replace(SDOT.arithmetic, b="fp4*2"), SDOT.emit, lambda format: format.name == FP4)
 
 NEON = Cpu(
     "aarch64",
@@ -34,8 +40,10 @@ NEON = Cpu(
     model="generic",
     features=("neon",),
     registers=32,
-    lookups={(FP4, "float32"): _tbl},
+    lookups={(FP4, "float32"): _tbl, (FP4, "int8"): _tbl_bytes},
 )
-NEON_DOT = replace(NEON, name="aarch64-dotprod", features=("neon", "dotprod"), dots=(SDOT,), base=NEON)
+NEON_DOT = replace(
+    NEON, name="aarch64-dotprod", features=("neon", "dotprod"), dots=(SDOT,), rounding_dots=(SDOT, _SDOT_FP4), base=NEON
+)
 
 TARGETS = (NEON_DOT, NEON)

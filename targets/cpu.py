@@ -24,6 +24,8 @@ class Dot:
     suits: Callable[[WeightLayout], bool] = lambda layout: True
     wrappers: str = ""
     """LLVM IR for an instruction whose types TVM cannot name."""
+    widen: Callable[[Expr], Expr] | None = None
+    """Where a column has several sums: from them to their total in int32."""
 
 
 def _multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
@@ -61,13 +63,18 @@ class Cpu:
     registers: int = 16
     dots: tuple[Dot, ...] = ()
     """Instructions faster than `FMA`, best first."""
+    rounding_dots: tuple[Dot, ...] = ()
+    """Those for an A that may be rounded to int8. Without one, it is multiplied as it is."""
     lookups: dict[tuple[str, str], Lookup] = field(default_factory=dict)
     """By weight format and operand type: a table lookup that beats the format's decode rule."""
     base: Cpu | None = None
-    """The target that this one adds nothing to but `dots`."""
+    """The target that this one adds nothing to but its dots."""
 
     def dot_for(self, matmul: Matmul) -> Dot:
-        """The best instruction that multiplies these formats exactly."""
+        """The best instruction that multiplies these formats exactly, or that A may be rounded for."""
+        for dot in self.rounding_dots if matmul.rounding_block else ():
+            if dot.exact_for(matmul.b.format):
+                return dot
         return next(
             dot
             for dot in (*self.dots, _FMA_E4M3, FMA)

@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from ..ir.decode import Expr, operand_storage
-from ..ir.definition import index, part_element, product, transposed_unit
+from ..ir.definition import block_sum, index, part_element, product, transposed_unit
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
 from .cpu import Cpu, Dot
@@ -14,27 +14,52 @@ from .vectors import view
 
 def dot_intrinsic(dot: Dot) -> str:
     """Registers, and names, one instruction on one row and one panel."""
-    arithmetic, depth = dot.arithmetic, dot.arithmetic.depth
+    arithmetic, depth, ways = dot.arithmetic, dot.arithmetic.depth, dot.arithmetic.ways
+    sums, share = PANEL * ways, depth // ways
 
     def buffers() -> list[Buffer]:
         return [
-            operand_buffer("dot", (PANEL,), arithmetic.accumulator, "local"),
+            operand_buffer("dot", (sums,), arithmetic.accumulator, "local"),
             operand_buffer("a", (depth,), operand_storage(arithmetic.a)),
             operand_buffer("b", (PANEL * depth,), operand_storage(arithmetic.b), "local"),
         ]
 
-    def meaning(total: Buffer, a: Buffer, b: Buffer, column: Expr, e: Expr) -> Stmt:
-        return tirx.BufferStore(total, total[column] + product(arithmetic, a[e], b[column * depth + e]), [column])
+    def meaning(total: Buffer, a: Buffer, b: Buffer, lane: Expr, e: Expr) -> Stmt:
+        term = product(arithmetic, a[lane % ways * share + e if ways > 1 else e], b[lane * share + e])
+        return tirx.BufferStore(total, total[lane] + term, [lane])
 
     def implementation(total: Buffer, a: Buffer, b: Buffer) -> Stmt:
         if depth == 1:
             repeated = tirx.Broadcast(a[0], PANEL)
         else:
             repeated = view(tirx.Broadcast(view(a[_run(0, depth)], "uint32"), PANEL), operand_storage(arithmetic.a))
-        updated = dot.emit(total[_run(0, PANEL)], repeated, b[_run(0, PANEL * depth)])
-        return tirx.BufferStore(total, updated, [_run(0, PANEL)])
+        updated = dot.emit(total[_run(0, sums)], repeated, b[_run(0, PANEL * depth)])
+        return tirx.BufferStore(total, updated, [_run(0, sums)])
 
-    return register(f"fractalmm.{dot.name}", buffers, (PANEL,), (depth,), meaning, implementation, accumulates=True)
+    return register(f"fractalmm.{dot.name}", buffers, (sums,), (share,), meaning, implementation, accumulates=True)
+
+
+def block_sum_intrinsic(dot: Dot) -> str:
+    """Registers, and names, the adding of each column's sums, on one row and one panel."""
+    arithmetic, ways = dot.arithmetic, dot.arithmetic.ways
+
+    def buffers() -> list[Buffer]:
+        return [
+            operand_buffer("block_sum", (PANEL,), "int32", "local"),
+            operand_buffer("dot", (PANEL * ways,), arithmetic.accumulator, "local"),
+            operand_buffer("row_bias", (ways,), arithmetic.accumulator),
+        ]
+
+    def meaning(total: Buffer, sums: Buffer, biases: Buffer, column: Expr) -> Stmt:
+        value = block_sum(arithmetic, lambda way: sums[column * ways + way], lambda way: biases[index(way)])
+        return tirx.BufferStore(total, value, [column])
+
+    def implementation(total: Buffer, sums: Buffer, biases: Buffer) -> Stmt:
+        assert dot.widen
+        repeated = view(tirx.Broadcast(view(biases[_run(0, ways)], "uint32"), PANEL), arithmetic.accumulator)
+        return tirx.BufferStore(total, dot.widen(sums[_run(0, PANEL * ways)] + repeated), [_run(0, PANEL)])
+
+    return register(f"fractalmm.block_sum.{dot.name}", buffers, (PANEL,), (), meaning, implementation)
 
 
 def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int) -> str:

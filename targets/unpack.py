@@ -44,6 +44,7 @@ class Unpacker:
         self.statements: list[Expr] = []
         self._from_top = decode.GAINS.get(arithmetic.b, 1) > 1
         self._by_bytes = self._from_top and not layout.format.integer
+        self._nibbles_to_bytes = layout.format.bits == 4 and arithmetic.depth == 4
         narrow = layout.format.bits == 8 and arithmetic.real == "float32"
         self._as_bfloat16 = cpu.lookups.get((layout.format.name, "bfloat16")) if narrow else None
 
@@ -68,10 +69,12 @@ class Unpacker:
         # No shuffle crosses narrow vectors cheaply, but a load can repeat 16 bytes, or one word, for free.
         if self._by_bytes:
             for first in range(0, self.layout.step, 2):
-                twice = concatenate([view(_lines(load, self.line_stride, first, 2, PANEL // 2), "float32")] * 2)
-                # Without the fence, LLVM would merge the repeat into the next shuffle.
-                data = self.bind(view(llvm("float32x8", "llvm.arithmetic.fence", twice), "uint8"))
+                data = self._two_lines_twice(load, first)
                 yield _Window(data, range(first, first + 2), lambda k, c: c % 8 // 4 * 128 + (k * PANEL + c) * 4)
+            return
+        if self._nibbles_to_bytes and self.cpu.vector_bits == 256:
+            data = concatenate([self._two_lines_twice(load, first) for first in (0, 2)])
+            yield _Window(data, range(4), lambda k, c: k // 2 * 256 + c % 8 // 4 * 128 + (k % 2 * PANEL + c) * 4)
             return
         if format.bits == 4 and self.arithmetic.depth == 1 and self.cpu.vector_bits < 512:
             for line in range(self.layout.step):
@@ -84,11 +87,18 @@ class Unpacker:
             data = self.bind(view(_lines(load, self.line_stride, first, count, PANEL // format.per_unit), "uint8"))
             yield _Window(data, range(first, first + count), lambda k, column: (k * PANEL + column) * format.bits)
 
+    def _two_lines_twice(self, load: Load, first: int) -> Expr:
+        twice = concatenate([view(_lines(load, self.line_stride, first, 2, PANEL // 2), "float32")] * 2)
+        # Without the fence, LLVM would merge the repeat into the next shuffle.
+        return self.bind(view(llvm("float32x8", "llvm.arithmetic.fence", twice), "uint8"))
+
     def _operands(self, window: _Window) -> Iterator[Expr]:
         format, operand, depth = self.layout.format, self.arithmetic.b, self.arithmetic.depth
         if self._from_top:
             tops = self._looked_up_on_top(window) if self._by_bytes else self._on_top(window)
             yield from (decode.cast(view(top, "int32"), "float32") for top in tops)
+        elif self._nibbles_to_bytes:
+            yield from self._as_bytes(window)
         elif self._as_bfloat16:
             yield from self._looked_up_in_pairs(window, self._as_bfloat16)
         elif lookup := self.cpu.lookups.get((format.name, operand)):
@@ -103,6 +113,34 @@ class Unpacker:
                 yield shuffle(halves, (lane | 1 | lane % 2 * 2 * PANEL for lane in range(2 * PANEL)))
         else:
             yield from (decode.to_operand(value, operand) for value in self._values(window, depth))
+
+    def _as_bytes(self, window: _Window) -> Iterator[Expr]:
+        if self.layout.transposed:
+            for word, shifts in self._fields(window, 4):
+                yield self._byte_operands(_lowered(word, shifts))
+        elif self.cpu.vector_bits == 512:
+            word = shuffle([window.data], (window.bit(k, column) // 8 for column in range(PANEL) for k in range(4)))
+            lowered = _lowered(view(word, "uint32"), [column % 2 * 4 for column in range(PANEL)])
+            yield self._byte_operands(view(lowered, "uint8"))
+        else:
+            # Each word has two columns. They are so ordered that interleaving the words needs no move across 128 bits.
+            evens = sorted(range(0, PANEL, 2), key=lambda column: column % 8 // 4)
+            both = self.bind(shuffle([window.data], (window.bit(k, column) // 8 for column in evens for k in range(4))))
+            halves = both, view(_lowered(view(both, "uint16"), [4] * PANEL), "uint8")
+            words = [view(self.bind(self._byte_operands(half)), "uint32") for half in halves]
+            places = (evens.index(column // 2 * 2) + column % 2 * len(evens) for column in range(PANEL))
+            yield view(shuffle(words, places), decode.operand_storage(self.arithmetic.b))
+
+    def _byte_operands(self, codes: Expr) -> Expr:
+        """From bytes with a code in their low bits."""
+        format, operand = self.layout.format, self.arithmetic.b
+        if operand == "int4+8":
+            return codes & decode.constant(15, codes) ^ decode.constant(8, codes)
+        if format.integer:
+            return decode.to_operand(decode.RULES[format.name](codes), operand)
+        gain, bias = decode.BYTES[operand]
+        table = (format.values * gain + bias).astype("int8").view("uint8")
+        return view(self.cpu.lookups[format.name, "int8"](codes, table), decode.operand_storage(operand))
 
     def _looked_up_in_pairs(self, window: _Window, lookup: Lookup) -> Iterator[Expr]:
         """Four depths of an 8-bit float in one lookup. A float32 is the top half of a word, so it needs no other."""

@@ -1,13 +1,14 @@
 """x86-64: AVX2 and AVX-512, with and without their dot products."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from tvm import tirx
 
-from ..formats.table import FP4, FP8, Format
-from ..ir.decode import Expr, constant, select
+from ..formats.table import FORMATS, FP4, FP8, Format
+from ..ir.decode import BYTES, Expr, constant, select
 from ..ir.layout import WeightLayout
 from ..ir.matmul import Arithmetic
 from .cpu import FMA, Cpu, Dot, for_e4m3
@@ -37,25 +38,52 @@ def _is_integer(format: Format) -> bool:
     return format.integer
 
 
-def _vpdpbusd(width: int) -> Dot:
-    """Its first bytes are unsigned, so B comes with 128 added and the definition takes 128 times A's sum off again."""
+def _only(name: str) -> Callable[[Format], bool]:
+    return lambda format: format.name == name
+
+
+_NIBBLES = {"int4": "int4+8", FP4: "fp4*2+12"}
+"""The unsigned byte that each 4-bit format becomes."""
+
+
+def _vpdpbusd(width: int, operand: str = "int8+128", takes: Callable[[Format], bool] = _is_integer) -> Dot:
+    """Its first bytes are unsigned, so B comes with a bias, which the definition takes off again."""
 
     def instruction(total: Expr, a: Expr, b: Expr) -> Expr:
         return llvm(str(total.ty.dtype), f"llvm.x86.avx512.vpdpbusd.{width}", total, b, a)
 
-    arithmetic = Arithmetic("int8", "int8+128", "int32", 4)
-    return Dot(f"vpdpbusd{width}", arithmetic, partial(by_register, width, instruction), _is_integer)
+    arithmetic = Arithmetic("int8", operand, "int32", 4)
+    return Dot(f"vpdpbusd{width}.{operand}", arithmetic, partial(by_register, width, instruction), takes)
+
+
+def _pairwise(width: int, a: Expr, b: Expr) -> Expr:
+    return llvm(f"int32x{width // 32}", f"llvm.x86.{'avx512.pmaddw.d.512' if width == 512 else 'avx2.pmadd.wd'}", a, b)
 
 
 def _vpmaddwd(width: int) -> Dot:
-    """Half the rate of vpmaddubsw, whose 16-bit sums would saturate."""
-    name = "llvm.x86.avx512.pmaddw.d.512" if width == 512 else "llvm.x86.avx2.pmadd.wd"
+    """Half the rate of vpmaddubsw, whose 16-bit sums would saturate on bytes."""
+    emit = partial(by_register, width, lambda total, a, b: total + _pairwise(width, a, b))
+    return Dot(f"vpmaddwd{width}", Arithmetic("int16", "int16", "int32", 2), emit, _is_integer)
 
-    def instruction(total: Expr, a: Expr, b: Expr) -> Expr:
-        return total + llvm(str(total.ty.dtype), name, a, b)
 
-    arithmetic = Arithmetic("int16", "int16", "int32", 2)
-    return Dot(f"vpmaddwd{width}", arithmetic, partial(by_register, width, instruction), _is_integer)
+def _vpmaddubsw(width: int, name: str) -> Dot:
+    """For 4-bit weights, of which each 16-bit sum has room for half a block's products."""
+    intrinsic = "llvm.x86.avx512.pmaddubs.w.512" if width == 512 else "llvm.x86.avx2.pmadd.ub.sw"
+    gain, largest = BYTES[_NIBBLES[name]][0], np.abs(FORMATS[name].values).max()
+    arithmetic = Arithmetic(
+        "int8", _NIBBLES[name], "int16", 4, longest=int(2 * 32767 / (127 * gain * largest)) // 32 * 32
+    )
+    emit = partial(by_register, width, lambda total, a, b: total + llvm(str(total.ty.dtype), intrinsic, b, a))
+    widen = partial(by_register, width, lambda sums: _pairwise(width, sums, constant(1, sums)))
+    return Dot(f"vpmaddubsw{width}.{name}", arithmetic, emit, _only(name), widen=widen)
+
+
+def _integer_dots(width: int) -> tuple[Dot, ...]:
+    return *(_vpmaddubsw(width, name) for name in _NIBBLES), _vpmaddwd(width)
+
+
+def _vnni_dots(width: int) -> tuple[Dot, ...]:
+    return *(_vpdpbusd(width, operand, _only(name)) for name, operand in _NIBBLES.items()), _vpdpbusd(width)
 
 
 def _vpermi2b(codes: Expr, table: np.ndarray) -> Expr:
@@ -81,9 +109,12 @@ def _vpermd(codes: Expr, table: np.ndarray) -> Expr:
     return llvm("uint32x16", "llvm.x86.avx512.permvar.si.512", vector(table, "uint32"), codes)
 
 
-def _vpshufb(codes: Expr, table: np.ndarray) -> Expr:
-    twice = vector(np.tile(table, 2), "uint8")
-    return llvm("uint8x32", "llvm.x86.avx2.pshuf.b", twice, codes & constant(15, codes))
+def _vpshufb(width: int, codes: Expr, table: np.ndarray) -> Expr:
+    name = "llvm.x86.avx512.pshuf.b.512" if width == 512 else "llvm.x86.avx2.pshuf.b"
+    repeated = vector(np.tile(table, width // 128), "uint8")
+    return by_register(
+        width, lambda part: llvm(f"uint8x{width // 8}", name, repeated, part), codes & constant(15, codes)
+    )
 
 
 _LONG_FMA = replace(FMA, name="fma256", arithmetic=replace(FMA.arithmetic, longest=256))
@@ -109,7 +140,8 @@ AVX2 = Cpu(
     features=("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
     vector_bits=256,
     dots=(_vpmaddwd(256), *_FLOAT_DOTS),
-    lookups={(FP4, "int8"): _vpshufb},
+    rounding_dots=_integer_dots(256),
+    lookups={(FP4, "int8"): partial(_vpshufb, 256)},
 )
 AVX512 = Cpu(
     "x86-64-v4",
@@ -120,13 +152,24 @@ AVX512 = Cpu(
     vector_bits=512,
     registers=32,
     dots=(_vpmaddwd(512),),
-    lookups={("int4", "float32"): _vpermd, (FP4, "float32"): _vpermd},
+    rounding_dots=_integer_dots(512),
+    lookups={("int4", "float32"): _vpermd, (FP4, "float32"): _vpermd, (FP4, "int8"): partial(_vpshufb, 512)},
 )
 AVX2_VNNI = replace(
-    AVX2, name="x86-64-v3-vnni", features=(*AVX2.features, "avxvnni"), dots=(_vpdpbusd(256), *_FLOAT_DOTS), base=AVX2
+    AVX2,
+    name="x86-64-v3-vnni",
+    features=(*AVX2.features, "avxvnni"),
+    dots=(_vpdpbusd(256), *_FLOAT_DOTS),
+    rounding_dots=_vnni_dots(256),
+    base=AVX2,
 )
 AVX512_VNNI = replace(
-    AVX512, name="x86-64-v4-vnni", features=(*AVX512.features, "avx512vnni"), dots=(_vpdpbusd(512),), base=AVX512
+    AVX512,
+    name="x86-64-v4-vnni",
+    features=(*AVX512.features, "avx512vnni"),
+    dots=(_vpdpbusd(512),),
+    rounding_dots=_vnni_dots(512),
+    base=AVX512,
 )
 AVX512_BF16 = replace(
     AVX512_VNNI,

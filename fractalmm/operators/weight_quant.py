@@ -32,7 +32,7 @@ class WeightQuantMatmul(Operator):
     scales in groups of 32. `offset`, `bias` and `quant_scale` are None, a dtype, or True for the usual one.
     With `group_size=0` there is a scale per column, or one in all if `per_tensor`. With `per_block`, an FP8 weight has
     one for each square of side `group_size`. A `quant_scale` makes y int8. With `order`, the weight has one, and the
-    kernel applies it to x.
+    kernel applies it to x. With `activations="int8"`, the kernel may round x to int8, in blocks along each row.
     """
 
     kind = "weight_quant_matmul"
@@ -62,6 +62,7 @@ class WeightQuantMatmul(Operator):
     quant_offset: bool = False
     per_block: bool = False
     order: bool = False
+    activations: Any = None
 
     def __post_init__(self) -> None:
         x = checks.dtype_name("x", self.x, FLOATS)
@@ -92,6 +93,7 @@ class WeightQuantMatmul(Operator):
             per_tensor=bool(self.per_tensor) and n > 1,
             per_block=bool(self.per_block) and n > 1,
             order=checks.flag("order", self.order),
+            activations=check_activations(self.activations, weight),
             quant_scale="uint64" if quant_scale == "int64" else quant_scale,
             # A packed scale holds its own offset.
             quant_offset=bool(self.quant_offset) and quant_scale == "float32",
@@ -109,24 +111,47 @@ class WeightQuantMatmul(Operator):
             return (1 if self.per_tensor else self.n,)
         return cdiv(self.k, self.group_size), cdiv(self.n, self.group_size) if self.per_block else self.n
 
+    @property
+    def rounding_block(self) -> int:
+        """How many of a row's activations share a scale, if they are rounded."""
+        if not self.activations:
+            return 0
+        return next(size for size in (128, 96, 64, 32) if self.group_size % size == 0 or self.group_size >= self.k)
+
     @classmethod
     def like(
-        cls, x: Any, w: QuantizedWeight, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
+        cls,
+        x: Any,
+        w: QuantizedWeight,
+        bias: Any = None,
+        quant_scale: Any = None,
+        quant_offset: Any = None,
+        *,
+        activations: Any = None,
     ) -> "WeightQuantMatmul":
         """The operator that takes these arguments."""
-        return cls.bind(None, x, check_weight(w), bias, quant_scale, quant_offset).op
+        return cls.bind(None, x, check_weight(w), bias, quant_scale, quant_offset, activations).op
 
     @classmethod
     def of(
-        cls, x: Any, w: QuantizedWeight, bias: Any = None, quant_scale: Any = None, quant_offset: Any = None
+        cls,
+        x: Any,
+        w: QuantizedWeight,
+        bias: Any = None,
+        quant_scale: Any = None,
+        quant_offset: Any = None,
+        *,
+        activations: Any = None,
     ) -> "WeightQuantMatmul":
         """The operator for a weight and the dtypes of the other arguments."""
-        return _operator(w.traits, x, bias, quant_scale, quant_offset is not None, w.order is not None)
+        others = quant_offset is not None, w.order is not None, check_activations(activations, w.dtype)
+        return _operator(w.traits, x, bias, quant_scale, *others)
 
     def summary(self) -> str:
         x, weight = "x[:, order]" if self.order else "x", "(weight + offset)" if self.offset else "weight"
         rounding = ", times quant_scale and rounded to int8" * bool(self.quant_scale)
-        return f"y = {x} @ ({weight} * scale){' + bias' * bool(self.bias)}{rounding}."
+        inexact = " x may be rounded to int8." * bool(self.activations)
+        return f"y = {x} @ ({weight} * scale){' + bias' * bool(self.bias)}{rounding}.{inexact}"
 
     def tuned_like(self) -> "WeightQuantMatmul":
         """An order changes nothing that is tuned."""
@@ -167,11 +192,19 @@ class WeightQuantMatmul(Operator):
             column_factor=factor,
             shift=shift,
             order=Factor("order", "index", self.k, lambda depth, i: depth) if self.order else None,
+            rounding_block=self.rounding_block,
         )
 
     @classmethod
     def bind(
-        cls, compiled: "WeightQuantMatmul | None", x: Any, w: Any, bias: Any, quant_scale: Any, quant_offset: Any
+        cls,
+        compiled: "WeightQuantMatmul | None",
+        x: Any,
+        w: Any,
+        bias: Any,
+        quant_scale: Any,
+        quant_offset: Any,
+        activations: Any = None,
     ) -> Bound:
         """`w` may be of another copy of its class. If `compiled` has no order, w's is applied to a copy of x."""
         rows, (k, n), order = as_array("x", x), w.shape, w.order
@@ -182,7 +215,13 @@ class WeightQuantMatmul(Operator):
             )
         epilogue = {"bias": check_bias(bias, n)} | _requantising(n, quant_scale, quant_offset)
         common_device({"x": rows, "w": w.scale} | epilogue)
-        op = cls.of(rows.dtype, w, *(None if array is None else array.dtype for array in epilogue.values()))
+        dtypes = (None if array is None else array.dtype for array in epilogue.values())
+        op = cls.of(
+            rows.dtype,
+            w,
+            *dtypes,
+            activations=compiled.activations if compiled and activations is None else activations,
+        )
         if compiled and op.order and not compiled.order:
             op, rows, order = replace(op, order=False), rows.take(order, -1), None
         whole = [
@@ -193,10 +232,11 @@ class WeightQuantMatmul(Operator):
 
     @classmethod
     def bind_arrays(cls, fields: Mapping[str, Any], *inputs: Any) -> Bound:
-        x, weight, scale, offset, order, *epilogue = inputs
+        x, weight, scale, offset, order, bias, quant_scale, quant_offset = inputs
         packed = Packed(weight, fields["weight"], (fields["k"], fields["n"]), fields["layout"], fields["transposed"])
         tiled = packed if packed.layout == "nz" else packed.with_layout("nz")
-        return cls.bind(None, x, QuantizedWeight(tiled, scale, offset, fields["group_size"], order), *epilogue)
+        w = QuantizedWeight(tiled, scale, offset, fields["group_size"], order)
+        return cls.bind(None, x, w, bias, quant_scale, quant_offset, fields["activations"])
 
     @classmethod
     def call(
@@ -208,10 +248,12 @@ class WeightQuantMatmul(Operator):
         quant_scale: Any = None,
         quant_offset: Any = None,
         out: Any = None,
+        activations: Any = None,
     ) -> Any:
         form, codes, scale, offset, order = (w if type(w) is QuantizedWeight else check_weight(w)).call_key
+        form = form if activations is None else f"{form} {activations!r}"
         key = form, x, codes, scale, offset, order, bias, quant_scale, quant_offset, out
-        return call(source, key, cls.bind, source.op, x, w, bias, quant_scale, quant_offset)
+        return call(source, key, cls.bind, source.op, x, w, bias, quant_scale, quant_offset, activations)
 
     def exported(self, source: Source) -> Callable[..., Any]:
         def bind(x: Any, weight: Any, scale: Any, offset: Any, order: Any, *epilogue: Any) -> Bound:
@@ -261,7 +303,16 @@ class WeightQuantMatmul(Operator):
         }
 
     def random_rows(self, m: int, rng: np.random.Generator) -> Arguments:
-        return {"x": rng.standard_normal((m, self.k), np.float32).astype(self.x)}
+        if not self.activations:
+            return {"x": rng.standard_normal((m, self.k), np.float32).astype(self.x)}
+        # Rounding loses nothing of these, so the usual bound holds. The wider one could hide a misplaced element.
+        if self.order:  # any elements may share a block
+            return {"x": (127 * rng.integers(-1, 2, (m, self.k)) * 2.0 ** rng.integers(-8, -4, (m, 1))).astype(self.x)}
+        size = self.rounding_block
+        codes = rng.integers(-127, 128, (m, cdiv(self.k, size), size))
+        codes[..., 0] = rng.choice([-127, 127], codes.shape[:2])
+        scaled = codes * 2.0 ** rng.integers(-8, -4, (*codes.shape[:2], 1))
+        return {"x": scaled.reshape(m, codes.shape[1] * size)[:, : self.k].astype(self.x)}
 
     def expected(
         self, arguments: list[Arguments], rank: int = 0, columns: reference.Columns = slice(None)
@@ -270,10 +321,29 @@ class WeightQuantMatmul(Operator):
 
 
 @lru_cache(maxsize=1024)
-def _operator(traits: Any, x: Any, bias: Any, quant_scale: Any, quant_offset: bool, order: bool) -> WeightQuantMatmul:
+def _operator(
+    traits: Any, x: Any, bias: Any, quant_scale: Any, quant_offset: bool, order: bool, activations: str | None
+) -> WeightQuantMatmul:
     return WeightQuantMatmul(
-        x=x, **dict(traits), bias=bias, quant_scale=quant_scale, quant_offset=quant_offset, order=order
+        x=x,
+        **dict(traits),
+        bias=bias,
+        quant_scale=quant_scale,
+        quant_offset=quant_offset,
+        order=order,
+        activations=activations,
     )
+
+
+def check_activations(activations: Any, weight: str) -> str | None:
+    if activations is None:
+        return None
+    name = checks.dtype_name("activations", activations, ("int8",))
+    if weight in FP8:
+        raise ArgumentError(
+            f"activations is int8, which a {weight} weight does not take. Drop it, or use int8 weights."
+        )
+    return name
 
 
 def check_weight(w: Any) -> QuantizedWeight:

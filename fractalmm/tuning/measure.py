@@ -94,9 +94,9 @@ class Floor:
         )
         read, peak, memory, arithmetic = _probe(cpu, None), _probe(cpu, dot), _cold_memory(), dot.arithmetic
         sums = np.zeros((tasks, 16), np.uint32)
-        totals = np.zeros((tasks, probes.chains(cpu) * PANEL), arithmetic.accumulator)
+        totals = np.zeros((tasks, probes.chains(cpu) * PANEL * arithmetic.ways), arithmetic.accumulator)
         a, b = (np.zeros(PANEL * arithmetic.depth, operand_storage(name)) for name in (arithmetic.a, arithmetic.b))
-        self._operations = 2 * totals.size * arithmetic.depth * _PROBE_REPEATS
+        self._operations = 2 * totals.size // arithmetic.ways * arithmetic.depth * _PROBE_REPEATS
         self.probes: dict[str, Call] = {
             "read": lambda: read(next(memory).reshape(tasks, -1, 16), sums),
             "peak": lambda: peak(totals, a, b, _PROBE_REPEATS),

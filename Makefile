@@ -27,7 +27,9 @@ lint: .venv/.has-lint tree
 	cd $(TREE) && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p fractalmm -p benchmarks
 	cd $(TREE) && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache
 
+# OpenVINO asks for a NumPy below 2.6, which pip would search for ever to reconcile. It runs with ours.
 bench: .venv/.has-bench
+	$(PIP) --no-deps openvino
 	$(BIN)/python -m benchmarks all
 
 gpu-bundle: .venv/.has-cuda

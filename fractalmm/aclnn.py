@@ -177,14 +177,32 @@ def weight_quant_batch_matmul_nz_get_workspace_size(
     bias: Any,
     antiquant_group_size: int,
     y: Any,
+    *,
+    activations: Any = None,
 ) -> tuple[int, int, Executor | None]:
     """Gives `(status, workspace_size, executor)`. `weight` is a FRACTAL_NZ `Packed`, and optional ones may be None."""
     epilogue = bias, quant_scale, quant_offset
     try:
         form, codes = form_and_memory(weight)
-        key = f"aclnn {antiquant_group_size!r} {form}", x, codes, antiquant_scale, antiquant_offset, None, *epilogue, y
+        key = (
+            f"aclnn {antiquant_group_size!r} {activations!r} {form}",
+            x,
+            codes,
+            antiquant_scale,
+            antiquant_offset,
+            None,
+            *epilogue,
+            y,
+        )
         bind = partial(
-            _bind_weight_quant, x, weight, antiquant_scale, antiquant_offset, antiquant_group_size, epilogue, y
+            _bind_weight_quant,
+            x,
+            weight,
+            antiquant_scale,
+            antiquant_offset,
+            antiquant_group_size,
+            (*epilogue, activations),
+            y,
         )
         executor = Executor(key, bind)
     except _FAILURES as error:
@@ -192,13 +210,13 @@ def weight_quant_batch_matmul_nz_get_workspace_size(
     return ACLNN_SUCCESS, executor._size, executor
 
 
-def _bind_weight_quant(x: Any, weight: Any, scale: Any, offset: Any, group_size: Any, epilogue: Any, y: Any) -> Bound:
+def _bind_weight_quant(x: Any, weight: Any, scale: Any, offset: Any, group_size: Any, others: Any, y: Any) -> Bound:
     _required(x=x, weight=weight, antiquant_scale=scale, y=y)
     rows = _matrix("x", as_array("x", x))
     w = QuantizedWeight(weight, scale, offset, checks.integer("antiquant_group_size", group_size, 0))
     checks.dtype_name("x", rows.dtype, ("float16", "bfloat16"))
     checks.dtype_name("weight", w.dtype, ("int8", "int4", FP4))
-    bound = WeightQuantMatmul.bind(None, rows, w, *epilogue)
+    bound = WeightQuantMatmul.bind(None, rows, w, *others)
     op = bound.op
     checks.dtype_name("antiquant_scale", op.scale, (op.x, E8M0))
     checks.dtype_name("antiquant_offset", op.offset or op.x, (op.x,))

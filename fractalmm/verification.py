@@ -19,6 +19,7 @@ SAMPLE_OPERATORS: dict[str, Operator] = {
     "int8": WeightQuantMatmul(577, 33, "float16", "int8", transposed=True, quant_scale=True),
     "mxfp4": WeightQuantMatmul(250, 130, "float32", "mxfp4"),
     "fp8": WeightQuantMatmul(300, 145, "bfloat16", "float8_e4m3fn", 128, "float32", per_block=True, order=True),
+    "rounded": WeightQuantMatmul(330, 70, "bfloat16", "int4", 128, offset=True, activations="int8"),
     **{mode: AllGatherMatmul(300, 145, types[0], mode=mode, bias=True) for mode, types in MODES.items()},
 }
 GPU_SAMPLE_OPERATORS = SAMPLE_OPERATORS | {"mxfp4": WeightQuantMatmul(250, 130, "bfloat16", "mxfp4")}

@@ -201,7 +201,7 @@ def element_as(unit: Expr, format: str, position: Expr, operand: str) -> Expr:
 
 
 def nearest_byte(value: Expr) -> Expr:
-    """An int32 whose low byte is the nearest integer. Beside 1.5 * 2^23 a float32 has no fraction, so the sum rounds."""
+    """The nearest integer, in an int32's low byte. Beside 1.5 * 2^23 a float32 has no fraction, so the sum rounds."""
     return bitcast(value + 1.5 * 2**23, "int32")
 
 

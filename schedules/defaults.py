@@ -38,7 +38,9 @@ class _Rules:
         self.cpu, self.layout, self.arithmetic = cpu, matmul.b, cpu.dot_for(matmul).arithmetic
         layout, self.block, self.is_narrow = matmul.b, self.arithmetic.block(matmul), cpu.vector_bits < 512
         short = self.block < 128 or self.is_narrow
-        self.blocks = min(max(256 // self.block, 1) if short else 1, cdiv(layout.k, self.block))
+        self.rounds, self.all_blocks = self.arithmetic.rounds(matmul), cdiv(layout.k, self.block)
+        chunk = 128 * self.arithmetic.depth if self.rounds else 256 if short else 0
+        self.blocks = min(max(chunk // self.block, 1), self.all_blocks)
         self.along_k, self.in_panels = layout.nz != layout.transposed, layout.nz and not layout.transposed
         self.wide_floats = self.in_panels and layout.format.bits == 16 and self.arithmetic.depth == 2
 
@@ -56,8 +58,20 @@ class _Rules:
         # Where blocks are short, the next one starts while the sums of a smaller tile are still being scaled.
         tall = 6 if self.block > 32 else 4
         few = self.streaming(1, 1, 2), self.streaming(2, 2, 2), self.streaming(one_tile, one_tile, 1)
+        if self.rounds and self.in_panels:
+            return self._for_rounded_rows(few, tall)
         # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.
         return *(few if self.in_panels or layout.format.bits < 16 else few[-1:]), self.blocked(0, tall, 1)
+
+    def _for_rounded_rows(self, few: tuple[Tiling, ...], tall: int) -> tuple[Tiling, ...]:
+        """Their arithmetic is so quick that a few tiles still wait for memory, unless they read it in order."""
+        blocks, strips = min(2 * self.blocks, 16, self.all_blocks), self.layout.format.tile_width // PANEL
+        some = self._in_slabs(Tiling(24, tall, 1, blocks, cdiv(24, tall), strips, buffered=True), _ACROSS_SLAB_BYTES)
+        tilings = *few, some, replace(self.blocked(0, tall, 1), bursts=True)
+        # A step of nibbles, or of one row, is too short to pay for its own loop.
+        return tuple(
+            replace(tiling, unroll=2 if self.layout.format.bits == 4 or tiling.rows == 1 else 1) for tiling in tilings
+        )
 
     def _for_512_bits(self) -> tuple[Tiling, ...]:
         layout, streaming, blocked = self.layout, self.streaming, self.blocked

@@ -49,7 +49,11 @@ class Unpacker:
         self._as_bfloat16 = cpu.lookups.get((layout.format.name, "bfloat16")) if narrow else None
 
     def run(self, load: Load, store: Callable[[int, Expr], Expr]) -> list[Expr]:
-        depth = self.arithmetic.depth
+        depth, layout = self.arithmetic.depth, self.layout
+        if (layout.format.name, depth, layout.transposed, self.cpu.vector_bits) == ("int8", 2, False, 256):
+            for first in range(0, layout.step, 2):
+                self.statements.append(store(first // 2, self._pairs_widened(load, first)))
+            return self.statements
         for window in self._windows(load):
             for index, operands in enumerate(self._operands(window)):
                 self.statements.append(store(window.depths.start // depth + index, operands))
@@ -87,10 +91,19 @@ class Unpacker:
             data = self.bind(view(_lines(load, self.line_stride, first, count, PANEL // format.per_unit), "uint8"))
             yield _Window(data, range(first, first + count), lambda k, column: (k * PANEL + column) * format.bits)
 
+    def _pairs_widened(self, load: Load, first: int) -> Expr:
+        """Two lines of bytes. Left to itself, LLVM would interleave them across the halves of a vector."""
+        lines = [self.bind(load(first + e, 0, PANEL)) for e in (0, 1)]
+        halves = (shuffle(lines, (e * PANEL + half + c for c in range(8) for e in (0, 1))) for half in (0, 8))
+        return concatenate([decode.cast(view(self._fenced(half), "int8"), "int16") for half in halves])
+
+    def _fenced(self, data: Expr) -> Expr:
+        """The same bytes, which LLVM will not merge into the next shuffle."""
+        floats = view(data, "float32")
+        return self.bind(view(llvm(str(floats.ty.dtype), "llvm.arithmetic.fence", floats), "uint8"))
+
     def _two_lines_twice(self, load: Load, first: int) -> Expr:
-        twice = concatenate([view(_lines(load, self.line_stride, first, 2, PANEL // 2), "float32")] * 2)
-        # Without the fence, LLVM would merge the repeat into the next shuffle.
-        return self.bind(view(llvm("float32x8", "llvm.arithmetic.fence", twice), "uint8"))
+        return self._fenced(concatenate([view(_lines(load, self.line_stride, first, 2, PANEL // 2), "float32")] * 2))
 
     def _operands(self, window: _Window) -> Iterator[Expr]:
         format, operand, depth = self.layout.format, self.arithmetic.b, self.arithmetic.depth
@@ -126,16 +139,18 @@ class Unpacker:
             # Each word has two columns. They are so ordered that interleaving the words needs no move across 128 bits.
             evens = sorted(range(0, PANEL, 2), key=lambda column: column % 8 // 4)
             both = self.bind(shuffle([window.data], (window.bit(k, column) // 8 for column in evens for k in range(4))))
+            if self.arithmetic.b == "int4+8":  # one instruction adds 8 to both columns
+                both = self.bind(both ^ decode.constant(0x88, both))
             halves = both, view(_lowered(view(both, "uint16"), [4] * PANEL), "uint8")
-            words = [view(self.bind(self._byte_operands(half)), "uint32") for half in halves]
+            words = [view(self.bind(self._byte_operands(half, biased=True)), "uint32") for half in halves]
             places = (evens.index(column // 2 * 2) + column % 2 * len(evens) for column in range(PANEL))
             yield view(shuffle(words, places), decode.operand_storage(self.arithmetic.b))
 
-    def _byte_operands(self, codes: Expr) -> Expr:
-        """From bytes with a code in their low bits."""
+    def _byte_operands(self, codes: Expr, biased: bool = False) -> Expr:
+        """From bytes with a code in their low bits. An integer's may be `biased` already."""
         format, operand = self.layout.format, self.arithmetic.b
         if operand == "int4+8":
-            return codes & decode.constant(15, codes) ^ decode.constant(8, codes)
+            return codes & decode.constant(15, codes) ^ decode.constant(0 if biased else 8, codes)
         if format.integer:
             return decode.to_operand(decode.RULES[format.name](codes), operand)
         gain, bias = decode.BYTES[operand]

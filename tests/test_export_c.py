@@ -22,6 +22,7 @@ OPERATORS = {
     "fp4_transposed": fm.WeightQuantMatmul(96, 33, "bfloat16", FP4, transposed=True, per_tensor=True),
     "int8_offset": fm.WeightQuantMatmul(67, 81, "bfloat16", "int8", 32, offset=True),
     "act_order": fm.WeightQuantMatmul(70, 20, "float16", "int4", 32, offset=True, order=True),
+    "rounded_fp4": fm.WeightQuantMatmul(70, 20, "float16", "mxfp4", activations="int8"),
     "int4_tokens": fm.AllGatherMatmul(131, 20, "int4", mode="per_token", layout="nd", packed_scale=True),
     "int8_transposed": fm.AllGatherMatmul(96, 48, "int8", transposed=True),
 }

@@ -10,7 +10,7 @@ import fractalmm as fm
 from fractalmm.torch import QuantLinear, layers, ops
 
 NATIVE = torch.ops.fractalmm.launch_weight_quant_matmul.default
-FORM = ops.weight_quant_form(False, ("int4", 64, 16, "nz", False, 0))
+FORM = ops.weight_quant_form(False, ("int4", 64, 16, "nz", False, 0, None))
 
 
 @pytest.fixture

@@ -47,14 +47,14 @@ def as_stored(settings: Mapping[str, Any]) -> np.ndarray:
     return np.frombuffer(json.dumps(settings).encode(), np.uint8)
 
 
-def operators_in(path: PathLike) -> dict[str, Operator]:
+def operators_in(path: PathLike, activations: str | None = None) -> dict[str, Operator]:
     """One for each distinct layer, named after the first and its shape."""
     converted = Converted(path, verify=False)
     x, names = converted.activation_type, dict[Operator, str]()
     for key, weight in converted.tensors.items():
         if isinstance(weight, QuantizedWeight):
             layer = key.removesuffix(".weight")
-            op = WeightQuantMatmul.of(x, weight, f"{layer}.bias" in converted.tensors)
+            op = WeightQuantMatmul.of(x, weight, f"{layer}.bias" in converted.tensors, activations=activations)
             word = next(iter(re.findall(r"[A-Za-z]\w{0,31}", layer, re.ASCII)[::-1]), "layer")
             name = f"{word}_{op.k}x{op.n}"
             names.setdefault(op, name if name not in names.values() else f"{name}_{len(names)}")

@@ -33,7 +33,7 @@ def check_settings(settings: dict[str, Any]) -> None:
         raise FormatError(
             f"the model has format version {version!r}, and this release reads {VERSION}. Upgrade fractalmm."
         )
-    check_known(settings, "version options skip untie")
+    check_known(settings, "version options skip untie activations")
 
 
 def saved_weight(parts: Mapping[str, Any]) -> QuantizedWeight:

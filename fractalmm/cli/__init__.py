@@ -27,6 +27,9 @@ from .operator_files import read_operators
 
 _EXISTING = click.Path(exists=True, path_type=Path)
 _database_option = click.option("-d", "--database", type=_EXISTING, help="A folder that `tune` has written.")
+_activations_option = click.option(
+    "--activations", type=click.Choice(["int8"]), help="Let the layers of a converted checkpoint round x."
+)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
@@ -59,6 +62,7 @@ def main() -> None:
 @click.option("--wheel", is_flag=True, help="Write a wheel beside the package too.")
 @click.option("--wheel-version", default="0.1", show_default=True)
 @_database_option
+@_activations_option
 @_json_option
 def compile_command(
     operators: Path,
@@ -67,10 +71,11 @@ def compile_command(
     wheel: bool,
     wheel_version: str,
     database: Path | None,
+    activations: str | None,
     as_json: bool,
 ) -> None:
     """Compile the operators of a TOML file, or the layers of a converted checkpoint, into an importable package."""
-    listed = read_operators(operators)
+    listed = read_operators(operators, activations)
     with progress_bar("compiling") as progress:
         written = export(listed, output, targets, database, wheel=wheel, version=wheel_version, progress=progress)
     _report(as_json, {"path": str(written), "operators": list(listed)}, [f"wrote {written}: {', '.join(listed)}"])
@@ -96,6 +101,7 @@ def _row_counts(context: click.Context, option: click.Parameter, texts: tuple[st
 @click.option("-d", "--database", type=click.Path(path_type=Path), default="tuning", show_default=True)
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.png in the database]")
 @click.option("--comm", type=click.Choice(["mpi", "torch"]), help="Tune on the ranks of mpiexec or torchrun.")
+@_activations_option
 @_json_option
 def tune(
     operators: Path,
@@ -105,6 +111,7 @@ def tune(
     database: Path,
     plot: Path | None,
     comm: str | None,
+    activations: str | None,
     as_json: bool,
 ) -> None:
     """Search for faster schedules for the operators of a TOML file or a converted checkpoint.
@@ -113,7 +120,7 @@ def tune(
     """
     from ..tuning.picture import check_path, draw
 
-    listed, plot = read_operators(operators), check_path(plot or database / "report.png")
+    listed, plot = read_operators(operators, activations), check_path(plot or database / "report.png")
     with launched(comm) as (world, rank):
         found = tuning.tune_all(list(listed.values()), target, rows, seconds, database, comm=world)
     if rank == 0:

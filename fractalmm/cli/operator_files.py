@@ -31,11 +31,14 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def read_operators(path: Path) -> dict[str, Operator]:
+def read_operators(path: Path, activations: str | None = None) -> dict[str, Operator]:
+    """`activations` is for the layers of a weight file."""
     with path.open("rb") as file:
         data = file.read(_MOST_BYTES + 1)
     if data[4:9] == b"\0\0\0\0{":  # safetensors: a header's length, and the header
-        return operators_in(path)
+        return operators_in(path, activations)
+    if activations:
+        raise ArgumentError(f'--activations is for a converted checkpoint. In {path}, write activations = "int8".')
     if len(data) > _MOST_BYTES:
         raise ArgumentError(f"{path} is over 1 MiB, which is too much for a list of operators. Is it the right file?")
     # Only a comment can hold anything but ASCII, so what does not decode loses nothing.

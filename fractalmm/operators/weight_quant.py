@@ -335,7 +335,7 @@ def _operator(
     )
 
 
-def check_activations(activations: Any, weight: str) -> str | None:
+def check_activations(activations: Any, weight: str | None = None) -> str | None:
     if activations is None:
         return None
     name = checks.dtype_name("activations", activations, ("int8",))

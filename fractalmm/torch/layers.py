@@ -19,7 +19,7 @@ from ..formats.quantize import quantize
 from ..formats.table import E8M0
 from ..formats.weights import QuantizedWeight, check_order
 from ..operators.all_gather import MODES, SCALE_BLOCK, check_mode, mode_of
-from ..operators.weight_quant import check_weight
+from ..operators.weight_quant import check_activations, check_weight
 from ..runtime.arrays import as_array, to_host
 from ..runtime.quantize_operands import quantize_x2
 from . import ops
@@ -155,22 +155,24 @@ class _PackedLinear(nn.Module):
 class QuantLinear(_PackedLinear):
     """`x @ weight + bias` for a `QuantizedWeight` of shape (in_features, out_features), in x's dtype."""
 
-    def __init__(self, weight: QuantizedWeight, bias: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self, weight: QuantizedWeight, bias: Any = None, dtype: Any = None, *, activations: Any = None
+    ) -> None:
         """`dtype` is what its `weight` claims to be, until the module is converted to another."""
         check_weight(weight)
         super().__init__(
             weight.packed, weight.group_size, bias, scale=weight.scale, offset=weight.offset, order=weight.order
         )
         self.group_size, self._dtype = weight.group_size, dtype or torch.get_default_dtype()
-        _ = self._values  # a compiler then finds a plain attribute
+        self.activations = activations
 
     @classmethod
     def from_linear(
-        cls, linear: Any, dtype: Any = "int4", group_size: int | None = None, **options: Any
+        cls, linear: Any, dtype: Any = "int4", group_size: int | None = None, *, activations: Any = None, **options: Any
     ) -> QuantLinear:
         """It takes `quantize`'s options, and keeps the layer's bias."""
         weight = quantize(dense_weight(linear), dtype, group_size, **options)
-        return cls(weight.to(linear.weight), linear.bias, linear.weight.dtype)
+        return cls(weight.to(linear.weight), linear.bias, linear.weight.dtype, activations=activations)
 
     def with_bias(self, bias: Any) -> QuantLinear:
         """Another layer on the same weight."""
@@ -214,7 +216,16 @@ class QuantLinear(_PackedLinear):
     @cached_property
     def _values(self) -> tuple[Any, ...]:
         """Those of the op's arguments that are no tensors."""
-        return *self._bytes_as_ops_take_them(), self.group_size
+        return *self._bytes_as_ops_take_them(), self.group_size, None
+
+    @property
+    def activations(self) -> str | None:
+        """ "int8" if x may be rounded to that. It is no part of the layer's state, and may be set at any time."""
+        return self._values[-1]
+
+    @activations.setter
+    def activations(self, name: Any) -> None:
+        self._values = *self._values[:-1], check_activations(name, self.weight_dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if _is_any_autocast_enabled():
@@ -237,7 +248,7 @@ class QuantLinear(_PackedLinear):
         return torch.nested.as_nested_tensor([self.forward(part) for part in x.unbind()])
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, group_size={self.group_size}"
+        return f"{super().extra_repr()}, group_size={self.group_size}" + ", activations=int8" * bool(self.activations)
 
 
 class AllGatherLinear(_PackedLinear):

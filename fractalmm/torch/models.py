@@ -15,6 +15,7 @@ from ..errors import ArgumentError
 from ..formats.files import PathLike
 from ..formats.quantize import checked_options
 from ..formats.table import FLOATS
+from ..operators.weight_quant import check_activations
 from . import filling
 from .replacing import is_linear, replace_layers
 
@@ -39,11 +40,13 @@ def _check_model(model: Any) -> None:
         raise ArgumentError(f"model is a {type(model).__name__}, but must contain layers. Use QuantLinear.from_linear.")
 
 
-def _replace(model: Any, options: Any, skip: Any = (), untie: bool = False, only_marked: bool = False) -> LayerReport:
+def _replace(
+    model: Any, options: Any, skip: Any = (), untie: bool = False, only_marked: bool = False, activations: Any = None
+) -> LayerReport:
     if not any(map(_is_pretrained, model.modules())):
-        return replace_layers(model, options, skip, untie, only_marked)
+        return replace_layers(model, options, skip, untie, only_marked, activations)
     support = transformers_support()
-    config = support.FractalConfig(skip=skip, untie=untie)
+    config = support.FractalConfig(skip=skip, untie=untie, activations=activations)
     config.options = options
     return support.replace_in_transformers(model, config, options, skip, untie, only_marked)
 
@@ -55,6 +58,7 @@ def quantize_model(
     *,
     skip: str | Iterable[str] = (),
     untie: bool = False,
+    activations: Any = None,
     **options: Any,
 ) -> LayerReport:
     """Replaces the model's linear layers with `QuantLinear`, in place. It takes `quantize`'s options.
@@ -64,16 +68,20 @@ def quantize_model(
     """
     _check_model(model)
     checked = checked_options(dtype, group_size, **options)
-    return _replace(model, checked, patterns_of("skip", skip), checks.flag("untie", untie))
+    activations = check_activations(activations, checked["dtype"])
+    return _replace(model, checked, patterns_of("skip", skip), checks.flag("untie", untie), activations=activations)
 
 
-def load_model(path: PathLike, model: Any = None, dtype: Any = None, *, ignore: str | Iterable[str] = ()) -> Any:
+def load_model(
+    path: PathLike, model: Any = None, dtype: Any = None, *, ignore: str | Iterable[str] = (), activations: Any = None
+) -> Any:
     """The model in a weight file from `convert`, on the CPU, ready for inference, with a `quantization_report`.
 
     It is built by transformers from the stored config.json, in `dtype` or its own, unless a `model` is given. That
     one's parameters may be on the meta device. A stored tensor that the model has no place for is refused, unless it
     is known to be harmless or `ignore` matches it.
     """
+    activations = check_activations(activations)
     converted, ignored = Converted(path), patterns_of("ignore", ignore)
     dtype = getattr(torch, checks.dtype_name("dtype", dtype or converted.activation_type, FLOATS))
     state = filling.state_of(converted, dtype)
@@ -88,6 +96,8 @@ def load_model(path: PathLike, model: Any = None, dtype: Any = None, *, ignore: 
         filling.check_buffers(model)
         outcome = (filling.fill_pretrained if _is_pretrained(model) else filling.fill_module)(model, state)
     unused = filling.account(model, state, outcome, ignored, path)
-    model.quantization_report = _replace(model, converted.settings[RECORD].get("options"), only_marked=True)
+    model.quantization_report = _replace(
+        model, converted.settings[RECORD].get("options"), only_marked=True, activations=activations
+    )
     model.quantization_report.unused = unused
     return model.eval()

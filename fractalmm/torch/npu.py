@@ -71,11 +71,13 @@ def npu_weight_quant_batchmatmul(
     antiquant_group_size: int = 0,
     inner_precise: int = 0,
     weight_dtype: Any = None,
+    *,
+    activations: str | None = None,
 ) -> Any:
     """An ND weight is tiled at each call. `npu_format_cast` does that once."""
     checks.integer("inner_precise", inner_precise, 0, 1)
     data, form = _weight("weight", weight, weight_dtype, lambda: x.shape[-1])
-    form = *form, checks.integer("antiquant_group_size", antiquant_group_size, 0)
+    form = *form, checks.integer("antiquant_group_size", antiquant_group_size, 0), activations
     scale, offset = antiquant_scale, antiquant_offset
     if getattr(scale, "dtype", None) == torch.int64:  # from npu_trans_quant_param, with whole offsets
         scale, offset = (scale.int() & SCALE_MASK).view(torch.float32), None if offset is None else offset.float()

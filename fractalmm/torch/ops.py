@@ -49,15 +49,16 @@ def weight_quant_matmul(
     transposed: bool,
     group_size: int,
     order: Tensor | None = None,
+    activations: str | None = None,
 ) -> Tensor:
-    form = weight_quant_form(quant_scale is not None, (dtype, k, n, layout, transposed, group_size))
+    form = weight_quant_form(quant_scale is not None, (dtype, k, n, layout, transposed, group_size, activations))
     return launch(form, (x, weight, scale, offset, order, bias, quant_scale, quant_offset))
 
 
 @lru_cache(1024)
 def weight_quant_form(gives_int8: bool, values: tuple[Any, ...]) -> str:
-    """For the native op. `values` are this op's, from `dtype` to `group_size`."""
-    fields = dict(zip(("weight", "k", "n", "layout", "transposed", "group_size"), values, strict=True))
+    """For the native op. `values` are this op's, from `dtype` to `group_size`, and `activations`."""
+    fields = dict(zip(("weight", "k", "n", "layout", "transposed", "group_size", "activations"), values, strict=True))
     return json.dumps({"kind": WeightQuantMatmul.kind, **fields, **({"out": "int8"} if gives_int8 else {})})
 
 
@@ -82,7 +83,9 @@ def call_weight_quant_matmul(
         if not needs_the_op(*key[1:]):
             return launch(form, key[1:-1])
     refuse_tangents(x, scale, offset, bias, quant_scale, quant_offset)
-    return weight_quant_matmul(x, weight, scale, offset, bias, quant_scale, quant_offset, *values, order)
+    return weight_quant_matmul(
+        x, weight, scale, offset, bias, quant_scale, quant_offset, *values[:-1], order, values[-1]
+    )
 
 
 @weight_quant_matmul.register_torch_dispatch(FunctionalTensorMode)
@@ -95,7 +98,7 @@ def _(mode: Any, op: Any, types: Any, arguments: Any, options: Any) -> Tensor:
     given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | options
     sizes = {name: int(given[name]) for name in ("k", "n", "group_size")}
     values = given["dtype"], sizes["k"], sizes["n"], given["layout"], given["transposed"], sizes["group_size"]
-    form = weight_quant_form(given["quant_scale"] is not None, values)
+    form = weight_quant_form(given["quant_scale"] is not None, (*values, given.get("activations")))
     with mode:
         return torch.ops.fractalmm.launch_weight_quant_matmul(*map(given.get, WeightQuantMatmul.inputs()), form)
 

@@ -18,6 +18,7 @@ from ..checkpoints.layers import LayerReport, patterns_of
 from ..checkpoints.tensor_kinds import holds_codes
 from ..errors import ArgumentError, FormatError
 from ..formats.quantize import checked_options, quantize
+from ..operators.weight_quant import check_activations
 from .activations import module_named, scale_activation
 from .layers import AllGatherLinear, QuantLinear, dense_weight
 from .replacing import is_conv1d, obstacles, replace_layers
@@ -33,6 +34,8 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
 class FractalConfig(QuantizationConfigMixin):
     """For `from_pretrained`, which then quantises each layer as it reads it. The arguments are `quantize_model`'s."""
 
+    activations: str | None = None
+
     def __init__(
         self,
         dtype: Any = "int4",
@@ -40,17 +43,24 @@ class FractalConfig(QuantizationConfigMixin):
         *,
         skip: str | Iterable[str] = (),
         untie: bool = False,
+        activations: Any = None,
         **options: Any,
     ) -> None:
         self.quant_method, self.version = saved.METHOD, saved.VERSION
         self.skip, self.untie = patterns_of("skip", skip), checks.flag("untie", untie)
         self.options: dict[str, Any] | None = checked_options(dtype, group_size, **options)
         """None for a model whose layers came quantised from elsewhere."""
+        if activations is not None:  # otherwise a saved config does not mention it
+            self.activations = check_activations(activations, self.options["dtype"])
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         saved.check_settings(config_dict)
-        config = cls(skip=config_dict.get("skip", ()), untie=config_dict.get("untie", False))
+        config = cls(
+            skip=config_dict.get("skip", ()),
+            untie=config_dict.get("untie", False),
+            activations=config_dict.get("activations"),
+        )
         config.options = config_dict.get("options")
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config
@@ -200,10 +210,10 @@ class FractalQuantizer(HfQuantizer):
         return state, {}
 
 
-def replace_in_transformers(model: Any, config: FractalConfig, *arguments: Any, **more: Any) -> LayerReport:
+def replace_in_transformers(model: Any, config: FractalConfig, *arguments: Any) -> LayerReport:
     """`replace_layers`, after which each of transformers' models within `model` saves itself as fractalmm's."""
     ties = declared_ties(model)
-    report = replace_layers(model, *arguments, **more)
+    report = replace_layers(model, *arguments, activations=config.activations)
     for part, declared in ties:
         if any(isinstance(module, QuantLinear) for module in part.modules()):
             forget_replaced(part, declared)

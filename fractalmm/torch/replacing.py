@@ -112,6 +112,7 @@ def replace_layers(
     skip: str | Iterable[str] = (),
     untie: bool = False,
     only_marked: bool = False,
+    activations: str | None = None,
 ) -> LayerReport:
     """A layer takes its `StoredWeight`, or is quantised with `options`. If any cannot be, none is replaced."""
     report, linears = LayerReport(), dict(model.named_modules(remove_duplicate=False))
@@ -126,6 +127,7 @@ def replace_layers(
         if id(linear) not in layers:
             if (key := (id(linear.weight), is_conv1d(linear))) not in by_weight:
                 by_weight[key] = _quantized(name, linear, options)
+                by_weight[key].activations = activations
             layer = layers[id(linear)] = by_weight[key].with_bias(linear.bias).train(linear.training)
             vars(layer).update(vars(linear) | vars(layer))  # a model may read attributes that it gave the layer
     for name in report.quantized:

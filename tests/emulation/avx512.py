@@ -48,6 +48,16 @@ def _integer_dot(count, depth, first, second, total):
     return "\n".join(body)
 
 
+def _in_halves(whole, half, name):
+    """An instruction on two vectors of bytes that does the same in each 128 bits as AVX2's."""
+    body = []
+    for part in (0, 1):
+        lanes = _lanes(range(32 * part, 32 * part + 32))
+        body += [f"%x{side}{part} = shufflevector <64 x i8> %a{side}, <64 x i8> poison, {lanes}" for side in (0, 1)]
+        body.append(f"%r{part} = call {half} @llvm.x86.{name}(<32 x i8> %x0{part}, <32 x i8> %x1{part})")
+    return "\n".join([*body, f"%result = shufflevector {half} %r0, {half} %r1, {_lanes(range(int(whole[1:3])))}"])
+
+
 def _dpbf16ps():
     """The odd product first. Subnormal inputs and sums count as zero."""
     words, floats = "<16 x i32>", "<16 x float>"
@@ -81,6 +91,8 @@ _INSTRUCTIONS = {
     "avx512.permvar.si.512": _lookup("i32", 16, [0]),
     "avx512.permvar.hi.512": _lookup("i16", 32, [0]),
     "avx512.vpermi2var.qi.512": _lookup("i8", 64, [0, 2]),
+    "avx512.pshuf.b.512": _in_halves("<64 x i8>", "<32 x i8>", "avx2.pshuf.b"),
+    "avx512.pmaddubs.w.512": _in_halves("<32 x i16>", "<16 x i16>", "avx2.pmadd.ub.sw"),
     "avx512.pmaddw.d.512": _integer_dot(16, 2, (0, "sext"), (1, "sext"), "zeroinitializer"),
     "avx512.vpdpbusd.512": _integer_dot(16, 4, (1, "zext"), (2, "sext"), "%a0"),
     "avx512.vpdpbusd.256": _integer_dot(8, 4, (1, "zext"), (2, "sext"), "%a0"),

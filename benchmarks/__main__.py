@@ -94,6 +94,14 @@ def values() -> None:
 
 
 @main.command()
+def balance() -> None:
+    """How evenly 2 to 192 threads share a call, by counting its tasks."""
+    from . import balance as suite
+
+    _record("balance", suite.run())
+
+
+@main.command()
 def loading() -> None:
     """Quantising, packing, converting and loading, at two sizes."""
     from . import loading as suite

@@ -23,18 +23,23 @@ from fractalmm.torch import QuantLinear, quantize_model
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP = 64
 """torchao's groups must divide k, which is 576."""
-OURS = {"int8": None, "int4": GROUP, "mxfp4": None}
+_WEIGHTS = {"int8": None, "int4": GROUP, "mxfp4": None}
+OURS = {
+    f"fractalmm, {weight}{label}": {"dtype": weight, "group_size": group, "untie": True, "activations": activations}
+    for label, activations in (("", None), (", int8 x", "int8"))
+    for weight, group in _WEIGHTS.items()
+}
 CONTENDERS: dict[str, Callable[[Any], object]] = {
     "PyTorch, bfloat16": lambda model: None,
     "torchao, int8": lambda model: quantize_(model, Int8WeightOnlyConfig(set_inductor_config=False)),
     "torchao, int4": lambda model: quantize_(model, PrototypeInt4WeightOnlyConfig(GROUP, set_inductor_config=False)),
-    **{f"fractalmm, {w}": partial(quantize_model, dtype=w, group_size=g, untie=True) for w, g in OURS.items()},
+    **{name: partial(quantize_model, **options) for name, options in OURS.items()},
 }
 _TEXT_TOKENS, _PROMPT_TOKENS, _NEW_TOKENS, _ROUNDS = 1024, 256, 12, 5
 _COLD_START = """
 import torch, transformers, fractalmm.torch
 model = transformers.AutoModelForCausalLM.from_pretrained({name!r}, dtype=torch.bfloat16, local_files_only=True)
-fractalmm.torch.quantize_model(model, {weight!r}, {group!r}, untie=True)
+fractalmm.torch.quantize_model(model, **{options!r})
 model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=1)
 """
 
@@ -93,10 +98,10 @@ def _rounding(model: Any, plain: Any, tokens: Any) -> float:
     return float((model(tokens).logits - expected).norm() / (rounded(tokens).logits - expected).norm())
 
 
-def _cold_start(weight: str) -> float:
+def _cold_start(options: dict[str, Any]) -> float:
     with tempfile.TemporaryDirectory() as cache:
         models = {"HF_HOME": transformers.utils.hub.constants.HF_HOME}
-        code, start = _COLD_START.format(name=NAME, weight=weight, group=OURS[weight]), time.perf_counter()
+        code, start = _COLD_START.format(name=NAME, options=options), time.perf_counter()
         environment = {**os.environ, **models, "XDG_CACHE_HOME": cache}
         subprocess.run([sys.executable, "-c", code], env=environment, check=True, capture_output=True)
         return time.perf_counter() - start
@@ -116,6 +121,6 @@ def run() -> Iterator[dict[str, Any]]:
     turns = [{name: _turn(model, clocks[name], tokens) for name, model in models.items()} for _ in range(_ROUNDS)]
     for name, model in models.items():
         rows[name] |= {figure: statistics.median(turn[name][figure] for turn in turns) for figure in turns[0][name]}
-        if (weight := name.removeprefix("fractalmm, ")) in OURS:
-            rows[name] |= {"logit error": _rounding(model, plain, tokens[:, :64]), "ready, s": _cold_start(weight)}
+        if name in OURS:
+            rows[name] |= {"logit error": _rounding(model, plain, tokens[:, :64]), "ready, s": _cold_start(OURS[name])}
         yield {"model": name, **rows[name]}

@@ -66,6 +66,15 @@ def weight_quant(rows: list[Row]) -> str:
     )
 
 
+def weight_quant_int8(rows: list[Row]) -> str:
+    gains = [row["ms"]["exact"] / row["ms"]["fractalmm"] for row in rows]
+    over_exact = (
+        f"Rounding makes our kernel {statistics.geometric_mean(gains):.1f}x as fast on the geometric mean, "
+        f"and {min(gains):.2f}x to {max(gains):.1f}x in single cases."
+    )
+    return _against_goal(rows, lambda row: row["weight"]) + "\n\n" + over_exact
+
+
 def all_gather(rows: list[Row]) -> str:
     extra = [row["ms"]["fractalmm, Gloo"] - row["ms"]["fractalmm, MPI"] for row in rows if row["m"] == 1]
     gloo = f"At m = 1, a call over Gloo took {statistics.median(extra):.2f} ms longer than over MPI, at the median."
@@ -164,6 +173,22 @@ def slow_link(rows: list[Row]) -> str:
     return _table(heading, lines)
 
 
+def balance(rows: list[Row]) -> str:
+    teams = [threads for threads in dict.fromkeys(row["threads"] for row in rows) if threads in (2, 8, 32, 96, 192)]
+
+    def cell(m: int, threads: int) -> str:
+        own = [row for row in rows if (row["m"], row["threads"]) == (m, threads)]
+        return f"{statistics.fmean(row['over the mean'] <= 1.15 for row in own):.0%}"
+
+    enough = [row["over the mean"] for row in rows if row["enough"]]
+    summary = (
+        f"{len(enough)} of {len(rows)} cases have work enough, and there the busiest thread has at most "
+        f"{max(enough):.2f} times the mean. The share of all cases that are within 1.15:"
+    )
+    lines = [[f"m = {m}", *(cell(m, threads) for threads in teams)] for m in dict.fromkeys(row["m"] for row in rows)]
+    return summary + "\n\n" + _table(["threads", *map(str, teams)], lines)
+
+
 def costs(rows: list[Row]) -> str:
     lines = [
         [
@@ -214,7 +239,10 @@ def model(rows: list[Row]) -> str:
 
 _TABLES = {
     table.__name__: table
-    for table in (sweep, cliffs, values, loading, weight_quant, all_gather, slow_link, costs, model, tuning, optimisers)
+    for table in (
+        *(sweep, cliffs, values, loading, weight_quant, weight_quant_int8),
+        *(balance, all_gather, slow_link, costs, model, tuning, optimisers),
+    )
 }
 
 

@@ -1,4 +1,4 @@
-"""Applies what a `Scheduled` says of its loops: padding skipped, prefetches, layouts and unrolling."""
+"""Applies what a `Scheduled` says of its loops: padding skipped, tasks shared, prefetches, layouts and unrolling."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +23,7 @@ from .rewriting import (
 )
 from .routines import Stmt
 from .row_tiles import balanced, finish_row_tiles
+from .tasks import planned
 
 
 def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
@@ -47,19 +48,14 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
             body = tirx.SeqStmt([body, keep_in_memory(buffers[scheduled.in_memory[variable]])])
         return rebuilt(loop, extent=extent, body=body)
 
-    def start_tasks(loop: Stmt) -> Stmt:
-        plan = tirx.Evaluate(tirx.call_extern("int32", "fmm_plan", loop.extent, scheduled.work))
-        body = tirx.stmt_seq(*(tirx.Bind(*pair) for pair in scheduled.per_task.items()), loop.body)
-        return tirx.SeqStmt([plan, rebuilt(loop, body=body)])
-
     tile = scheduled.row_tile
     changed = [*scheduled.limits, *scheduled.in_memory, *(variable for variable, _ in scheduled.prefetches)]
     body = map_loops(balanced(func.body, tile) if tile else func.body, changed, finish)
-    body = map_loops(body, [scheduled.task], start_tasks)
     if tile:
         body = finish_row_tiles(body, tile, scheduled.overlaps)
     for stage, place in scheduled.places.items():
         body = _laid_out(body, buffers[stage], place)
+    body = map_loops(body, [scheduled.task], partial(planned, scheduled))
     for variable, factor in scheduled.unrolled.items():
         body = map_loops(body, [variable], partial(_unrolled, factor)) if factor > 1 else body
     return func.with_body(with_llvm(KEEP_IN_MEMORY, body))

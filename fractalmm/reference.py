@@ -125,7 +125,7 @@ def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _rounding_errors(magnitudes: np.ndarray, group: int) -> np.ndarray:
     """How far int8 may move each activation: a little over half a step, where its block's largest is 127 steps."""
-    size, k = max(size for size in range(32, 129, 32) if group % size == 0), magnitudes.shape[-1]
+    size, k = 32 if group % 64 else 64, magnitudes.shape[-1]
     return np.maximum.reduceat(magnitudes, np.arange(0, k, size), -1).repeat(size, -1)[..., :k] / 253
 
 

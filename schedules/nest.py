@@ -9,9 +9,9 @@ from ..ir.decode import Expr
 from ..ir.definition import Definition, PrimFunc, index
 from ..ir.layout import PANEL
 from ..targets.cpu import Cpu
-from . import prefetch
+from . import prefetch, sharing
 from .prefetch import Position, Share
-from .scheduled import SUMS, ByRow, Overlap, Prefetch, RowTile, Scheduled, Var
+from .scheduled import SUMS, ByRow, Cut, Overlap, Prefetch, RowBlocks, RowTile, Scheduled, Var
 from .settings import Tiling
 
 
@@ -47,7 +47,12 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     at = Position(
         nest.task % column_blocks, nest.chunk, nest.strip, nest.tile, nest.block, nest.step * parts + nest.part
     )
-    rows = tirx.min(definition.rows - nest.task // column_blocks * tiling.task_rows, index(tiling.task_rows))
+    work, row_block = sharing.cycles(definition, definition.rows), nest.task // column_blocks
+    cut = _cut(definition, tiling, nest, row_block, work)
+    task_rows, task_start = index(tiling.task_rows), row_block * tiling.task_rows
+    if cut and cut.row_blocks:
+        task_rows, task_start = cut.row_blocks.height, cut.row_blocks.first_row
+    rows = tirx.min(definition.rows - task_start, task_rows)
     tiles = cdiv(rows, tiling.rows) if tiling.row_tiles > 1 else index(1)
     columns_left = matmul.n - at.column_block * tiling.task_columns
     steps_left = cdiv(matmul.k, step) - nest.chunk * tiling.blocks * steps
@@ -70,7 +75,7 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     only_tile = 0 < tiling.up_to <= tiling.rows
     heights = range(fewest_rows, tiling.up_to + 1) if only_tile else range(1, tiling.rows + 1)
     height, shorter = tirx.Var("height", "int64"), tirx.Var("shorter", "int64")
-    per_task = {height: tirx.truncdiv(rows + tiles - 1, tiles), shorter: height * tiles - rows}
+    per_task = {height: sharing.divided_up(rows, tiles), shorter: height * tiles - rows}
     (zero_strip, zero_tile, zero_row), (y_row, y_strip) = nest.zeroing, nest.epilogue
     zeroing = ByRow(zero_row, {zero_strip: nest.strip, zero_tile: index(0)}, nest.chunk == 0)
     width = tiling.panels * PANEL
@@ -79,21 +84,19 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
         y_row, {y_strip: nest.strip}, nest.chunk == cdiv(definition.blocks, tiling.blocks) - 1, whole_strip
     )
     row_tile = RowTile(nest.tile, height, shorter, nest.rows, tiling.rows, heights, zeroing, epilogue)
-    # Two instructions a cycle, and reading a weight costs about as much as four rows.
-    work = (definition.rows + 4) * index(matmul.k * matmul.n // (2 * PANEL * definition.arithmetic.depth))
 
     def shared(amount: int) -> Expr:
         """One tile's share."""
         if tiling.row_tiles == 1:
             return amount
-        per_task[share := tirx.Var("share", "int64")] = tirx.truncdiv(amount + tiles - 1, tiles)
+        per_task[share := tirx.Var("share", "int64")] = sharing.divided_up(amount, tiles)
         return share
 
     prefetches = _prefetches(
         definition, tiling, nest, at, shared, cdiv(min(fewest_rows, tiling.task_rows), tiling.rows)
     )
     if tiling.buffered:
-        first_row = nest.task // column_blocks * tiling.task_rows + row_tile.first_row
+        first_row = task_start + row_tile.first_row
         prefetches.append((nest.tile, prefetch.results(definition, tiling, at, first_row, row_tile.own_rows)))
     in_memory = {nest.block: SUMS} if tiling.blocks > 1 else {}
     # A tile's sums lie together. With one chunk they are finished before the next tile's begin, which reuse the place.
@@ -101,7 +104,23 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     places = {SUMS: lambda i, j: (lines_before + i - nest.strip) * width + j}
     unrolled = {nest.step: tiling.unroll}
     loops = limits, row_tile, overlaps, prefetches, per_task
-    return Scheduled(func, nest.task, work, *loops, in_memory, nest.large_buffers, places, unrolled)
+    return Scheduled(func, nest.task, work, *loops, in_memory, nest.large_buffers, places, unrolled, cut)
+
+
+def _cut(definition: Definition, tiling: Tiling, nest: Nest, row_block: Expr, work: Expr) -> Cut | None:
+    rows, by_rows, by_strips = definition.rows, sharing.cuts_rows(tiling), sharing.most_pieces(definition, tiling) > 1
+    if not (by_rows or by_strips):
+        return None
+    workers, height, first_row, pieces = (tirx.Var(n, "int64") for n in ("workers", "task_rows", "start", "pieces"))
+    values, blocks = {workers: tirx.call_extern("int64", "fmm_workers", work)}, None
+    if by_rows:
+        values[height] = sharing.task_rows(definition, tiling, rows, workers)
+        blocks = RowBlocks(row_block, tiling.task_rows, cdiv(rows, tiling.task_rows), height, first_row)
+    else:
+        height = index(tiling.task_rows)
+    values[pieces] = sharing.pieces(definition, tiling, rows, workers, height)
+    tasks = sharing.divided_up(rows, height) * cdiv(definition.matmul.n, tiling.task_columns)
+    return Cut(values, tasks, blocks, nest.strip, pieces)
 
 
 def _prefetches(

@@ -75,6 +75,31 @@ class Overlap:
     """Whether the consumer loads what is produced. With few registers, LLVM would keep it in them and spill sums."""
 
 
+@dataclass(frozen=True)
+class RowBlocks:
+    """Blocks of rows that start `height` apart, where the schedule has `padded_count` that are `padded_height` apart."""
+
+    number: Expr
+    """Which one a task has."""
+    padded_height: int
+    padded_count: Expr
+    height: Var
+    first_row: Var
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Tasks whose size is chosen at the call, by the number of threads."""
+
+    values: dict[Var, Expr]
+    """What to compute, in order, before the tasks start. The fields below may use these."""
+    tasks: Expr
+    row_blocks: RowBlocks | None
+    strip: Var
+    pieces: Expr
+    """How many threads may share a task's loop over `strip`."""
+
+
 @dataclass
 class Scheduled:
     """TVM tensorizes only whole tiles, so extents are padded. `codegen.loops` then keeps the loops off the padding.
@@ -103,3 +128,4 @@ class Scheduled:
     """Matrices with a layout of their own: from a row and a column to an offset."""
     unrolled: dict[Var, int] = field(default_factory=dict)
     """Loops that run this many iterations in one, where that divides their extent."""
+    cut: Cut | None = None

@@ -70,6 +70,7 @@ def run_on_cpu(cases, target="portable", routines=None):
             #include <stdio.h>
             _Alignas(64) char data[{len(data)}];
             int fmm_plan(long tasks, long work) {{ return 0; }}
+            long fmm_workers(long work) {{ return 3; }}
             int main(void) {{
               fread(data, sizeof data, 1, stdin);
               {" ".join(main)}

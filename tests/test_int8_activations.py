@@ -49,7 +49,7 @@ ONE_NEST = fm.Schedule((fm.Tiling(0, 2, 1, 2, 2, buffered=True),))
 @pytest.mark.parametrize("target", [name if name != "x86-64-v4-bf16" else thorough(name) for name in ROUNDING_TARGETS])
 @pytest.mark.parametrize(
     ("dtype", "group", "scale", "offset", "block"),
-    [("int4", 128, "bfloat16", "float16", 128), ("int8", 64, "float16", "float32", 64), (FP4, 32, E8M0, None, 32)],
+    [("int4", 128, "bfloat16", "float16", 64), ("int8", 64, "float16", "float32", 64), (FP4, 32, E8M0, None, 32)],
 )
 def test_each_instruction_on_random_and_on_the_largest_sums(target, dtype, group, scale, offset, block):
     rng = np.random.default_rng(0)
@@ -97,7 +97,7 @@ def test_extreme_rows_stay_in_their_own(w):
     finite = [0, 1, 2, 3, 6, 7]
     reference.weight_quant_matmul(x[finite], w, activations="int8").check(y[finite])
     reference.weight_quant_matmul(x[4:6], w).check(y[4:6])
-    check(y[[0, 1, 2, 6, 7]], x[[0, 1, 2, 6, 7]], w, 128)
+    check(y[[0, 1, 2, 6, 7]], x[[0, 1, 2, 6, 7]], w, 64)
 
 
 @rounds_here
@@ -124,7 +124,7 @@ def test_every_front_end_rounds_only_when_it_is_asked_to(w, tmp_path):
         graph,
     ]
     results = {None: fm.weight_quant_matmul(x, w), "int8": kernel_for(x, w)(x, w)}
-    check(results["int8"], x, w, 128)
+    check(results["int8"], x, w, 64)
     assert not np.array_equal(*results.values())
     for call in front_ends:
         for activations in (None, "int8") * 2:

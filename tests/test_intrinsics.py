@@ -13,7 +13,7 @@ from fractalmm.codegen.cuda.statements import Workers
 from fractalmm.codegen.lower import run_passes
 from fractalmm.codegen.rewriting import with_llvm
 from fractalmm.formats.table import FORMATS, FP8
-from fractalmm.ir.decode import GAINS, operand_storage
+from fractalmm.ir.decode import BYTES, GAINS, operand_storage
 from fractalmm.ir.definition import index
 from fractalmm.ir.layout import PANEL, WeightLayout
 from fractalmm.ir.matmul import Arithmetic, Matmul
@@ -22,7 +22,7 @@ from fractalmm.targets.cpu import FMA, for_e4m3
 from fractalmm.targets.cuda.fragments import WarpTile, shared_weights
 from fractalmm.targets.cuda.instructions import WARP, Multiply, do
 from fractalmm.targets.cuda.intrinsics import Expansion, SharedRows
-from fractalmm.targets.intrinsics import decode_intrinsic, dot_intrinsic, transpose_intrinsic
+from fractalmm.targets.intrinsics import block_sum_intrinsic, decode_intrinsic, dot_intrinsic, transpose_intrinsic
 
 
 def encoded(values, operand):
@@ -80,6 +80,28 @@ def test_dot(target):
         expected[dot.name] = total + (b + 128 * (arithmetic.b == "int8+128")) @ a
     for (name, sums), (found, _, _) in zip(expected.items(), run_on_cpu(cases, target), strict=True):
         np.testing.assert_array_equal(found, sums, name)
+
+
+@pytest.mark.parametrize("target", [name for name, cpu in CPUS.items() if cpu.rounding_dots])
+def test_dots_for_rounded_rows(target):
+    rng, cases, expected = np.random.default_rng(0), [], []
+    for dot, name in product(CPUS[target].rounding_dots, ("int4", FP4)):
+        if not dot.exact_for(FORMATS[name]):
+            continue
+        arithmetic, (gain, bias) = dot.arithmetic, BYTES.get(dot.arithmetic.b, (1, 0))
+        a, total = rng.integers(-127, 128, arithmetic.depth), rng.integers(-99, 99, (PANEL, arithmetic.ways))
+        b = (rng.choice(FORMATS[name].values, (PANEL, arithmetic.depth)) * gain + bias).astype(int)
+        operands = a.astype(operand_storage(arithmetic.a)), b.ravel().astype(operand_storage(arithmetic.b))
+        sums = total.ravel().astype(arithmetic.accumulator)
+        cases.append(applied(dot_intrinsic(dot), sums, *operands, wrappers=dot.wrappers))
+        expected.append((total + (b * a).reshape(PANEL, arithmetic.ways, -1).sum(-1)).ravel())
+        if dot.widen:
+            sums, biases = (rng.integers(-(1 << 15), 1 << 15, size, "int16") for size in (2 * PANEL, 2))
+            cases.append(applied(block_sum_intrinsic(dot), np.ones(PANEL, "int32"), sums, biases))
+            expected.append((sums.reshape(PANEL, 2) + biases).sum(-1, "int32"))  # the first sum wraps around
+    assert cases
+    for sums, (found, _, _) in zip(expected, run_on_cpu(cases, target), strict=True):
+        np.testing.assert_array_equal(found, sums)
 
 
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "aarch64"])

@@ -139,7 +139,7 @@ def test_a_row_has_the_same_bits_at_any_m_thread_count_and_schedule(target, x_ty
     )
     whole = kernel(x, w)
     reference.weight_quant_matmul(x, w).check(whole)
-    for count in (1, 2, 3):
+    for count in (1, 2, 3, 13):  # the more threads, the finer the tasks are cut
         threads(count)
         for m in (1, 4, 16, 64, 257, 261):
             assert np.array_equal(bits(kernel(x[-m:], w)), bits(whole[-m:]))

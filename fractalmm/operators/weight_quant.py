@@ -113,10 +113,10 @@ class WeightQuantMatmul(Operator):
 
     @property
     def rounding_block(self) -> int:
-        """How many of a row's activations share a scale, if they are rounded."""
+        """How many of a row's activations share a scale, if they are rounded. With 128, perplexity rises by over 1%."""
         if not self.activations:
             return 0
-        return next(size for size in (128, 96, 64, 32) if self.group_size % size == 0 or self.group_size >= self.k)
+        return 32 if self.group_size % 64 and self.group_size < self.k else 64
 
     @classmethod
     def like(

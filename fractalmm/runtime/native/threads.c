@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #define CYCLES_PER_THREAD 8000 /* less work is done before another thread has started on it */
+#define CYCLES_PER_MEMBER 400  /* each one passes the team's barriers, with a task or without */
 #define MOST_CREDIT 0.05       /* seconds */
 #define MOST_DEBT 0.002
 #define REST_PER_DEBT 20
@@ -17,12 +18,19 @@
 
 typedef struct { void *barrier; int32_t tasks; } TaskGroup; /* TVMParallelGroupEnv */
 typedef int (*Task)(int task, TaskGroup *group, void *data);
-typedef struct { _Alignas(64) atomic_int next; int end; } Share;
+typedef struct { _Alignas(64) atomic_int next; int end, done; double began, finished; } Member;
+/* A team waits for every member, even one whose core another process has taken. When that costs time, some rest. */
+typedef struct {
+  double credit; /* seconds that the slowest members have lately saved */
+  int resting;
+  double until;
+} Rest;
 
-static atomic_int thread_limit;
-static atomic_flag team_in_use = ATOMIC_FLAG_INIT; /* it also guards the next two */
-static double credit;                              /* seconds that the team has lately saved over one thread */
-static double resting_until;
+int fmm_cpu_quota(const char *groups, const char *root);
+
+static atomic_int thread_limit, quota;
+static atomic_flag team_in_use = ATOMIC_FLAG_INIT; /* it also guards `rest` */
+static Rest rest;
 static bool main_team_is_lost;
 static _Thread_local int64_t planned_tasks, planned_cycles;
 static _Thread_local cpu_set_t team_cores;
@@ -36,58 +44,86 @@ static void dismiss_team(void) { if (!team_is_lost()) omp_pause_resource_all(omp
 static void after_fork(void) { atomic_flag_clear(&team_in_use); }
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(dismiss_team, NULL, after_fork); }
 
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
 static int threads_on(cpu_set_t *cores) {
+  if (!quota) quota = fmm_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup");
   bool known = sched_getaffinity(0, sizeof *cores, cores) == 0 && !omp_get_proc_bind();
-  int count = known ? CPU_COUNT(cores) : omp_get_num_procs(), wanted = omp_get_max_threads();
-  return thread_limit ? thread_limit : wanted < count ? wanted : count;
+  int count = known ? CPU_COUNT(cores) : omp_get_num_procs();
+  return thread_limit ? thread_limit : least(least(count, quota), omp_get_max_threads());
 }
 
 void fmm_set_num_threads(int threads) { thread_limit = threads; }
 int fmm_get_num_threads(void) { return threads_on(&(cpu_set_t){0}); }
+
+/* How many of `allowed` threads so much work keeps busy. It is one, unless that pays for waking them all. */
+static int64_t workers(int64_t cycles, int allowed) {
+  return cycles < 2 * CYCLES_PER_THREAD + (allowed - 2) * CYCLES_PER_MEMBER ? 1 : least(cycles / CYCLES_PER_THREAD, allowed);
+}
+
+/* For a kernel to cut its tasks by. */
+int64_t fmm_workers(int64_t cycles) { return workers(cycles, 2) > 1 ? workers(cycles, fmm_get_num_threads()) : 1; }
 
 int fmm_plan(int64_t tasks, int64_t cycles) {
   planned_tasks = tasks, planned_cycles = cycles;
   return 0;
 }
 
+/* Weighs what the late members did against the wait for them. If it has lately been less, as many threads rest. */
+static void review(Rest *rest, const Member *members, int threads, int64_t tasks, double start, double end) {
+  double first = end, last = start, busy = 0;
+  for (const Member *member = members; member < members + threads; member++) {
+    if (member->finished < first) first = member->finished;
+    if (member->finished > last) last = member->finished;
+    busy += member->finished - member->began;
+  }
+  int late = 0, by_others = tasks;
+  for (const Member *member = members; member < members + threads; member++)
+    if (member->finished > first + 2 * busy / tasks) late++, by_others -= member->done;
+  if (late) rest->credit += (by_others ? (first - start) * tasks / by_others : busy) - (end - start);
+  else rest->credit += (last - start) / (threads - 1) - (end - last);
+  if (rest->credit > MOST_CREDIT) rest->credit = MOST_CREDIT;
+  if (rest->credit < -MOST_DEBT) {
+    double seconds = -rest->credit * REST_PER_DEBT;
+    *rest = (Rest){0, rest->resting + (late ? late : 1), end + (seconds < LONGEST_REST ? seconds : LONGEST_REST)};
+  }
+}
+
 /* Each thread takes neighbouring tasks, which keeps its reads in one stream, and then helps the others. */
 static int run_team(Task task, void *data, int threads) {
   TaskGroup group = {NULL, planned_tasks};
-  Share shares[threads];
-  for (int t = 0; t < threads; t++) shares[t] = (Share){planned_tasks * t / threads, planned_tasks * (t + 1) / threads};
+  Member members[threads];
+  for (int t = 0; t < threads; t++) members[t] = (Member){planned_tasks * t / threads, planned_tasks * (t + 1) / threads};
   atomic_int status = 0;
-  double start = omp_get_wtime(), alone = 0;
+  int present = 1; /* OpenMP may give fewer threads than it is asked for */
+  double start = omp_get_wtime();
 #pragma omp parallel num_threads(threads)
   {
     int self = omp_get_thread_num(), done = 0;
     double began = omp_get_wtime();
     for (int turn = 0; turn < threads; turn++) {
-      Share *share = &shares[(self + turn) % threads];
-      for (int next; share->next < share->end && (next = share->next++) < share->end; done++)
+      Member *owner = &members[(self + turn) % threads];
+      for (int next; owner->next < owner->end && (next = owner->next++) < owner->end; done++)
         if (task(next, &group, data)) status = -1;
     }
-    if (self == 0 && done) alone = (omp_get_wtime() - began) / done * group.tasks;
+    members[self].done = done, members[self].began = began, members[self].finished = omp_get_wtime();
+    if (self == 0) present = omp_get_num_threads();
   }
-  /* A team waits for every member, even one whose core another process has taken. When that costs time, it rests. */
-  double end = omp_get_wtime();
-  credit += alone - (end - start);
-  if (credit > MOST_CREDIT) credit = MOST_CREDIT;
-  if (credit < -MOST_DEBT) {
-    resting_until = end + (-credit * REST_PER_DEBT < LONGEST_REST ? -credit * REST_PER_DEBT : LONGEST_REST);
-    credit = 0;
-  }
+  if (present > 1) review(&rest, members, present, group.tasks, start, omp_get_wtime());
   return status;
 }
 
 int fmm_launch(Task task, void *data, int unused) {
-  int64_t threads = planned_cycles / CYCLES_PER_THREAD < planned_tasks ? planned_cycles / CYCLES_PER_THREAD : planned_tasks;
-  if (threads > 1 && thread_limit != 1 && !team_is_lost() && !atomic_flag_test_and_set(&team_in_use)) {
+  bool may_share = planned_tasks > 1 && workers(planned_cycles, 2) > 1 && thread_limit != 1;
+  if (may_share && !team_is_lost() && !atomic_flag_test_and_set(&team_in_use)) {
     cpu_set_t cores = {0};
-    int allowed = threads_on(&cores), status = 0;
+    int threads = threads_on(&cores), status = 0;
     if (!CPU_EQUAL(&cores, &team_cores)) dismiss_team(), team_cores = cores; /* new threads inherit the caller's cores */
+    if (rest.resting && omp_get_wtime() >= rest.until) rest.resting = 0;
+    threads -= rest.resting;
     /* All or none: libgomp ends and restarts threads whenever a team changes size. */
-    bool together = allowed > 1 && omp_get_wtime() >= resting_until;
-    if (together) status = run_team(task, data, allowed);
+    bool together = threads > 1 && workers(planned_cycles, threads) > 1;
+    if (together) status = run_team(task, data, threads);
     atomic_flag_clear(&team_in_use);
     if (together) return status;
   }

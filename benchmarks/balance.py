@@ -55,7 +55,13 @@ def count(op: fm.WeightQuantMatmul, target: str, rows: Iterable[int], teams: Ite
         ]
         mean, smallest = m * strips / threads, heights[0] * cdiv(tiling.strips, sharing.most_pieces(definition, tiling))
         yield {
-            **{"target": target, "weight": op.weight, "k": op.k, "n": op.n, "m": m, "threads": threads},
+            "target": target,
+            "weight": op.weight,
+            "activations": op.activations,
+            "k": op.k,
+            "n": op.n,
+            "m": m,
+            "threads": threads,
             "enough": mean >= ENOUGH * smallest,
             "over the mean": _busiest([height * share for height in heights for share in shares], threads) / mean,
         }

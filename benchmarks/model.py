@@ -24,7 +24,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP = 64
 """torchao's groups must divide k, which is 576."""
 _WEIGHTS = {"int8": None, "int4": GROUP, "mxfp4": None}
-OURS = {
+OURS: dict[str, dict[str, Any]] = {
     f"fractalmm, {weight}{label}": {"dtype": weight, "group_size": group, "untie": True, "activations": activations}
     for label, activations in (("", None), (", int8 x", "int8"))
     for weight, group in _WEIGHTS.items()

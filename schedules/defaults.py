@@ -46,9 +46,8 @@ class _Rules:
 
     def tilings(self) -> tuple[Tiling, ...]:
         name = self.layout.format.name
-        if name == "hifloat8" and (name, self.arithmetic.b) not in self.cpu.lookups:
-            # Its rule is long enough to hide any latency, and each copy of it takes long to compile.
-            return (self.blocked(0, 6, 1 if self.is_narrow else 2),)
+        if name == "hifloat8" and (name, "bfloat16") not in self.cpu.lookups:
+            return (self.blocked(0, 6, 1),)  # each copy of its rule takes long to compile
         return self._for_narrow_vectors() if self.is_narrow else self._for_512_bits()
 
     def _for_narrow_vectors(self) -> tuple[Tiling, ...]:
@@ -58,6 +57,8 @@ class _Rules:
         # Where blocks are short, the next one starts while the sums of a smaller tile are still being scaled.
         tall = 6 if self.block > 32 else 4
         few = self.streaming(1, 1, 2), self.streaming(2, 2, 2), self.streaming(one_tile, one_tile, 1)
+        if layout.format.name == "hifloat8":  # its lookup hides any latency, and each copy takes long to compile
+            return self.streaming(1, 1, 1), few[-1], self.blocked(0, tall, 1)
         if self.rounds and self.in_panels:
             return self._for_rounded_rows(few, tall)
         # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.

@@ -77,7 +77,7 @@ class Overlap:
 
 @dataclass(frozen=True)
 class RowBlocks:
-    """Blocks of rows that start `height` apart, where the schedule has `padded_count` that are `padded_height` apart."""
+    """Blocks of rows that start `height` apart. The schedule has `padded_count` of them, `padded_height` apart."""
 
     number: Expr
     """Which one a task has."""

@@ -46,7 +46,7 @@ def task_rows(definition: Definition, tiling: Tiling, rows: Expr, workers: Expr)
 
 
 def pieces(definition: Definition, tiling: Tiling, rows: Expr, workers: Expr, height: Expr) -> Expr:
-    """Into how many pieces to cut each task of `height` rows. Whole tasks are the fastest, so it is as few as will do."""
+    """Into how many pieces to cut each task of `height` rows. Whole tasks are the fastest, so as few as will do."""
     n, most, height = definition.matmul.n, most_pieces(definition, tiling), tirx.min(rows, height)
     tasks = divided_up(rows, height) * cdiv(n, tiling.task_columns)
     even = tirx.all(tasks * height * tiling.task_columns == rows * n, tirx.truncmod(tasks, workers) == 0)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import xor
 
 import numpy as np
 from tvm import tirx
@@ -11,7 +12,7 @@ from ..formats.table import FORMATS, FP4, FP8, Format
 from ..ir.decode import BYTES, Expr, constant, select
 from ..ir.layout import WeightLayout
 from ..ir.matmul import Arithmetic
-from .cpu import FMA, Cpu, Dot, for_e4m3
+from .cpu import FMA, Cpu, Dot, Lookup, for_e4m3
 from .vectors import by_register, llvm, shuffle, vector, view
 
 # TVM widens bfloat16 vectors to float32, so the bits travel as integers and become bfloat only in here.
@@ -87,11 +88,22 @@ def _vnni_dots(width: int) -> tuple[Dot, ...]:
 
 
 def _vpermi2b(codes: Expr, table: np.ndarray) -> Expr:
+    first, second = (vector(half, "uint8") for half in np.split(table, 2))
+    return llvm("uint8x64", "llvm.x86.avx512.vpermi2var.qi.512", first, codes, second)
+
+
+def _eight_vpshufb(width: int, codes: Expr, table: np.ndarray) -> Expr:
+    """The same, 16 entries at a time. Each gives zero for a code past its own, and else how it differs from the next."""
+    rows, magnitude = table.reshape(8, 16), codes & constant(0x7F, codes)
+    changes = rows ^ np.vstack([rows[1:], 0 * rows[:1]])
+    return reduce(xor, (_vpshufb(width, magnitude + constant(0x70 - 16 * i, codes), changes[i]) for i in range(8)))
+
+
+def _by_magnitude(lookup: Lookup, codes: Expr, table: np.ndarray) -> Expr:
     """From 64 codes of an 8-bit float. Each byte of a magnitude is looked up in 128 entries, and the sign is copied."""
 
     def byte(shift: int) -> Expr:
-        first, second = (vector(half >> shift & 0xFF, "uint8") for half in np.split(table[:128], 2))
-        return llvm("uint8x64", "llvm.x86.avx512.vpermi2var.qi.512", first, codes, second)
+        return lookup(codes, table[:128] >> shift & 0xFF)
 
     low, high = byte(0), byte(8) | codes & constant(0x80, codes)
     if table[0x80] != 0x8000:  # HiFloat8 has NaN where the others have minus zero
@@ -110,11 +122,17 @@ def _vpermd(codes: Expr, table: np.ndarray) -> Expr:
 
 
 def _vpshufb(width: int, codes: Expr, table: np.ndarray) -> Expr:
+    """It reads the low four bits of a code, and gives zero if the top one is set."""
     name = "llvm.x86.avx512.pshuf.b.512" if width == 512 else "llvm.x86.avx2.pshuf.b"
     repeated = vector(np.tile(table, width // 128), "uint8")
-    return by_register(
-        width, lambda part: llvm(f"uint8x{width // 8}", name, repeated, part), codes & constant(15, codes)
-    )
+    return by_register(width, lambda part: llvm(f"uint8x{width // 8}", name, repeated, part), codes)
+
+
+def _byte_lookups(width: int) -> dict[tuple[str, str], Lookup]:
+    return {
+        (FP4, "int8"): lambda codes, table: _vpshufb(width, codes & constant(15, codes), table),
+        ("hifloat8", "bfloat16"): partial(_by_magnitude, partial(_eight_vpshufb, width)),
+    }
 
 
 _LONG_FMA = replace(FMA, name="fma256", arithmetic=replace(FMA.arithmetic, longest=256))
@@ -141,7 +159,7 @@ AVX2 = Cpu(
     vector_bits=256,
     dots=(_vpmaddwd(256), *_FLOAT_DOTS),
     rounding_dots=_integer_dots(256),
-    lookups={(FP4, "int8"): partial(_vpshufb, 256)},
+    lookups=_byte_lookups(256),
 )
 AVX512 = Cpu(
     "x86-64-v4",
@@ -153,7 +171,7 @@ AVX512 = Cpu(
     registers=32,
     dots=(_vpmaddwd(512),),
     rounding_dots=_integer_dots(512),
-    lookups={("int4", "float32"): _vpermd, (FP4, "float32"): _vpermd, (FP4, "int8"): partial(_vpshufb, 512)},
+    lookups={("int4", "float32"): _vpermd, (FP4, "float32"): _vpermd, **_byte_lookups(512)},
 )
 AVX2_VNNI = replace(
     AVX2,
@@ -180,7 +198,7 @@ AVX512_BF16 = replace(
     lookups={
         **AVX512.lookups,
         **{(name, "bfloat16"): _vpermw for name in ("int4", FP4)},
-        **{(name, "bfloat16"): _vpermi2b for name in (*FP8, "hifloat8")},
+        **{(name, "bfloat16"): partial(_by_magnitude, _vpermi2b) for name in (*FP8, "hifloat8")},
     },
 )
 

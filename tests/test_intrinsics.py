@@ -124,7 +124,13 @@ PAIRS = [
 ]
 """The formats of A and B."""
 QUICK_PAIRS = {
-    "x86-64-v3": [("float16", "int4"), ("float16", FP4), ("float16", FP8[0]), ("int8", "int8")],
+    "x86-64-v3": [
+        ("float16", "int4"),
+        ("float16", FP4),
+        ("float16", FP8[0]),
+        ("int8", "int8"),
+        ("hifloat8", "hifloat8"),
+    ],
     "x86-64-v4-bf16": [("bfloat16", "int4"), ("float16", "int4"), ("bfloat16", FP8[0]), ("int4", "int4")],
     "aarch64-dotprod": [("float16", FP4), ("int4", "int4")],
 }

@@ -168,6 +168,25 @@ def test_the_version_3_weight_file():
     assert w.dtype == "float8_e4m3fn" and w.dequantize().tolist() == [[0.5, 1.5], [1, -2]]
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample has no code for this machine")
+def test_the_version_3_package(tmp_path):
+    with tarfile.open(SAMPLES / "package_v3.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    package = fm.load(tmp_path / "third")
+    assert package.operators == {
+        "linear": fm.WeightQuantMatmul(40, 3, "float16", "int4", 32, offset=True, bias=True, activations="int8"),
+        "gather": fm.AllGatherMatmul(40, 3, "int8", mode="per_token"),
+    }
+    for name, op in package.operators.items():
+        verification.verify(op, getattr(package, name))
+    on_its_own = """
+        import numpy as np, third
+        ones = np.ones((2, 3), "float16")
+        print(third.linear(np.ones((1, 40), "float16"), np.full(384, 0x22, "uint8"), ones, ones, ones[0]).tolist())
+    """
+    assert run_python(on_its_own, cwd=tmp_path) == "[[121.0, 121.0, 121.0]]"
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples have no code for this machine")
 @pytest.mark.parametrize(("version", "rows"), [(1, [[40, 40], [80, 80]]), (2, [[40, 80], [40, 80]])])
 def test_packages_with_a_per_tensor_scale_and_an_ordered_weight(version, rows, tmp_path):

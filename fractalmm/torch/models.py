@@ -44,7 +44,7 @@ def _replace(
     model: Any, options: Any, skip: Any = (), untie: bool = False, only_marked: bool = False, activations: Any = None
 ) -> LayerReport:
     if not any(map(_is_pretrained, model.modules())):
-        return replace_layers(model, options, skip, untie, only_marked, activations)
+        return replace_layers(model, options, skip, untie, only_marked, activations=activations)
     support = transformers_support()
     config = support.FractalConfig(skip=skip, untie=untie, activations=activations)
     config.options = options

@@ -112,6 +112,7 @@ def replace_layers(
     skip: str | Iterable[str] = (),
     untie: bool = False,
     only_marked: bool = False,
+    *,
     activations: str | None = None,
 ) -> LayerReport:
     """A layer takes its `StoredWeight`, or is quantised with `options`. If any cannot be, none is replaced."""

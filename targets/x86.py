@@ -93,7 +93,7 @@ def _vpermi2b(codes: Expr, table: np.ndarray) -> Expr:
 
 
 def _eight_vpshufb(width: int, codes: Expr, table: np.ndarray) -> Expr:
-    """The same, 16 entries at a time. Each gives zero for a code past its own, and else how it differs from the next."""
+    """The same, 16 entries at a time. Each gives zero for a code past its own, or else its change to the next."""
     rows, magnitude = table.reshape(8, 16), codes & constant(0x7F, codes)
     changes = rows ^ np.vstack([rows[1:], 0 * rows[:1]])
     return reduce(xor, (_vpshufb(width, magnitude + constant(0x70 - 16 * i, codes), changes[i]) for i in range(8)))

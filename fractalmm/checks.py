@@ -16,7 +16,8 @@ def dtype_name(argument: str, dtype: Any, allowed: tuple[str, ...]) -> str:
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     if name not in allowed:
         raise ArgumentError(
-            f"{argument} is {name}, but must be {' or '.join(dict.fromkeys(allowed))}. Use one of those types."
+            f"{argument} is {name or 'empty'}, but must be {' or '.join(dict.fromkeys(allowed))}. "
+            "Use one of those types."
         )
     return name
 

@@ -33,7 +33,7 @@ def test_the_signatures_are_torch_npus():
         "(input, acl_format, customize_dtype=None, input_dtype=None)",
         "(scale, offset=None, round_mode=0)",
         "(x, weight, antiquant_scale, antiquant_offset=None, quant_scale=None, quant_offset=None, bias=None, "
-        "antiquant_group_size=0, inner_precise=0, weight_dtype=None)",
+        "antiquant_group_size=0, inner_precise=0, weight_dtype=None, *, activations=None)",  # the last is our own
     ]
 
 

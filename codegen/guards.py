@@ -7,7 +7,7 @@ from tvm import ir, sym, tirx
 
 from ..ir.decode import Expr
 from ..ir.definition import PrimFunc, index
-from .rewriting import collect, rebuilt, substitute, with_llvm
+from .rewriting import collect, rebuilt, substitute, uses, with_llvm
 from .routines import Stmt
 
 # LLVM 22 would vectorise a guarded loop with masked stores, and where a narrowing one has a single lane left, its
@@ -29,30 +29,26 @@ def _branches(node: Any) -> tuple[Expr, Any, Any] | None:
     return tuple(node.args) if node.op.same_as(_IF_THEN_ELSE) else None
 
 
-def _uses(value: Expr, variable: Expr) -> bool:
-    return any(map(variable.same_as, tirx.analysis.undefined_vars(value, [])))
-
-
 def _never_falls(value: Expr, lane: Expr) -> bool:
     """Whether `value` is sure not to decrease as `lane` increases."""
-    if value.same_as(lane) or not _uses(value, lane):
+    if value.same_as(lane) or not uses(value, lane):
         return True
     if isinstance(value, tirx.Add):
         return _never_falls(value.a, lane) and _never_falls(value.b, lane)
     if isinstance(value, tirx.Sub):
-        return _never_falls(value.a, lane) and not _uses(value.b, lane)
+        return _never_falls(value.a, lane) and not uses(value.b, lane)
     by_constant = isinstance(value, tirx.Mul | tirx.FloorDiv) and isinstance(value.b, tirx.IntImm)
     return by_constant and int(value.b) > 0 and _never_falls(value.a, lane)
 
 
 def _is_upper_bound(condition: Expr, lane: Expr) -> bool:
     """Whether it holds for all the lanes before any for which it holds."""
-    if not _uses(condition, lane):
+    if not uses(condition, lane):
         return True
     if isinstance(condition, tirx.And | tirx.Or):
         return _is_upper_bound(condition.a, lane) and _is_upper_bound(condition.b, lane)
     is_less = isinstance(condition, tirx.LT | tirx.LE)
-    return is_less and _never_falls(condition.a, lane) and not _uses(condition.b, lane)
+    return is_less and _never_falls(condition.a, lane) and not uses(condition.b, lane)
 
 
 def _guards(loop: Stmt) -> list[Expr]:
@@ -95,7 +91,7 @@ def _lanes(loop: Stmt, first: int, end: int, inside: bool, guards: list[Expr]) -
 
 def _ragged_widths(loop: Stmt, guards: list[Expr]) -> set[int]:
     """How many lanes may be left at an edge. Extents are constants, so these are too."""
-    by_lane = (bound.b for bound in collect(guards, tirx.LT) if _uses(bound.a, loop.loop_var))
+    by_lane = (bound.b for bound in collect(guards, tirx.LT) if uses(bound.a, loop.loop_var))
     return {int(extent) % int(loop.extent) for extent in by_lane if isinstance(extent, tirx.IntImm)} - {0}
 
 

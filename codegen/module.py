@@ -76,6 +76,7 @@ def _collective(matmul: Matmul, multiply: Routine | None, given: dict[str, Expr]
 
 
 def module_of(functions: Iterable[tuple[Any, Any]]) -> Any:
+    """For modules that must not import TVM before `ir` has, which keeps TVM's hooks out of the process."""
     return tvm.IRModule(dict(functions))
 
 

@@ -34,6 +34,10 @@ def substitute(node: Any, variable: Expr, value: Expr) -> Any:
     return tvm_ffi.structural_map(node, (tirx.Var, lambda found: value if found.same_as(variable) else found))
 
 
+def uses(node: Any, variable: Expr) -> bool:
+    return any(map(variable.same_as, tirx.analysis.undefined_vars(node, [])))
+
+
 def collect(node: Any, kinds: Any) -> list[Any]:
     """The nodes of these types within `node`, inner ones first."""
     found: list[Any] = []

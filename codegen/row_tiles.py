@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 from ..ir.decode import Expr
 from ..ir.definition import index
 from ..schedules.scheduled import ByRow, Overlap, RowTile
-from .rewriting import keep_in_memory, map_loops, rebuilt, substitute
+from .rewriting import keep_in_memory, map_loops, rebuilt, substitute, uses
 from .routines import Stmt, serial
 
 
@@ -25,7 +25,7 @@ def balanced(body: Stmt, tile: RowTile) -> Stmt:
 
     def balance(loop: Stmt) -> Stmt:
         moved = tvm_ffi.structural_map(loop.body, (tirx.Mul, move))
-        if any(map(tile.loop.same_as, tirx.analysis.undefined_vars(moved, []))):
+        if uses(moved, tile.loop):
             raise AssertionError("a register tile's index is not a multiple of its height")
         return rebuilt(loop, body=substitute(moved, first_row, tile.first_row))
 

@@ -112,11 +112,16 @@ class WeightQuantMatmul(Operator):
         return cdiv(self.k, self.group_size), cdiv(self.n, self.group_size) if self.per_block else self.n
 
     @property
+    def _group(self) -> int:
+        """`group_size`, or 0 if one group has all of k."""
+        return self.group_size if self.group_size < self.k else 0
+
+    @property
     def rounding_block(self) -> int:
         """How many of a row's activations share a scale, if they are rounded. With 128, perplexity rises by over 1%."""
         if not self.activations:
             return 0
-        return 32 if self.group_size % 64 and self.group_size < self.k else 64
+        return 32 if self._group % 64 else 64
 
     @classmethod
     def like(
@@ -161,7 +166,7 @@ class WeightQuantMatmul(Operator):
         from ..ir.layout import WeightLayout
         from ..ir.matmul import Factor, Matmul
 
-        group = self.group_size if self.group_size < self.k else 0
+        group = self._group
 
         def like_scale(argument: str, rule: str | None) -> Factor | None:
             if rule and self.per_tensor:

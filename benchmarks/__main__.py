@@ -94,6 +94,14 @@ def values() -> None:
 
 
 @main.command()
+def quantizers() -> None:
+    """`quantize_x1`, beside NumPy and the memory's bandwidth."""
+    from . import quantizers as suite
+
+    _record("quantizers", suite.run())
+
+
+@main.command()
 def balance() -> None:
     """How evenly 2 to 192 threads share a call, by counting its tasks."""
     from . import balance as suite

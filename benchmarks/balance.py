@@ -10,8 +10,9 @@ from tvm import sym
 
 import fractalmm as fm
 from fractalmm.formats.table import cdiv
-from fractalmm.ir.definition import Definition, index
+from fractalmm.ir.definition import Definition
 from fractalmm.ir.layout import PANEL
+from fractalmm.ir.tensors import index
 from fractalmm.schedules import sharing
 from fractalmm.schedules.defaults import default_schedule
 from fractalmm.targets import CPUS

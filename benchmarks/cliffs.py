@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import fractalmm as fm
-from fractalmm import verification
 from fractalmm.formats.random import bytes_of
 from fractalmm.operators import Operator
 from fractalmm.tuning.measure import Call, race, rotation
@@ -38,7 +37,7 @@ class Contender:
     def on(self, m: int, **given: Any) -> Call:
         rows, call = (
             self._op.random_rows(m, self._rng) | given,
-            partial(verification.call_alone, self._op, self._kernel),
+            partial(self._op.alone, self._kernel),
         )
         return lambda: call(rows | next(self._cold))
 

@@ -154,6 +154,14 @@ def values(rows: list[Row]) -> str:
     return _table(heading, [[case, *found] for case, found in cells.items()])
 
 
+def quantizers(rows: list[Row]) -> str:
+    cells: dict[str, list[str]] = {}
+    for row in rows:
+        cells.setdefault(row["case"], []).append(f"{row['us']:.0f} us, {row['speedup']:.0f}x, {row['share']:.0%}")
+    heading = ["", *dict.fromkeys(f"{row['m']} x {row['k']}" for row in rows)]
+    return _table(heading, [[case, *found] for case, found in cells.items()])
+
+
 def loading(rows: list[Row]) -> str:
     cells: dict[str, list[str]] = {}
     for row in rows:
@@ -241,7 +249,7 @@ _TABLES = {
     table.__name__: table
     for table in (
         *(sweep, cliffs, values, loading, weight_quant, weight_quant_int8),
-        *(balance, all_gather, slow_link, costs, model, tuning, optimisers),
+        *(balance, all_gather, quantizers, slow_link, costs, model, tuning, optimisers),
     )
 }
 

@@ -6,7 +6,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..ir.decode import size_of
-from ..ir.definition import PrimFunc
+from ..ir.tensors import PrimFunc
 from ..runtime.arrays import CACHE_LINE
 from .rewriting import stage_buffers, with_llvm
 from .routines import Stmt, typed

@@ -11,8 +11,7 @@ from typing import Any
 
 from ..errors import CompileError
 from ..ir.collective import gather_and_multiply
-from ..ir.definition import Definition
-from ..ir.matmul import Matmul
+from ..ir.quantizer import Quantization
 from ..operators import Operator
 from ..runtime.process_state import keeping_interrupts
 from ..schedules.defaults import default_schedule
@@ -20,7 +19,8 @@ from ..schedules.settings import Schedule
 from ..targets.cpu import Cpu
 from . import toolchain
 from .driver import CpuDriver
-from .module import kernel_module, module_of, to_llvm
+from .module import Driver, kernel_module, module_of, to_llvm
+from .quantizer import QuantizerDriver
 
 _ONE_AT_A_TIME = threading.RLock()
 _HEADER_BYTES = 16 << 10
@@ -48,10 +48,9 @@ def object_code(llvm: Any) -> bytes:
 
 
 @running_passes()
-def te_module(matmul: Matmul, definition: Definition | None) -> Any:
-    stages = {"all_gather_matmul": gather_and_multiply(matmul)} if matmul.ranks else {}
-    if definition:
-        stages |= {"prepare": definition.prepare(), "multiply": definition.multiply()}
+def te_module(op: Operator, driver: Driver | None) -> Any:
+    stages = {"all_gather_matmul": gather_and_multiply(op.computation())} if op.is_collective() else {}
+    stages |= driver.stages() if driver else {}
     return module_of((name, func.with_attr("global_symbol", name)) for name, func in stages.items())
 
 
@@ -59,18 +58,21 @@ class Build:
     """`op` for `cpu`. `name` prefixes its symbols."""
 
     def __init__(self, op: Operator, cpu: Cpu, schedule: Schedule | None = None, name: str = "kernel") -> None:
-        self.target, self.name, self._op, self._matmul = cpu, name, op, op.computation()
-        self.schedule = schedule or default_schedule(self._matmul, cpu)
-        self._driver = CpuDriver(self._matmul, cpu, self.schedule) if op.n else None
+        self.target, self.name, self._op, computation = cpu, name, op, op.computation()
+        self.schedule = schedule or default_schedule(computation, cpu)
+        if isinstance(computation, Quantization):
+            self._driver: Driver | None = QuantizerDriver(computation)
+        else:
+            self._driver = CpuDriver(computation, cpu, self.schedule) if op.n else None
 
     @property
     def te(self) -> Any:
-        return te_module(self._matmul, self._driver.definition if self._driver else None)
+        return te_module(self._op, self._driver)
 
     @cached_property
     def tir(self) -> Any:
         with running_passes():
-            return kernel_module(self._op, self._matmul, self._driver, self.name)
+            return kernel_module(self._op, self._driver, self.name)
 
     @cached_property
     def llvm(self) -> Any:

@@ -13,8 +13,8 @@ from tvm import tirx
 
 from ..ir.collective import ALL_GATHER, MATMUL
 from ..ir.decode import Expr
-from ..ir.definition import index
 from ..ir.matmul import Ranks
+from ..ir.tensors import index
 from .rewriting import missing
 from .routines import Stmt, serial
 

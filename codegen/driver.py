@@ -5,8 +5,9 @@ from tvm import tirx
 from ..errors import ArgumentError
 from ..formats.table import round_up
 from ..ir.decode import Expr, size_of
-from ..ir.definition import Definition, index
+from ..ir.definition import Definition
 from ..ir.matmul import WIDE, Matmul
+from ..ir.tensors import PrimFunc, index
 from ..schedules.cpu import schedule_find_nan, schedule_multiply, schedule_prepare
 from ..schedules.settings import TALLEST_TILE, Schedule, Tiling
 from ..targets.cpu import WIDE_FMA, Cpu
@@ -42,6 +43,9 @@ class CpuDriver:
         self.definition = Definition(matmul, self.dot.arithmetic)
         self.wide = Definition(matmul, WIDE) if self.definition.needs_wide else None
         self.x_row_bytes = matmul.row_units * size_of(matmul.a.storage)
+
+    def stages(self) -> dict[str, PrimFunc]:
+        return self.definition.stages()
 
     def _slab_capacity(self, rows: Expr) -> Expr:
         row_bytes = sum(row_bytes_of(self.definition).values()) + _FLAG_BYTES

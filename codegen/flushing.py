@@ -10,8 +10,8 @@ from math import prod
 from tvm import tirx
 
 from ..ir.decode import Expr, cast, constant
-from ..ir.definition import index
 from ..ir.matmul import Arithmetic, Matmul
+from ..ir.tensors import index
 from .routines import Routine, Routines, Stmt, pointer, serial, typed
 
 _LANES = 32

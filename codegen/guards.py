@@ -6,7 +6,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ..ir.decode import Expr
-from ..ir.definition import PrimFunc, index
+from ..ir.tensors import PrimFunc, index
 from .rewriting import collect, rebuilt, substitute, uses, with_llvm
 from .routines import Stmt
 

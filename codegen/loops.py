@@ -6,7 +6,7 @@ from functools import partial
 from tvm import tirx
 
 from ..ir.decode import Expr
-from ..ir.definition import PrimFunc, index
+from ..ir.tensors import PrimFunc, index
 from ..schedules.scheduled import Prefetch, Scheduled
 from ..targets.declaration import Buffer
 from .rewriting import (

@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from ..ir.definition import PrimFunc
+from ..ir.tensors import PrimFunc
 from ..schedules.scheduled import STAGE, Scheduled
 from .alignment import align_buffers
 from .guards import hoist_guards

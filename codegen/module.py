@@ -8,8 +8,8 @@ from tvm import s_tir, tirx
 
 from ..ir.collective import gather_and_multiply
 from ..ir.decode import Expr
-from ..ir.definition import index
 from ..ir.matmul import Matmul
+from ..ir.tensors import PrimFunc, index
 from ..operators import Operator
 from ..runtime.entry import Convention
 from ..targets.cpu import Cpu
@@ -19,14 +19,17 @@ from .routines import Routine, Routines, Stmt, by_address, pointer, typed
 
 
 class Driver(Protocol):
+    def stages(self) -> dict[str, PrimFunc]:
+        """The TE, before it is scheduled."""
+
     def workspace_size(self, rows: Expr) -> Expr:
         """The bytes needed by a call on up to `rows` rows."""
 
     def add_routines(self, routines: Routines) -> Routine:
-        """Adds `matmul(first, rows, workspace, x, y, ...)`, where x and y point at row 0."""
+        """Adds a routine of `(first, rows, workspace, x, y, ...)`, where x and y point at row 0."""
 
 
-def kernel_module(op: Operator, matmul: Matmul, driver: Driver | None, name: str, on_gpu: bool = False) -> Any:
+def kernel_module(op: Operator, driver: Driver | None, name: str, on_gpu: bool = False) -> Any:
     """It exports `name_workspace` and `name_run`, in C's convention.
 
     There is no driver if there are no columns: an AllGather then has only its gathering to do.
@@ -43,8 +46,8 @@ def kernel_module(op: Operator, matmul: Matmul, driver: Driver | None, name: str
 
     sizes = {name: tirx.Var(name, "int64") for name in ("m", "ranks", "rank", "chunk_rows")}
     given = {name: sizes[name] if name in sizes else pointer(name) for name in Convention.of(op).arguments}
-    if matmul.ranks:
-        body = _collective(matmul, multiply, given, on_gpu)
+    if op.is_collective():
+        body = _collective(op.computation(), multiply, given, on_gpu)
     else:
         assert multiply
         body = multiply({**given, "first": index(0), "rows": given["m"]})

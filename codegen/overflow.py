@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..ir.decode import INFINITY_BITS, Expr, constant, lanes, magnitude_bits
-from ..ir.definition import PrimFunc
+from ..ir.tensors import PrimFunc
 from ..schedules.scheduled import SUMS
 from ..targets.declaration import Buffer
 from ..targets.vectors import llvm

@@ -7,8 +7,8 @@ import tvm_ffi
 from tvm import tirx
 
 from ..ir.decode import Expr, operand_storage
-from ..ir.definition import index
 from ..ir.layout import PANEL
+from ..ir.tensors import index
 from ..targets.cpu import Cpu, Dot
 from ..targets.vectors import view
 from . import toolchain

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from ..ir.decode import Expr
-from ..ir.definition import PrimFunc, index
+from ..ir.tensors import PrimFunc, index
 
 Stmt = Any
 

@@ -6,7 +6,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from ..ir.decode import Expr
-from ..ir.definition import index
+from ..ir.tensors import index
 from ..schedules.scheduled import ByRow, Overlap, RowTile
 from .rewriting import keep_in_memory, map_loops, rebuilt, substitute, uses
 from .routines import Stmt, serial

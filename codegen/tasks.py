@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..ir.decode import Expr
-from ..ir.definition import index
+from ..ir.tensors import index
 from ..schedules.scheduled import Cut, RowBlocks, Scheduled
 from .rewriting import collect, map_loops, missing, rebuilt, substitute, with_llvm
 from .routines import Stmt

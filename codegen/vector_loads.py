@@ -6,7 +6,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ..ir.decode import Expr, lanes
-from ..ir.definition import PrimFunc, index
+from ..ir.tensors import PrimFunc, index
 from ..targets.vectors import shuffle
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod)

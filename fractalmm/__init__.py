@@ -11,13 +11,13 @@ from .formats.scale_words import trans_quant_param
 from .formats.weight_files import load_weights, save_weights
 from .formats.weights import QuantizedWeight
 from .functions import all_gather_matmul, weight_quant_matmul
-from .operators import AllGatherMatmul, WeightQuantMatmul
+from .operators import AllGatherMatmul, QuantizeX1, WeightQuantMatmul
 from .packaging.compiler import Kernel, compile
 from .packaging.export import export
 from .packaging.sources import get_num_threads, load, set_num_threads, use
+from .quantize_operands import quantize_x1, quantize_x2, shard_x2
 from .runtime.communicators.gathering import Gathering
 from .runtime.communicators.local import run_local
-from .runtime.quantize_operands import quantize_x1, quantize_x2, shard_x2
 from .tuning import tune
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ __all__ = [
     "Kernel",
     "MismatchError",
     "Packed",
+    "QuantizeX1",
     "QuantizedWeight",
     "TuningWarning",
     "WeightQuantMatmul",

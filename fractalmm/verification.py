@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .operators import AllGatherMatmul, Operator, WeightQuantMatmul
+from .operators import AllGatherMatmul, Operator, QuantizeX1, WeightQuantMatmul
 from .operators.all_gather import MODES
 from .runtime.arrays import as_array, moved, to_host
-from .runtime.communicators.local import only_rank, run_local
+from .runtime.communicators.local import run_local
 
 ROWS = (1, 2, 3, 7, 19, 67)
 """Enough to reach every default loop nest, with tails."""
@@ -20,6 +20,7 @@ SAMPLE_OPERATORS: dict[str, Operator] = {
     "mxfp4": WeightQuantMatmul(250, 130, "float32", "mxfp4"),
     "fp8": WeightQuantMatmul(300, 145, "bfloat16", "float8_e4m3fn", 128, "float32", per_block=True, order=True),
     "rounded": WeightQuantMatmul(330, 70, "bfloat16", "int4", 128, offset=True, activations="int8"),
+    "quantize_x1": QuantizeX1(300, mode="per_block"),
     **{mode: AllGatherMatmul(300, 145, types[0], mode=mode, bias=True) for mode, types in MODES.items()},
 }
 GPU_SAMPLE_OPERATORS = SAMPLE_OPERATORS | {"mxfp4": WeightQuantMatmul(250, 130, "bfloat16", "mxfp4")}
@@ -32,14 +33,6 @@ def placed(arguments: dict[str, Any], where: Any) -> dict[str, Any]:
         return value if value is None else value.to(where) if hasattr(value, "to") else moved(value, where)
 
     return {name: place(value) for name, value in arguments.items()}
-
-
-def call_alone(op: Operator, function: Callable[..., Any], arguments: dict[str, Any], comm: Any = None) -> Any:
-    """The y of a kernel or an exported operator, by default on one rank."""
-    if op.is_collective():
-        return function(**arguments, comm=comm or only_rank(), gather_out=False)[0]
-    named = dict(arguments)
-    return function(named.pop(op.inputs()[0]), named.pop("w" if "w" in named else op.inputs()[1]), **named)
 
 
 def verify(op: Operator, function: Callable[..., Any], gpu: Any = None) -> None:
@@ -57,5 +50,5 @@ def verify(op: Operator, function: Callable[..., Any], gpu: Any = None) -> None:
     weights = op.random_weights(rng)
     for m in ROWS if gpu is None else GPU_ROWS:
         arguments = op.random_rows(m, rng) | weights
-        y = call_alone(op, function, arguments if gpu is None else placed(arguments, gpu))
+        y = op.alone(function, arguments if gpu is None else placed(arguments, gpu))
         op.expected([arguments]).check(to_host(as_array("y", y)))

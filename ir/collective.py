@@ -3,8 +3,8 @@
 from tvm import te, tirx
 
 from .decode import Expr, size_of
-from .definition import PrimFunc, Tensor, index
 from .matmul import Matmul
+from .tensors import PrimFunc, Tensor, index
 
 ALL_GATHER = "fractalmm.all_gather"
 """Its arguments: the shard, where the shards go, a shard's bytes, and a row's bytes (0 if rows have no fixed share)."""

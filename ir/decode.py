@@ -1,4 +1,4 @@
-"""Decode and rounding rules. Each works on a scalar or a vector, so TE and the intrinsics share them."""
+"""Decode rules. Each works on a scalar or a vector, so TE and the intrinsics share them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -198,22 +198,3 @@ def element(unit: Expr, format: str, position: Expr) -> Expr:
 def element_as(unit: Expr, format: str, position: Expr, operand: str) -> Expr:
     """`element` as an operand."""
     return unit if operand == format and format in FP8 else to_operand(element(unit, format, position), operand)
-
-
-def nearest_byte(value: Expr) -> Expr:
-    """The nearest integer, in an int32's low byte. Beside 1.5 * 2^23 a float32 has no fraction, so the sum rounds."""
-    return bitcast(value + 1.5 * 2**23, "int32")
-
-
-def rounded(value: Expr, format: str) -> Expr:
-    """The bits of `value` rounded to an output format: to nearest, ties to even."""
-    single = cast(value, "float32")
-    bits = bitcast(single, "int32")
-    is_nan = magnitude_bits(single) > INFINITY_BITS  # TVM does not vectorise isnan
-    if format == "int8":
-        clamped = tirx.min(tirx.max(select(is_nan, 0, single), constant(-128, single)), constant(127, single))
-        return cast(nearest_byte(clamped), "uint8")
-    if format == "bfloat16":
-        number = select(is_nan, 0x7FC00000, bits)
-        return cast((number + 0x7FFF + ((number >> 16) & 1)) >> 16, "uint16")
-    return bitcast(cast(single, format), FORMATS[format].storage)

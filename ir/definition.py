@@ -11,12 +11,11 @@ from tvm import te, tirx
 
 from ..formats.table import E8M0, FP8, cdiv, round_up
 from . import decode
-from .decode import Expr, cast, constant, times
+from .decode import Expr, cast, times
 from .layout import PANEL, WeightLayout
 from .matmul import WIDE, Arithmetic, Factor, Matmul
-
-Tensor = Any
-PrimFunc = Any
+from .rounding import nearest_byte, rounded
+from .tensors import PrimFunc, Tensor, block_maxima, compute, index, placeholder, reduce_axis, zero_unless
 
 PRESCALE = 2.0**64
 """A CPU computes this multiple of each sum, so that even a subnormal activation's products are normal float32s.
@@ -27,26 +26,6 @@ _LEAST_MAGNITUDE = (127 - 100) << 23
 """The bits of 2^-100. It is below any prescaled activation, and keeps a block of zeros from dividing by zero."""
 _SAFE_FACTORS = (2.0**-60, 2.0**60)
 """A GPU multiplies x as it is, so there a factor outside this range becomes NaN, to the same effect."""
-
-
-def index(value: int) -> Expr:
-    return tirx.const(value, "int64")
-
-
-def _compute(name: str, shape: tuple[Expr, ...], body: Any) -> Tensor:
-    return te.compute(tuple(index(s) if isinstance(s, int) else s for s in shape), body, name=name)
-
-
-def _placeholder(name: str, shape: tuple[Expr, ...], dtype: str) -> Tensor:
-    return te.placeholder(tuple(index(s) if isinstance(s, int) else s for s in shape), dtype, name=name)
-
-
-def _axis(name: str, extent: int) -> Any:
-    return te.reduce_axis((index(0), index(extent)), name)
-
-
-def _zero_unless(inside: Expr, value: Expr) -> Expr:
-    return tirx.if_then_else(inside, value, constant(0, value))
 
 
 def weight_element(layout: WeightLayout, operand: str, lines: Tensor, depth: Expr, column: Expr) -> Expr:
@@ -101,7 +80,7 @@ class _Inputs:
 
     def declare(self, name: str, shape: tuple[Expr, ...], dtype: str) -> Tensor:
         if name not in self.tensors:
-            self.tensors[name] = _placeholder(name, shape, dtype)
+            self.tensors[name] = placeholder(name, shape, dtype)
         return self.tensors[name]
 
     def code(self, factor: Factor, depth: Expr, position: Expr) -> Expr:
@@ -176,6 +155,9 @@ class Definition:
         changed = self._row_scale_folded or self.matmul.order or self._prescale != 1
         return self.arithmetic.a == self.matmul.a.name and not changed
 
+    def stages(self) -> dict[str, PrimFunc]:
+        return {"prepare": self.prepare(), "multiply": self.multiply()}
+
     def prepare(self) -> PrimFunc:
         """Rows of A as operands, with what else depends on the row alone."""
         inputs = _Inputs(self.arithmetic.real)
@@ -194,12 +176,12 @@ class Definition:
             number = cast(self._element(inputs, i, depth), "float32")
             for factor in filter(None, (matmul.row_scale, matmul.row_factor)):
                 number = number * inputs.read(factor, depth, self.first + i)
-            return _zero_unless(depth < matmul.k, cast(decode.magnitude_bits(number) > decode.INFINITY_BITS, "int32"))
+            return zero_unless(depth < matmul.k, cast(decode.magnitude_bits(number) > decode.INFINITY_BITS, "int32"))
 
-        nan = _compute("nan", (self.rows, round_up(matmul.k, PANEL)), is_nan)
-        part, lane = _axis("part", cdiv(matmul.k, PANEL)), _axis("lane", PANEL)
-        lanes = _compute("lane_nan", (self.rows, PANEL), lambda i, c: te.max(nan[i, part * PANEL + c], axis=part))
-        return self._function(inputs, [_compute("has_nan", (self.rows,), lambda i: te.max(lanes[i, lane], axis=lane))])
+        nan = compute("nan", (self.rows, round_up(matmul.k, PANEL)), is_nan)
+        part, lane = reduce_axis("part", cdiv(matmul.k, PANEL)), reduce_axis("lane", PANEL)
+        lanes = compute("lane_nan", (self.rows, PANEL), lambda i, c: te.max(nan[i, part * PANEL + c], axis=part))
+        return self._function(inputs, [compute("has_nan", (self.rows,), lambda i: te.max(lanes[i, lane], axis=lane))])
 
     def _function(self, inputs: _Inputs, outputs: Iterable[Tensor]) -> PrimFunc:
         return te.create_prim_func([*self.sizes, *inputs.tensors.values(), *outputs])
@@ -232,7 +214,7 @@ class Definition:
 
         def output(name: str, body: Any) -> None:
             if name in self.prepared:
-                out[name] = _compute(name, (rows, *self.prepared[name][0]), body)
+                out[name] = compute(name, (rows, *self.prepared[name][0]), body)
 
         def value(i: Expr, depth: Expr) -> Expr:
             """The prescale goes with the row's scale or factor, if it has one."""
@@ -251,13 +233,13 @@ class Definition:
 
         def a(i: Expr, depth: Expr) -> Expr:
             if arithmetic.a in FP8:
-                return _zero_unless(depth < matmul.k, x[i, depth])
+                return zero_unless(depth < matmul.k, x[i, depth])
             number = value(i, depth)
             if self.rounds:
                 step = times(out["row_scale"][i, depth // matmul.rounding_block], self._gain)
-                number = cast(decode.nearest_byte(number / step), "int8")
+                number = cast(nearest_byte(number / step), "int8")
             number = decode.to_operand(number, arithmetic.a)
-            return _zero_unless(depth < matmul.k, number)
+            return zero_unless(depth < matmul.k, number)
 
         def reader(factor: Factor, prescale: float) -> Any:
             return lambda i, b: times(self._nan_if_unsafe(inputs.read(factor, b * block, self.first + i)), prescale)
@@ -269,8 +251,8 @@ class Definition:
         if self._bias:
             output("row_bias", self._bias_of(out["a"]))
         if "row_sum" in self.prepared:
-            part, lane = _axis("part", block // PANEL), _axis("lane", PANEL)
-            lane_sum = _compute(
+            part, lane = reduce_axis("part", block // PANEL), reduce_axis("lane", PANEL)
+            lane_sum = compute(
                 "lane_sum",
                 (rows, self.blocks, PANEL),
                 lambda i, b, c: te.sum(operand(i, b * block + part * PANEL + c), axis=part),
@@ -284,18 +266,13 @@ class Definition:
 
     def _largest(self, value: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
         """The bits of the greatest magnitude in each rounding block, or of NaN if it holds one."""
-        size, shape = self.matmul.rounding_block, (self.rows, *self.prepared["row_scale"][0])
-        part, lane = _axis("part", size // PANEL), _axis("lane", PANEL)
+        size, (count,) = self.matmul.rounding_block, self.prepared["row_scale"][0]
 
-        def magnitude(i: Expr, depth: Expr) -> Expr:
-            return _zero_unless(depth < self.matmul.k, decode.magnitude_bits(value(i, depth)))
+        def magnitude(i: Expr, r: Expr, lane: Expr, part: Expr) -> Expr:
+            depth = r * size + part * PANEL + lane
+            return zero_unless(depth < self.matmul.k, decode.magnitude_bits(value(i, depth)))
 
-        lanes = _compute(
-            "lane_largest",
-            (*shape, PANEL),
-            lambda i, r, c: te.max(magnitude(i, r * size + part * PANEL + c), axis=part),
-        )
-        largest = _compute("largest", shape, lambda i, r: te.max(lanes[i, r, lane], axis=lane))
+        largest = block_maxima("largest", (self.rows, count), PANEL, (size // PANEL,), magnitude)
         return lambda i, r: tirx.max(largest[i, r], _LEAST_MAGNITUDE)
 
     def _bias_of(self, a: Tensor) -> Callable[[Expr, Expr, Expr], Expr]:
@@ -305,8 +282,12 @@ class Definition:
             self.arithmetic.depth,
             self.arithmetic.depth // self.arithmetic.ways,
         )
-        part, word, e = _axis("part", self.block // PANEL), _axis("word", PANEL // depth), _axis("e", share)
-        lanes = _compute(
+        part, word, e = (
+            reduce_axis("part", self.block // PANEL),
+            reduce_axis("word", PANEL // depth),
+            reduce_axis("e", share),
+        )
+        lanes = compute(
             "lane_bias",
             (self.rows, self.blocks, PANEL),
             lambda i, b, c: te.sum(cast(a[i, b * self.block + part * PANEL + c], dtype), axis=part),
@@ -330,24 +311,24 @@ class Definition:
         def by_block(name: str, factor: Factor | None, checked: Callable[[Expr], Expr]) -> Tensor | None:
             def element(b: Expr, j: Expr) -> Expr:
                 assert factor
-                return _zero_unless(tirx.all(b < self.blocks, j < matmul.n), checked(inputs.read(factor, b * block, j)))
+                return zero_unless(tirx.all(b < self.blocks, j < matmul.n), checked(inputs.read(factor, b * block, j)))
 
             if not (factor and self.on_gpu):
-                return factor and _compute(name, (blocks, columns), element)
+                return factor and compute(name, (blocks, columns), element)
             # The codes are a stage of their own, so that a schedule can copy them as they are stored.
-            codes = _compute(
+            codes = compute(
                 f"{name}_codes",
                 (blocks, columns),
-                lambda b, j: _zero_unless(tirx.all(b < self.blocks, j < matmul.n), inputs.code(factor, b * block, j)),
+                lambda b, j: zero_unless(tirx.all(b < self.blocks, j < matmul.n), inputs.code(factor, b * block, j)),
             )
-            return _compute(name, (blocks, columns), lambda b, j: checked(inputs.value(factor, codes[b, j])))
+            return compute(name, (blocks, columns), lambda b, j: checked(inputs.value(factor, codes[b, j])))
 
         # A row's sum times a tiny offset is the one product that can underflow before it is scaled.
         tiny_offsets = matmul.offset is not None and matmul.offset.rule != "float16"
         scale = by_block("column_scale", matmul.column_scale, self._infinite_if_huge if tiny_offsets else lambda s: s)
         offset = by_block("column_offset", matmul.offset, self._nan_if_unsafe if tiny_offsets else lambda o: o)
         ways, share = arithmetic.ways, depth // arithmetic.ways
-        axes = [_axis("q", block // depth)] + ([_axis("e", share)] if depth > 1 else [])
+        axes = [reduce_axis("q", block // depth)] + ([reduce_axis("e", share)] if depth > 1 else [])
 
         def block_dot(b: Expr, i: Expr, lane: Expr) -> Expr:
             q, e = b * (block // depth) + axes[0], axes[1] if depth > 1 else 0
@@ -359,10 +340,10 @@ class Definition:
         def whole_sum(b: Expr, i: Expr, j: Expr) -> Expr:
             return block_sum(arithmetic, lambda way: dot[b, i, j * ways + way], lambda way: row["row_bias"][i, b, way])
 
-        dot = _compute("dot", (blocks, rows, columns * ways), block_dot)
+        dot = compute("dot", (blocks, rows, columns * ways), block_dot)
         # Adding a column's sums takes an instruction of its own, so it is a stage.
-        sums = _compute("block_sum", (blocks, rows, columns), whole_sum) if ways > 1 else dot
-        b = _axis("b", blocks)
+        sums = compute("block_sum", (blocks, rows, columns), whole_sum) if ways > 1 else dot
+        b = reduce_axis("b", blocks)
 
         def scaled_sum(i: Expr, j: Expr) -> Expr:
             term = cast(whole_sum(b, i, j) if self._bias and ways == 1 else sums[b, i, j], arithmetic.real)
@@ -376,7 +357,7 @@ class Definition:
                 term = term * row["row_scale"][i, b * block // matmul.rounding_block if self.rounds else b]
             return te.sum(term if scale is None else term * scale[b, j], axis=b)
 
-        total = _compute("total", (rows, columns), scaled_sum)
+        total = compute("total", (rows, columns), scaled_sum)
 
         def epilogue(i: Expr, j: Expr) -> Expr:
             value = total[i, j] if matmul.row_factor else times(total[i, j], 1 / self._prescale)
@@ -391,9 +372,9 @@ class Definition:
                 value = times(value, 1 / self._prescale)
             if matmul.shift:
                 value = value + inputs.read(matmul.shift, 0, j)
-            return decode.rounded(value, matmul.out.name)
+            return rounded(value, matmul.out.name)
 
-        return _compute("y", (self.rows, matmul.n), epilogue)
+        return compute("y", (self.rows, matmul.n), epilogue)
 
     def _weight(self, inputs: _Inputs, k: int, columns: int) -> Tensor:
         """B as operands, with the `depth` values that one lane multiplies side by side."""
@@ -402,7 +383,7 @@ class Definition:
         in_place = layout.in_whole_steps and not self.on_gpu
         source = stored if in_place else _zero_padded(layout, stored, k, columns)
         if self.on_gpu:
-            return _compute("b", (k, columns), lambda q, j: weight_element(layout, self.arithmetic.b, source, q, j))
+            return compute("b", (k, columns), lambda q, j: weight_element(layout, self.arithmetic.b, source, q, j))
 
         def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
             if not in_place:
@@ -417,7 +398,7 @@ class Definition:
             return transposed_unit(layout, source, origin(word // words, unit // units), word % words, unit % units)
 
         transposed = (
-            _compute("transposed", (k // layout.side_by_side, columns // PANEL * units), transpose)
+            compute("transposed", (k // layout.side_by_side, columns // PANEL * units), transpose)
             if layout.transposed
             else None
         )
@@ -431,7 +412,7 @@ class Definition:
             start = part * (layout.part // layout.side_by_side), panel * units
             return part_element(layout, self.arithmetic.b, transposed, start, *within)
 
-        return _compute("b", (k // depth, columns * depth), operand)
+        return compute("b", (k // depth, columns * depth), operand)
 
 
 def _clamp(position: Expr, count: int, padded: int) -> Expr:
@@ -446,6 +427,6 @@ def _zero_padded(layout: WeightLayout, stored: Tensor, k: int, columns: int) -> 
 
     def unit(line: Expr, u: Expr) -> Expr:
         value = stored[u // width, line, u % width] if layout.nz else stored[0, line, u]
-        return _zero_unless(tirx.all(line < lines, u < cdiv(length, per_unit)), value)
+        return zero_unless(tirx.all(line < lines, u < cdiv(length, per_unit)), value)
 
-    return _compute("staged", (padded_lines, padded_length // per_unit), unit)
+    return compute("staged", (padded_lines, padded_length // per_unit), unit)

@@ -38,7 +38,7 @@ def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str])
     for name, consumer in _BY_BLOCK.items():
         if name in stages.blocks:
             stages.place(name, sch.get_loops(stages.blocks[consumer])[1], 2)
-    row = sch.merge(*rows) if len(rows) > 1 else rows[0]
+    row = stages.merge(rows)
     for name, block in stages.blocks.items():
         if name not in outputs:
             sch.set_scope(block, 0, "local")
@@ -51,6 +51,8 @@ def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str])
     sch.parallel(row)
     for block in by_lane:
         sch.decompose_reduction(block, sch.get_loops(block)[-2])
+    if "largest" in stages.blocks:
+        stages.tensorize_largest("largest")
     return Scheduled(sch.mod["main"], stages.var(row), work=definition.rows * definition.matmul.k // 4)
 
 

@@ -6,9 +6,11 @@ from statistics import fmean
 from ..formats.table import cdiv
 from ..ir.layout import PANEL
 from ..ir.matmul import Matmul
+from ..ir.quantizer import Quantization
 from ..targets.cpu import Cpu
 from ..targets.cuda import Gpu
 from .cuda.defaults import default_gpu_schedule
+from .quantizer import Untiled
 from .settings import Schedule, Tiling
 
 _SLAB_BYTES = 256 << 10
@@ -27,7 +29,9 @@ _TASK_COST = 0.1
 """What each task spends on fetching its rows, as a share of one strip's time."""
 
 
-def default_schedule(matmul: Matmul, target: Cpu | Gpu) -> Schedule:
+def default_schedule(matmul: Matmul | Quantization, target: Cpu | Gpu) -> Schedule:
+    if isinstance(matmul, Quantization):
+        return Schedule((Untiled(),))
     if isinstance(target, Gpu):
         return default_gpu_schedule(matmul, target)
     return Schedule(_Rules(matmul, target).tilings() if matmul.n else (Tiling(0, 1, 1),))

@@ -6,8 +6,9 @@ from tvm import tirx
 
 from ..formats.table import cdiv
 from ..ir.decode import Expr
-from ..ir.definition import Definition, PrimFunc, index
+from ..ir.definition import Definition
 from ..ir.layout import PANEL
+from ..ir.tensors import PrimFunc, index
 from ..targets.cpu import Cpu
 from . import prefetch, sharing
 from .prefetch import Position, Share

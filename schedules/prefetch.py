@@ -12,9 +12,10 @@ from tvm import tirx
 
 from ..formats.table import cdiv
 from ..ir.decode import Expr, size_of
-from ..ir.definition import Definition, index
+from ..ir.definition import Definition
 from ..ir.layout import PANEL
 from ..ir.matmul import Factor
+from ..ir.tensors import index
 from ..runtime.arrays import CACHE_LINE
 from .scheduled import Prefetch
 from .settings import Tiling

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from ..ir.decode import Expr
-from ..ir.definition import PrimFunc
+from ..ir.tensors import PrimFunc
 
 Var = Any
 

@@ -4,8 +4,9 @@ from tvm import tirx
 
 from ..formats.table import cdiv, round_up
 from ..ir.decode import Expr
-from ..ir.definition import Definition, index
+from ..ir.definition import Definition
 from ..ir.layout import PANEL
+from ..ir.tensors import index
 from .settings import Tiling
 
 _PIECES_PER_WORKER = 8

@@ -5,9 +5,10 @@ from typing import Any
 
 from tvm import s_tir
 
-from ..ir.definition import PrimFunc
 from ..ir.layout import PANEL
+from ..ir.tensors import PrimFunc
 from ..targets.declaration import Buffer
+from ..targets.intrinsics import largest_intrinsic
 from .scheduled import STAGE, Var
 
 Block = Any
@@ -30,6 +31,15 @@ class Stages:
     def tensorize(self, name: str, loop: Loop, intrinsic: str) -> None:
         self.blocks[name] = self.sch.blockize(loop)
         self.sch.tensorize(self.blocks[name], intrinsic)
+
+    def tensorize_largest(self, name: str) -> None:
+        """For the second stage of `block_maxima`."""
+        lane, dtype = self.sch.get_loops(self.blocks[name])[-1], str(self.buffer(self.blocks[name]).dtype)
+        self.sch.decompose_reduction(self.blocks[name], lane)
+        self.sch.tensorize(lane, largest_intrinsic(dtype, int(self.sch.get(lane).extent)))
+
+    def merge(self, loops: list[Loop]) -> Loop:
+        return self.sch.merge(*loops) if len(loops) > 1 else loops[0]
 
     def annotated(self, names: Iterable[str]) -> PrimFunc:
         """The scheduled function, in which passes can find the buffers of these stages."""

@@ -5,14 +5,14 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 
-from ..ir.definition import index
+from ..ir.tensors import index
 
 Buffer = Any
 Stmt = Any
 
 
 def operand_buffer(name: str, shape: tuple[int, ...], dtype: str, scope: str = "global") -> Buffer:
-    strides = [tirx.Var("stride", "int64") for _ in shape[1:]] + [index(1)]
+    strides = [tirx.Var("stride", "int64") for _ in shape[1:]] + [index(1)] * bool(shape)
     # Users' arrays promise no alignment beyond that of an element.
     return tirx.decl_buffer(
         [index(extent) for extent in shape], dtype, name, None, strides, None, scope, 1, offset_factor=1, layout=None

@@ -3,13 +3,14 @@
 from tvm import tirx
 
 from ..ir.decode import Expr, operand_storage
-from ..ir.definition import block_sum, index, part_element, product, transposed_unit
+from ..ir.definition import block_sum, part_element, product, transposed_unit
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
+from ..ir.tensors import index
 from .cpu import Cpu, Dot
 from .declaration import Buffer, Stmt, operand_buffer, register
 from .unpack import Unpacker, transpose
-from .vectors import view
+from .vectors import llvm, view
 
 
 def dot_intrinsic(dot: Dot) -> str:
@@ -60,6 +61,23 @@ def block_sum_intrinsic(dot: Dot) -> str:
         return tirx.BufferStore(total, dot.widen(sums[_run(0, PANEL * ways)] + repeated), [_run(0, PANEL)])
 
     return register(f"fractalmm.block_sum.{dot.name}", buffers, (PANEL,), (), meaning, implementation)
+
+
+def largest_intrinsic(dtype: str, lanes: int) -> str:
+    """Registers, and names, the greatest of a vector's integers. LLVM would take them out one by one."""
+
+    def buffers() -> list[Buffer]:
+        return [operand_buffer("largest", (), dtype, "local"), operand_buffer("lanes", (lanes,), dtype, "local")]
+
+    def meaning(largest: Buffer, values: Buffer, lane: Expr) -> Stmt:
+        return tirx.BufferStore(largest, tirx.max(largest[()], values[lane]), [])
+
+    def implementation(largest: Buffer, values: Buffer) -> Stmt:
+        found = llvm(dtype, "llvm.vector.reduce.smax", values[_run(0, lanes)])
+        return tirx.BufferStore(largest, tirx.max(largest[()], found), [])
+
+    name = f"fractalmm.largest.{dtype}x{lanes}"
+    return register(name, buffers, (), (lanes,), meaning, implementation, accumulates=True)
 
 
 def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int) -> str:

@@ -18,7 +18,7 @@ from fractalmm.codegen.cuda.source import cuda_source, device_module
 from fractalmm.codegen.cuda.toolchain import device_code
 from fractalmm.codegen.rewriting import collect
 from fractalmm.codegen.routines import Routines
-from fractalmm.ir.definition import index
+from fractalmm.ir.tensors import index
 
 
 def buffer(name, shape, dtype="float32", scope="global"):

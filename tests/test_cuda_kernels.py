@@ -32,7 +32,7 @@ def on_gpu(arguments, schedule=EACH_KIND, **signature):
     kind = fm.WeightQuantMatmul if "x" in arguments else fm.AllGatherMatmul
     kernel = fm.compile(kind.like(**arguments, **signature), "cuda", schedule=schedule)
     return lambda **changed: to_host(
-        as_array("y", verification.call_alone(kernel.op, kernel, verification.placed(arguments | changed, "cuda")))
+        as_array("y", kernel.op.alone(kernel, verification.placed(arguments | changed, "cuda")))
     )
 
 
@@ -40,7 +40,7 @@ def check(op, schedule, rows):
     kernel, rng = fm.compile(op, "cuda", schedule=schedule), np.random.default_rng(1)
     for m in rows:
         arguments = op.random_arguments(m, rng)
-        y = verification.call_alone(kernel.op, kernel, verification.placed(arguments, "cuda"))
+        y = kernel.op.alone(kernel, verification.placed(arguments, "cuda"))
         op.expected([arguments]).check(to_host(as_array("y", y)))
 
 
@@ -155,7 +155,7 @@ def test_fp8_tensor_cores_are_asked_for_by_name_and_each_bound_holds(x1, x2, tra
     kernel = fm.compile(op, "cuda", schedule=Schedule((HOPPER,)) if fast else None)
     assert (f"f32.{x2[7:11]}.{x1[7:11]}" in kernel.source("cuda")) == fast
     given = replace(op, fast_accumulate=False).random_arguments(130, np.random.default_rng(0))
-    y = verification.call_alone(kernel.op, kernel, verification.placed(given, "cuda")).cpu().numpy()
+    y = kernel.op.alone(kernel, verification.placed(given, "cuda")).cpu().numpy()
     operands = [given["x1"]], given["x2"], None, [given["x1_scale"]], given["x2_scale"], "float32"
     reference.all_gather_matmul(*operands, fast_accumulate=fast).check(y)
     assert reference.all_gather_matmul(*operands).misses(y).any() == fast

@@ -24,7 +24,7 @@ def run(request):
             kernel, arguments = fm.compile(op, "cuda", schedule=SMALL_TILES), verification.placed(arguments, "cuda")
         else:
             kernel = fm.compile(op, request.param if request.param == "cpu" else require(request.param))
-        return to_host(as_array("y", verification.call_alone(kernel.op, kernel, arguments)))
+        return to_host(as_array("y", kernel.op.alone(kernel, arguments)))
 
     if request.param == "cuda":
         request.getfixturevalue("gpu")

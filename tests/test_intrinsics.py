@@ -14,9 +14,9 @@ from fractalmm.codegen.lower import run_passes
 from fractalmm.codegen.rewriting import with_llvm
 from fractalmm.formats.table import FORMATS, FP8
 from fractalmm.ir.decode import BYTES, GAINS, operand_storage
-from fractalmm.ir.definition import index
 from fractalmm.ir.layout import PANEL, WeightLayout
 from fractalmm.ir.matmul import Arithmetic, Matmul
+from fractalmm.ir.tensors import index
 from fractalmm.targets import CPUS
 from fractalmm.targets.cpu import FMA, for_e4m3
 from fractalmm.targets.cuda.fragments import WarpTile, shared_weights

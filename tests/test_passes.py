@@ -34,9 +34,10 @@ from fractalmm.codegen.routines import Routines, pointer
 from fractalmm.codegen.row_tiles import balanced, finish_row_tiles
 from fractalmm.codegen.vector_loads import widen_loads
 from fractalmm.ir.collective import ALL_GATHER, MATMUL
-from fractalmm.ir.decode import rounded
-from fractalmm.ir.definition import Definition, index
+from fractalmm.ir.definition import Definition
 from fractalmm.ir.matmul import Ranks
+from fractalmm.ir.rounding import rounded
+from fractalmm.ir.tensors import index
 from fractalmm.schedules.cpu import schedule_multiply
 from fractalmm.schedules.cuda import nests
 from fractalmm.schedules.cuda.tiling import GpuTiling, Plan

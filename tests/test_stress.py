@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from support import every_float_target, fenced, python_command, random_weight, run_on, run_python, thorough
 
 import fractalmm as fm
-from fractalmm import reference, verification
+from fractalmm import reference
 from fractalmm.cli.operator_files import read_operators
 from fractalmm.formats.table import FORMATS
 from fractalmm.operators.all_gather import MODES
@@ -65,9 +65,7 @@ def test_the_collective_stays_within_its_arrays(mode):
         return value if value is None else fenced(value, at_end)
 
     for at_end in (False, True):
-        y = verification.call_alone(
-            kernel.op, kernel, {name: fence(value, at_end) for name, value in arguments.items()}
-        )
+        y = kernel.op.alone(kernel, {name: fence(value, at_end) for name, value in arguments.items()})
         op.expected([arguments]).check(y)
 
 
@@ -103,12 +101,12 @@ def test_activations_at_every_exponent_and_tiny_scales(target, x_type, weight, t
 def test_a_collectives_nan_stays_in_its_row(mode):
     op = fm.AllGatherMatmul(131, 33, MODES[mode][0], mode=mode)
     kernel, arguments = fm.compile(op), op.random_arguments(9, np.random.default_rng(0))
-    clean = verification.call_alone(kernel.op, kernel, arguments)
+    clean = kernel.op.alone(kernel, arguments)
     if FORMATS[op.x1].integer:
         arguments["x1_scale"][4] = np.nan
     else:
         arguments["x1"].data[4, -1] = FORMATS[op.x1].encode(np.float32([np.nan]))[0]
-    y = verification.call_alone(kernel.op, kernel, arguments)
+    y = kernel.op.alone(kernel, arguments)
     assert np.isnan(y[4]).all() and np.array_equal(np.delete(y, 4, 0), np.delete(clean, 4, 0))
 
 

@@ -16,8 +16,8 @@ from fractalmm.operators import Operator
 from fractalmm.operators.all_gather import MODES
 from fractalmm.packaging.contents import package_files
 from fractalmm.runtime.communicators.gathering import Gathering
-from fractalmm.schedules.cuda.defaults import default_gpu_schedule
 from fractalmm.schedules.cuda.space import GpuSpace
+from fractalmm.schedules.defaults import default_schedule
 from fractalmm.schedules.settings import Schedule
 from fractalmm.targets import GPUS
 
@@ -35,6 +35,10 @@ CHECKED: dict[str, Operator] = {
     "mxfp4": fm.WeightQuantMatmul(1000, 130, "bfloat16", "mxfp4"),
     "fp8": fm.WeightQuantMatmul(1100, 300, "bfloat16", FP8[0], 128, "float32", per_block=True, order=True),
     "fast": fm.AllGatherMatmul(2080, 300, FP8[0], mode="per_block", fast_accumulate=True),
+    "quantize_tensor": fm.QuantizeX1(1040, "float16", "hifloat8"),
+    "quantize_token": fm.QuantizeX1(4100, "bfloat16", "int4"),
+    "quantize_block": fm.QuantizeX1(528, "bfloat16", FP8[0], "per_block"),
+    "quantize_mx": fm.QuantizeX1(528, "float32", FP4),
     **{
         f"{mode}_{dtype}": fm.AllGatherMatmul(
             2080, 145, dtype, mode=mode, bias=True, layout=("nz", "nd")[i // 2 % 2], transposed=i % 2 == 1
@@ -53,6 +57,10 @@ TIMED: dict[str, tuple[Operator, tuple[int, ...]]] = {
     "plain": (fm.AllGatherMatmul(8192, 8192, "bfloat16"), (16, 4096)),
     "per_token": (fm.AllGatherMatmul(8192, 8192, "int8", mode="per_token"), (64, 4096)),
     "per_block": (fm.AllGatherMatmul(7168, 7168, FP8[0], mode="per_block", fast_accumulate=True), (64, 4096)),
+    **{
+        f"quantize_{mode}": (fm.QuantizeX1(7168, "bfloat16", dtype, mode), (16, 8192))
+        for mode, dtype in (("per_token", "int8"), ("per_tensor", FP8[0]), ("per_block", FP8[0]), ("mx", FP8[0]))
+    },
 }
 VARIED = ("int4/16", "int4/256", "int4/4096", "int8/4096")
 """The timed cases that other tilings are tried on."""
@@ -71,7 +79,7 @@ sys.exit(main(sys.argv[1:]))
 
 
 def _default(op: Operator, target: str) -> Schedule:
-    return default_gpu_schedule(op.computation(), GPUS[target])
+    return default_schedule(op.computation(), GPUS[target])
 
 
 def candidates(op: Operator, m: int, most: int) -> list[Any]:
@@ -99,7 +107,8 @@ def pack(folder: Path, small: bool = False) -> int:
             jobs += [(f"tilings/{case}/{i}", op, "cuda:sm_90a", Schedule((each,))) for i, each in enumerate(tried)]
             tilings[case] = list(map(str, tried))
     cases = {
-        **dict.fromkeys(("modes", "extremes", "c"), modes),
+        **dict.fromkeys(("modes", "c"), modes),
+        "extremes": [case for case in modes if "quantize" not in case],
         "streams": [case for case in modes if case.endswith("/int4")],
         "ranks": ["two"],
         **_SANITIZED,

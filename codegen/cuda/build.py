@@ -4,8 +4,9 @@ import json
 from functools import cached_property
 from typing import Any
 
+from ...ir.quantizer import Quantization
 from ...operators import Operator
-from ...schedules.cuda.defaults import default_gpu_schedule
+from ...schedules.defaults import default_schedule
 from ...schedules.settings import Schedule
 from ...targets import PORTABLE
 from ...targets.cuda import Gpu
@@ -14,6 +15,7 @@ from ..build import object_code, running_passes, te_module
 from ..module import kernel_module, module_of, to_llvm
 from . import toolchain
 from .driver import GpuDriver
+from .quantizer import GpuQuantizerDriver
 from .source import cuda_source, device_module
 
 _DATA = """
@@ -31,21 +33,24 @@ class GpuBuild:
     """`op` for `gpu`."""
 
     def __init__(self, op: Operator, gpu: Gpu, schedule: Schedule | None = None) -> None:
-        self.target, self._op, self._matmul = gpu, op, op.computation()
-        self.schedule = schedule or default_gpu_schedule(self._matmul, gpu)
-        self._driver = GpuDriver(self._matmul, gpu, self.schedule) if op.n else None
+        self.target, self._op, computation = gpu, op, op.computation()
+        self.schedule = schedule or default_schedule(computation, gpu)
+        if isinstance(computation, Quantization):
+            self._driver: GpuDriver | GpuQuantizerDriver | None = GpuQuantizerDriver(computation)
+        else:
+            self._driver = GpuDriver(computation, gpu, self.schedule) if op.n else None
 
     @cached_property
     def _modules(self) -> tuple[Any, Any]:
         """The host's and the device's."""
         with running_passes():
-            host = kernel_module(self._op, self._matmul, self._driver, "kernel", on_gpu=True)
+            host = kernel_module(self._op, self._driver, "kernel", on_gpu=True)
         kernels = self._driver.kernels if self._driver else {}
         return host, device_module({name: kernel.func for name, kernel in kernels.items()}, self.target)
 
     @property
     def te(self) -> Any:
-        return te_module(self._matmul, self._driver.plans[-1].definition if self._driver else None)
+        return te_module(self._op, self._driver)
 
     @property
     def tir(self) -> Any:
@@ -53,8 +58,7 @@ class GpuBuild:
 
     @cached_property
     def cuda(self) -> str:
-        plans = self._driver.plans if self._driver else []
-        return cuda_source(self._modules[1], self.target, [plan.multiply for plan in plans])
+        return cuda_source(self._modules[1], self.target, self._driver.instructions if self._driver else ())
 
     @cached_property
     def image(self) -> bytes:

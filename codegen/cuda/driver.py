@@ -7,8 +7,8 @@ from tvm import tirx
 from ...errors import ArgumentError
 from ...formats.table import round_up
 from ...ir.decode import Expr
-from ...ir.definition import index
 from ...ir.matmul import Matmul
+from ...ir.tensors import PrimFunc, index
 from ...schedules.cuda.tiling import GpuTiling, Plan
 from ...schedules.settings import Schedule
 from ...targets.cuda import Gpu
@@ -37,7 +37,11 @@ class GpuDriver:
         for plan in self.plans:
             if plan.obstacle:
                 raise ArgumentError(f"schedule has {plan.tiling}, but {plan.obstacle}.")
+        self.instructions = tuple(plan.multiply for plan in self.plans)
         self.kernels: dict[str, Kernel] = {}
+
+    def stages(self) -> dict[str, PrimFunc]:
+        return self.plans[-1].definition.stages()
 
     def workspace_size(self, rows: Expr) -> Expr:
         sizes, fewest = [], 1
@@ -56,25 +60,27 @@ class GpuDriver:
             launches = []
             for job, kernel in kernels_of(plan).items():
                 blocks = substitute(kernel.blocks, plan.definition.rows, rows)
-                launches += _launch(plan, len(self.kernels), kernel, blocks, arguments)
+                launches += launch(len(self.kernels), kernel, blocks, arguments, plan)
                 self.kernels[f"{job}_{plan.tiling.up_to or 'any'}"] = kernel
             calls.append((plan.tiling.up_to, tirx.SeqStmt(launches)))
         body = tirx.IfThenElse(rows > 0, by_rows(rows, calls), None)
         return routines.add("matmul", [first, rows, *given.values()], body)
 
 
-def _launch(plan: Plan, number: int, kernel: Kernel, blocks: Expr, arguments: dict[str, Expr]) -> list[Stmt]:
+def launch(
+    number: int, kernel: Kernel, blocks: Expr, arguments: dict[str, Expr], plan: Plan | None = None
+) -> list[Stmt]:
     def call(name: str, *values: Expr) -> Stmt:
         return tirx.Evaluate(tirx.call_extern("int32", name, arguments["launcher"], *values))
 
     def push(name: str) -> Stmt:
-        if name == ROW_MAP:
+        if plan and name == ROW_MAP:
             array, row_bytes = row_source(plan)
             box = plan.rows.span, plan.rows.rows // plan.tiling.multicast
             return call("fmm_push_map", arguments[array], index(row_bytes), arguments["rows"], *box)
         return call("fmm_push_size" if str(arguments[name].ty) == "int64" else "fmm_push_address", arguments[name])
 
     pushes, shape = [push(str(param.name)) for param in kernel.func.params], (kernel.threads, kernel.shared_bytes)
-    if plan.tiling.warpgroups:
+    if plan and plan.tiling.warpgroups:
         return [*pushes, call("fmm_launch_early", number, blocks, *shape, kernel.cluster, kernel.persistent)]
     return [*pushes, call("fmm_launch", number, blocks, *shape)]

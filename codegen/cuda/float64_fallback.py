@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ...formats.table import cdiv
 from ...ir.decode import Expr
-from ...ir.definition import index
+from ...ir.tensors import index
 from ...schedules.cuda.nests import Elementwise, schedule_find_nan, schedule_float64
 from ...schedules.cuda.tiling import Plan
 from ...targets.declaration import Buffer, Stmt

@@ -1,5 +1,6 @@
 """From scheduled functions to kernels: the program of one thread."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -8,7 +9,7 @@ from tvm import tirx
 
 from ...formats.table import cdiv
 from ...ir.decode import Expr
-from ...ir.definition import PrimFunc
+from ...ir.tensors import PrimFunc
 from ...schedules.cuda.nests import Nest, schedule_multiply, schedule_prepare
 from ...schedules.cuda.tiling import Plan
 from ...targets.cuda.instructions import do
@@ -21,7 +22,7 @@ from .statements import as_threads, find_loop, only_if, plain_loops, sequence
 from .task import Task
 from .warp_specialization import WarpSpecialization
 
-_ELEMENTWISE_THREADS = 256
+ELEMENTWISE_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ class Kernel:
     """If not 0, each multiprocessor gets at most this many blocks, and they share out the others' work."""
 
 
-class _Threads:
-    def __init__(self, plan: Plan, count: int) -> None:
-        self._sizes = plan.definition.sizes
+class Threads:
+    def __init__(self, sizes: Sequence[Expr], count: int) -> None:
+        self._sizes = sizes
         self.count, self.block, self.thread = count, tirx.Var("block", "int32"), tirx.Var("thread", "int32")
 
     def function(self, memory: Memory, body: Stmt, resident: int = 1, restrict: bool = True) -> PrimFunc:
@@ -53,7 +54,7 @@ class _Threads:
 
 
 def _elementwise(plan: Plan, memory: Memory, loops: list[Stmt]) -> Kernel:
-    threads, early = _Threads(plan, _ELEMENTWISE_THREADS), plan.tiling.warpgroups
+    threads, early = Threads(plan.definition.sizes, ELEMENTWISE_THREADS), plan.tiling.warpgroups
     item = threads.block.astype("int64") * threads.count + threads.thread.astype("int64")
     body = [do("fmm_wait_for_earlier_kernels")] * early
     body += [only_if(item < loop.extent, as_threads(loop, {loop.loop_var: item})) for loop in loops]
@@ -75,7 +76,7 @@ def _prepare(plan: Plan) -> dict[str, Kernel]:
 
 
 def _multiply(plan: Plan, nest: Nest, tasks: Stmt) -> Kernel:
-    threads, tiling = _Threads(plan, plan.threads), plan.tiling
+    threads, tiling = Threads(plan.definition.sizes, plan.threads), plan.tiling
     task = Task(plan, nest, tasks, threads.thread)
     program = (WarpSpecialization if tiling.warpgroups else Pipeline)(task, threads.block, threads.thread).program()
     func = threads.function(task.memory, program, tiling.resident)

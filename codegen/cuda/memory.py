@@ -8,7 +8,7 @@ from typing import Any
 from tvm import ir, sym, tirx
 
 from ...ir.decode import Expr, size_of
-from ...ir.definition import index
+from ...ir.tensors import index
 from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import C_TYPES, address, do, word
 from ...targets.declaration import Buffer, Stmt

@@ -6,7 +6,7 @@ from tvm import ir, tirx
 from tvm.tirx.type import TensorMapType
 
 from ...ir.decode import Expr, size_of
-from ...ir.definition import index
+from ...ir.tensors import index
 from ...schedules.cuda.tiling import COPY_BYTES, SharedFactor
 from ...targets.cuda.instructions import WARP, do
 from ...targets.declaration import Stmt

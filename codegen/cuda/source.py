@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ...ir.decode import Expr
-from ...ir.definition import PrimFunc
+from ...ir.tensors import PrimFunc
 from ...targets.cuda import Gpu
 from ...targets.cuda.instructions import PRELUDE, Multiply
 

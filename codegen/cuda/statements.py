@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 
 from ...formats.table import cdiv
 from ...ir.decode import Expr
-from ...ir.definition import PrimFunc
+from ...ir.tensors import PrimFunc
 from ...schedules.scheduled import Var
 from ...targets.declaration import Stmt
 from ..lower import run_passes

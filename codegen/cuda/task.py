@@ -9,7 +9,7 @@ from tvm import tirx
 from ...formats.table import cdiv
 from ...ir import decode
 from ...ir.decode import Expr, size_of
-from ...ir.definition import index
+from ...ir.tensors import index
 from ...schedules.cuda.nests import Nest
 from ...schedules.cuda.tiling import Plan
 from ...schedules.scheduled import Var

@@ -121,6 +121,7 @@ def tune(
     from ..tuning.picture import check_path, draw
 
     listed, plot = read_operators(operators, activations), check_path(plot or database / "report.png")
+    listed = {name: op for name, op in listed.items() if op.is_tunable} or listed
     with launched(comm) as (world, rank):
         found = tuning.tune_all(list(listed.values()), target, rows, seconds, database, comm=world)
     if rank == 0:

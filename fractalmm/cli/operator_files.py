@@ -73,7 +73,7 @@ def _operator(name: str, table: Any) -> Operator:
     if unknown := next((key for key in table if key not in fields), None):
         hint = _suggestion(unknown, ["kind", *fields]) or f" It takes {', '.join(fields)}."
         raise ArgumentError(f"[{name}] has the key {unknown!r}, which {kind} does not.{hint}")
-    if missing := [key for key in ("k", "n") if key not in table]:
+    if missing := [key for key in ("k", "n") if key in fields and key not in table]:
         raise ArgumentError(
             f"[{name}] lacks {' and '.join(missing)}. The weight's shape is (k, n): inputs, then outputs."
         )

@@ -159,9 +159,10 @@ def pack_codes(
     return packed
 
 
-def as_matrix(argument: str, value: Any) -> np.ndarray:
+def as_matrix(argument: str, value: Any, on_any_device: bool = False) -> np.ndarray:
     """A two-dimensional array of real numbers."""
-    matrix = np.array(value) if isinstance(value, list) else as_numpy(argument, value, constant=True)
+    read = as_array if on_any_device else as_numpy
+    matrix = np.array(value) if isinstance(value, list) else read(argument, value, constant=True)
     if matrix.ndim != 2:
         raise ArgumentError(f"{argument} has shape {matrix.shape}, but must be a matrix. Reshape it to two axes.")
     if max(matrix.shape) > checks.MAX_EXTENT:
@@ -215,6 +216,6 @@ def unpack(packed: Packed) -> np.ndarray:
     format, codes = packed.format, packed.codes()
     if format.bits == 4 and format.integer:
         return (codes ^ 8).view(np.int8) - np.int8(8)
-    if format.bits == 4 or format.dtype.name != format.name:
+    if not format.has_dtype:
         return format.values[codes]
     return codes.view(format.dtype).copy()

@@ -93,12 +93,18 @@ def finite_range(argument: str, values: np.ndarray, axis: Any) -> tuple[np.ndarr
     return low.astype(np.float64), high.astype(np.float64)
 
 
-def covering_scale(low: np.ndarray, high: np.ndarray, format: Format, scale_type: Format) -> np.ndarray:
-    """The least scale of `scale_type`, as float32, under which `format` reaches from `low` to `high`."""
-    finite = format.values[np.isfinite(format.values)].astype(np.float64)
+def reach(format: Format, scale_type: Format) -> tuple[float, float]:
+    """How many times its scale a value may lie above zero, and below."""
+    finite = format.values[np.isfinite(format.values)]
     # A power-of-two scale wastes up to half the range, so fp4 may clip by as much as it rounds between 4 and 6.
     slack = float(format.name == FP4 and scale_type.name == E8M0)
-    return _round_up(np.maximum(high / (finite.max() + slack), low / (finite.min() - slack)), scale_type)
+    return float(finite.max()) + slack, slack - float(finite.min())
+
+
+def covering_scale(low: np.ndarray, high: np.ndarray, format: Format, scale_type: Format) -> np.ndarray:
+    """The least scale of `scale_type`, as float32, under which `format` reaches from `low` to `high`."""
+    above, below = reach(format, scale_type)
+    return _round_up(np.maximum(high / above, -low / below), scale_type)
 
 
 def _round_up(needed: np.ndarray, scale_type: Format) -> np.ndarray:

@@ -33,6 +33,11 @@ class Format:
         """The unsigned type in which kernels see these bits."""
         return f"uint{max(self.bits, 8)}"
 
+    @cached_property
+    def has_dtype(self) -> bool:
+        """Whether a plain array of `dtype` holds it as it is stored."""
+        return self.bits > 4 and self.dtype.name == self.name
+
     @property
     def per_unit(self) -> int:
         """Elements in one unit of `storage`."""

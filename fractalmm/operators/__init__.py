@@ -2,14 +2,16 @@
 
 from .all_gather import AllGatherMatmul
 from .base import Operator
+from .quantizer import QuantizeX1
 from .weight_quant import WeightQuantMatmul
 
-__all__ = ["KINDS", "AllGatherMatmul", "Operator", "WeightQuantMatmul"]
+__all__ = ["KINDS", "AllGatherMatmul", "Operator", "QuantizeX1", "WeightQuantMatmul"]
 
 KINDS: dict[str, type[Operator]] = {
     each.kind: each
     for each in (
         WeightQuantMatmul,
         AllGatherMatmul,
+        QuantizeX1,
     )
 }

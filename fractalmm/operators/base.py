@@ -16,11 +16,9 @@ from ..formats.random import random_factors, random_operand
 from ..reference import Columns, Expected
 from ..runtime.arrays import as_array, common_device
 from ..runtime.call import Bound, call, form_and_memory
+from ..runtime.communicators.local import only_rank
 from ..runtime.entry import Source
 from .table import Parameter, Tensor
-
-if TYPE_CHECKING:
-    from ..ir.matmul import Matmul
 
 Arguments = dict[str, Any]
 """By name, as `call` and `bind` take them."""
@@ -36,6 +34,7 @@ class Operator(ABC):
     """Its name in files."""
     PARAMETERS: ClassVar[tuple[Parameter, ...]]
     """The rows, the weight and any other inputs; then y; then any gathered arrays, which make it a collective."""
+    is_tunable: ClassVar[bool] = True
     __dataclass_fields__: ClassVar[dict[str, Any]]
     k: int
     n: int
@@ -51,8 +50,8 @@ class Operator(ABC):
         """What it computes, in a line."""
 
     @abstractmethod
-    def computation(self) -> "Matmul":
-        """It imports the compiler, which an export does not carry."""
+    def computation(self) -> Any:
+        """A `Matmul` or a `Quantization`. It imports the compiler, which an export does not carry."""
 
     @abstractmethod
     def expected(self, arguments: list[Arguments], rank: int = 0, columns: Columns = slice(None)) -> Expected:
@@ -154,6 +153,13 @@ class Operator(ABC):
         function: Any = partial(self.call, source)
         function.__signature__ = _signature(type(self))
         return function
+
+    def alone(self, function: Callable[..., Any], arguments: Arguments, comm: Any = None) -> Any:
+        """The y of a kernel or an exported operator, as `expected` has it. A collective has one rank by default."""
+        if self.is_collective():
+            return function(**arguments, comm=comm or only_rank(), gather_out=False)[0]
+        named, (rows, weight, *_) = dict(arguments), self.inputs()
+        return function(named.pop(rows), named.pop("w" if "w" in named else weight), **named)
 
     def _random(self, with_rows: bool, m: int, rng: np.random.Generator) -> Arguments:
         return {

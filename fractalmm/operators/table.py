@@ -69,7 +69,9 @@ class Parameter:
     """The input of which this holds every rank's copy."""
     is_public: bool = True
     """Whether C callers pass it. A gathered array that they do not is part of the workspace."""
+    is_result: bool = False
+    """Whether it is written, beside y."""
 
     @property
     def role(self) -> Literal["input", "result", "gathered"]:
-        return "gathered" if self.gathers else "result" if self.name == "y" else "input"
+        return "gathered" if self.gathers else "result" if self.name == "y" or self.is_result else "input"

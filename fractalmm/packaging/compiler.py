@@ -167,7 +167,9 @@ def compile(
             raise ArgumentError(
                 f"schedule is a {type(schedule).__name__}, but must be a Schedule. Wrap a tiling: Schedule((tiling,))."
             )
-    if database is not None:
+        if not op.is_tunable:
+            raise ArgumentError(f"schedule is given, but a {type(op).__name__} has no settings. Drop it.")
+    if database is not None and op.is_tunable:
         from ..tuning.database import Database
         from ..tuning.lookup import schedule_here
 

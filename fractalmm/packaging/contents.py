@@ -17,6 +17,7 @@ from .. import errors
 from ..codegen import toolchain
 from ..codegen.build import Build
 from ..codegen.cuda.build import GpuBuild
+from ..ir.matmul import Matmul
 from ..operators import Operator
 from ..runtime.communicators.gathering import Gathering
 from ..runtime.entry import Convention, Source
@@ -131,7 +132,9 @@ def _compile(name: str, schedules: Schedules, progress: Progress) -> tuple[Varia
     """Each operator's variants; and each CPU's object code by its symbol, and each GPU's library by its name."""
 
     def same_as_base(op: Operator, cpu: Cpu) -> bool:
-        return cpu.adds_nothing_for(op.computation()) and schedules[op, cpu] == schedules.get((op, cpu.base))
+        computation = op.computation()
+        no_gain = cpu.adds_nothing_for(computation) if isinstance(computation, Matmul) else cpu.base is not None
+        return no_gain and schedules[op, cpu] == schedules.get((op, cpu.base))
 
     jobs = [(op, target) for op, target in schedules if isinstance(target, Gpu) or not same_as_base(op, target)]
 

@@ -5,6 +5,7 @@ import sys
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib import util
 from pathlib import Path
 from typing import Any
@@ -125,9 +126,18 @@ def source_with(database: PathLike) -> Source:
     return _by_database.get(path) or _by_database.setdefault(path, _FrontEnds(path))
 
 
+@cache
+def has_cpu_kernel(op: Operator) -> bool:
+    """For an operator that NumPy can stand in for, where there is no compiler."""
+    with suppress(CompileError, ImportError):
+        return bool(IN_USE.entry(op, "cpu"))
+    return False
+
+
 def forget_kernels() -> None:
     """Has each front end's next call look for its kernel again."""
     _by_database.clear()
+    has_cpu_kernel.cache_clear()
     IN_USE.forget()
 
 

@@ -83,6 +83,10 @@ def moved(array: Any, where: Any) -> Any:
     return array if type(array) is type(beside) and array.device == beside.device else beside.holding(to_host(array))
 
 
+def empty_beside(array: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    return array.empty(shape, dtype) if isinstance(array, DeviceArray) else np.empty(shape, dtype)
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """It starts on a cache line. A vector that straddles two takes twice as long to load."""
     size = prod(shape) * np.dtype(dtype).itemsize

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from . import native
-from .arrays import dense, like
+from .arrays import dense, empty_beside, like
 from .device_arrays import on_gpu
 from .entry import Entry, Source
 from .outputs import can_write_directly, check_out
@@ -67,7 +65,7 @@ class Launch:
             self.y = self.empty(shape, dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return np.empty(shape, dtype) if self.x is None else self.x.empty(shape, dtype)
+        return empty_beside(self.x, shape, dtype)
 
     def run(self, workspace: Any = None, gathered: Sequence[Any] = (), *scalars: int) -> None:
         """For a collective, `scalars` are the ranks, this rank, the rows of a chunk, and the transport's address."""

@@ -20,8 +20,8 @@ from ..formats.table import E8M0
 from ..formats.weights import QuantizedWeight, check_order
 from ..operators.all_gather import MODES, SCALE_BLOCK, check_mode, mode_of
 from ..operators.weight_quant import check_activations, check_weight
+from ..quantize_operands import quantize_x2
 from ..runtime.arrays import as_array, to_host
-from ..runtime.quantize_operands import quantize_x2
 from . import ops
 from .dequantized import PARTS, Dequantized, Form, weight_of
 from .groups import Group
@@ -287,7 +287,7 @@ class AllGatherLinear(_PackedLinear):
         return cls(x2.to(linear.weight), scale, linear.bias, comm, mode, fast_accumulate=fast_accumulate)
 
     def forward(self, x: Tensor, x_scale: Tensor | None = None, out_dtype: Any = None) -> Tensor:
-        """x is quantised for the layer's mode, on the CPU, unless it has been already."""
+        """x is quantised for the layer's mode, unless it has been already."""
         ops.refuse_tangents(x, self.bias)
         if x.is_nested:
             raise ArgumentError("x is nested, but every rank must pass as many rows. Pad it.")

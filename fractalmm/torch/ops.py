@@ -14,6 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from .. import quantize_operands
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
@@ -21,7 +22,7 @@ from ..operators import AllGatherMatmul, WeightQuantMatmul
 from ..operators.all_gather import scale_shapes
 from ..operators.vendor import size_of_group
 from ..packaging.sources import IN_USE
-from ..runtime import native, quantize_operands
+from ..runtime import native
 from ..runtime.call import Bound
 from ..runtime.collective import call_collective
 from .groups import name_of, named

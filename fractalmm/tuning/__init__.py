@@ -47,6 +47,8 @@ def tune_all(
         for op in operators:
             check_operator("op", op)
             checks.integer("n", op.n, 1)
+            if not op.is_tunable:
+                raise ArgumentError(f"op is a {type(op).__name__}, which has nothing to tune. Compile it as it is.")
         sizes = sorted({checks.integer("m", size, 1, MOST_ROWS) for size in (m if isinstance(m, Iterable) else [m])})
         if not sizes:
             raise ArgumentError(f"m is empty, but must list numbers of rows. Try {list(ROWS)}.")

@@ -15,7 +15,7 @@ from ..packaging.host import is_gpu
 from ..runtime.arrays import as_array, moved, to_host
 from ..runtime.communicators.local import only_rank
 from ..schedules.settings import Schedule
-from ..verification import call_alone, placed
+from ..verification import placed
 from .database import Key
 from .measure import Call, Floor, rotation, seconds_of
 from .ranks import TuningRanks
@@ -58,7 +58,7 @@ class Bench:
 
     def _call(self, schedule: Schedule | None, m: int) -> Call:
         kernel, rows = self._kernel(schedule), placed(self._rows(m), self._where)
-        return lambda: call_alone(self._op, kernel, rows | next(self._cold), self._ranks.comm)
+        return lambda: self._op.alone(kernel, rows | next(self._cold), self._ranks.comm)
 
     def _result(self, schedule: Schedule | None, m: int) -> np.ndarray:
         y = as_array("y", self._call(schedule, m)())

@@ -54,7 +54,7 @@ def _tuned_keys(choices: list[Choice], op: Operator) -> list[Key]:
 def schedule_of(choices: list[Choice], key: Key) -> Schedule:
     matmul, target = key.op.computation(), resolve_target(key.target)
     schedule = default_schedule(matmul, target).with_changes(choice.change for choice in choices if choice.key == key)
-    if isinstance(target, Gpu):  # a stage may hold more than it did in the release that tuned it
+    if isinstance(target, Gpu) and key.op.is_tunable:  # a stage may hold more than it did in the release that tuned it
         return replace(schedule, tilings=tuple(fitted(matmul, target, tiling) for tiling in schedule.tilings))
     return schedule
 

@@ -6,8 +6,9 @@ from tvm import tirx
 
 from ...formats.table import cdiv
 from ...ir.decode import Expr
-from ...ir.definition import Definition, Padding, PrimFunc
+from ...ir.definition import Definition, Padding
 from ...ir.matmul import WIDE, Matmul
+from ...ir.tensors import PrimFunc
 from ...targets.cuda.intrinsics import decode_intrinsic, multiply_intrinsic
 from ...targets.declaration import Buffer
 from ..scheduled import Var

@@ -25,7 +25,8 @@
 #define CUDART_NAN_F __builtin_nanf("")
 
 using half = _Float16;
-using std::max, std::min;
+template <class A, class B> auto max(A a, B b) { return std::max<std::common_type_t<A, B>>(a, b); }
+template <class A, class B> auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
 struct alignas(8) uint2 { uint32_t x, y; };
 struct alignas(16) uint4 { uint32_t x, y, z, w; };
 inline half __float2half_rn(float value) { return half(value); }
@@ -33,6 +34,11 @@ inline size_t __cvta_generic_to_shared(const void* p) { return (const unsigned c
 inline void __syncthreads() { emulation::meet_block(); }
 inline void __syncwarp() { emulation::meet_warp(); }
 inline int __shfl_sync(unsigned, int value, int lane) { return *(const int*)emulation::Operands(&value)[lane]; }
+inline int __reduce_max_sync(unsigned mask, int value) {
+  for (int flip = 1; flip < 32; flip *= 2)
+    if (int other = __shfl_sync(mask, value, emulation::lane() ^ flip); other > value) value = other;
+  return value;
+}
 inline uint32_t __shfl_xor_sync(unsigned mask, uint32_t value, int flip) { return __shfl_sync(mask, value, emulation::lane() ^ flip); }
 
 namespace ptx {

@@ -30,6 +30,12 @@ class GpuTensor(torch.Tensor):
     def cpu(self):
         return self.as_subclass(torch.Tensor).clone()
 
+    def view(self, *how):  # within a custom op, PyTorch would drop the class
+        return super().view(*how).as_subclass(GpuTensor)
+
+    def detach(self):
+        return super().detach().as_subclass(GpuTensor)
+
     def new_empty(self, shape, dtype=None):
         dtype, plain = dtype or self.dtype, torch.empty(shape, dtype=dtype or self.dtype)
         if plain.numel():

@@ -74,7 +74,7 @@ def _verify_extremes(package: Package) -> None:
         for name in ("x1_scale", "x2_scale"):
             if given.get(name) is not None:
                 given[name] = _extreme_scales(given[name], rng)
-        y = verification.call_alone(op, package.run, verification.placed(given, "cuda"))
+        y = op.alone(package.run, verification.placed(given, "cuda"))
         op.expected([given]).check(to_host(as_array("y", y)))
 
 
@@ -91,12 +91,12 @@ def _on_a_stream_and_in_a_graph(package: Package) -> None:
 
     torch.cuda.synchronize()
     with torch.cuda.graph(graph):  # the first call loads and checks the kernel, even here
-        captured = verification.call_alone(op, package.run, there)
+        captured = op.alone(package.run, there)
     graph.replay()
     check(first, captured)
     with torch.cuda.stream(torch.cuda.Stream()):
         there["x"][...] = verification.placed(second, "cuda")["x"]
-        y = verification.call_alone(op, package.run, there)
+        y = op.alone(package.run, there)
     expected = check(second, y)
     for _ in range(12):
         graph.replay()

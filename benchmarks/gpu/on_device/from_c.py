@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from fractalmm.formats.table import FORMATS
 from fractalmm.operators import Operator
 
 
@@ -64,8 +63,10 @@ class CFunction:
     def verify(self, m: int) -> None:
         op, given = self._op, self._op.random_arguments(m, np.random.default_rng(m))
         inputs = [array for array in op.bind(op, **given).inputs if array is not None]
-        y = np.zeros((m, op.n), FORMATS[op.out].dtype)
-        arrays = [*inputs, y, *inputs[: op.is_collective()]]
+        expected = op.expected([given])
+        y = np.zeros(expected.value.shape, expected.dtype)
+        others = [np.zeros(op.tensors[each.name].bytes_for(m), np.uint8) for each in op.public_parameters]
+        arrays = [*inputs, y, *others[len(inputs) + 1 :]]
         with _in_context(), ExitStack() as stack:
             _cuda("cuStreamCreate", byref(stream := c_void_p()), 1)
             places = [stack.enter_context(allocated(array.nbytes)) for array in arrays]
@@ -76,4 +77,4 @@ class CFunction:
             _cuda("cuMemcpyDtoHAsync_v2", c_void_p(y.ctypes.data), places[len(inputs)], c_size_t(y.nbytes), stream)
             _cuda("cuStreamSynchronize", stream)
             _cuda("cuStreamDestroy_v2", stream)
-        op.expected([given]).check(y)
+        expected.check(y)

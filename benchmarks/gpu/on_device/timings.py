@@ -12,7 +12,7 @@ import torch
 
 from fractalmm import verification
 from fractalmm.formats.random import bytes_of, some_columns
-from fractalmm.operators import Operator
+from fractalmm.operators import Operator, QuantizeX1
 from fractalmm.packaging.package import Package, operator_from
 from fractalmm.runtime.arrays import as_array, to_host
 from fractalmm.tuning.gpu_timing import floor_seconds, seconds_on_gpu
@@ -63,7 +63,7 @@ def _ours(op: Operator, m: int, path: str) -> Call:
     rng, (weights, copies), function = np.random.default_rng(0), _weights(op), _load(FOLDER / path).run
     rows, columns = op.random_rows(m, rng), some_columns(op.n, 8, rng)
     there = verification.placed(rows, "cuda")
-    call = _in_turn([partial(verification.call_alone, op, function, there | each) for each in copies])
+    call = _in_turn([partial(op.alone, function, there | each) for each in copies])
     op.expected([rows | weights], 0, columns).check(to_host(as_array("y", call()))[:, columns])
     return call
 
@@ -88,6 +88,8 @@ def timings(case: str) -> dict[str, Any]:
     if skipped := _skipped():
         return skipped
     name, op, m = _described(case)
+    if isinstance(op, QuantizeX1):
+        return _quantizer_timings(op, m, _load(FOLDER / "timed" / name).run)
     calls, absent, (weights, copies) = {"fractalmm": _ours(op, m, f"timed/{name}")}, {}, _weights(op)
     for peer_name, peer in peers_for(name).items():
         try:
@@ -97,6 +99,15 @@ def timings(case: str) -> dict[str, Any]:
     floor = floor_seconds(op, m, bytes_of(weights), *_ceilings(), fp8_cores=True)
     times = {"us": _microseconds(calls, m), "eager": _microseconds(calls, m, captured=False)}
     return {"gpu": this_gpu().name, "ceilings": _ceilings(), "floor": round(1e6 * floor, 1), **times, "absent": absent}
+
+
+def _quantizer_timings(op: QuantizeX1, m: int, function: Callable[..., Any]) -> dict[str, Any]:
+    """Its rows are cold, unless they are so few that 32 copies fit in the cache."""
+    x, moved = torch.randn(m, op.k, device="cuda").to(torch.bfloat16), sum(t.bytes_for(m) for t in op.tensors.values())
+    copies = [x.clone() for _ in range(min(_COLD_BYTES // x.nbytes + 2, _MOST_COPIES))]
+    calls = {"fractalmm": _in_turn([partial(function, each) for each in copies])}
+    times = {"us": _microseconds(calls, m), "eager": _microseconds(calls, m, captured=False)}
+    return {"gpu": this_gpu().name, "floor": round(1e6 * moved / _ceilings()[0], 1), **times}
 
 
 def tilings(case: str) -> dict[str, Any]:

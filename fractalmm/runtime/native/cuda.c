@@ -104,22 +104,24 @@ static int check(const Kernel *kernel, const int64_t *known, void *stream) {
   Array workspace = {NULL, fmm_workspace_size(kernel, &call), kernel->device, true}, *y = &call.arrays[signature->y];
   int status = 0;
   TRY("cuMemAlloc_v2", &workspace.data, workspace.bytes + 1);
-  for (int i = 0; i <= signature->y && !status; i++) {
+  int count = signature->y + 1; /* the entry finds room for gathered arrays itself */
+  while (count < signature->count && signature->parameters[count].role == RESULT) count++;
+  for (int i = 0; i < count && !status; i++) {
     Array *array = &call.arrays[i];
     *array = (Array){NULL, fmm_bytes(&signature->parameters[i], &call), kernel->device, true};
-    if (array->bytes && !TRY("cuMemAlloc_v2", &array->data, array->bytes) && array != y)
+    if (array->bytes && !TRY("cuMemAlloc_v2", &array->data, array->bytes) && array < y)
       status = upload(next_list(&known), array, stream);
   }
   char *found = malloc(y->bytes);
   if (!found && !status) status = fmm_fail(NO_MEMORY, "there is no memory to check the kernel in");
   for (int64_t h = 0; h < heights.count && !status; h++) {
     call.m = heights.items[h];
-    for (int i = 0; i <= signature->y; i++) call.arrays[i].bytes = fmm_bytes(&signature->parameters[i], &call);
+    for (int i = 0; i < count; i++) call.arrays[i].bytes = fmm_bytes(&signature->parameters[i], &call);
     if (!TRY("cuMemsetD8Async", y->data, 0xFF, y->bytes, stream)) status = fmm_enter(kernel, &call, &workspace, stream);
     TRY("cuMemcpyDtoHAsync_v2", found, y->data, y->bytes, stream), TRY("cuStreamSynchronize", stream);
     if (!status) status = compare(signature, found, call.m, rows, columns, (const int32_t *)bounds.items);
   }
-  for (int i = 0; i <= signature->y; i++)
+  for (int i = 0; i < count; i++)
     if (call.arrays[i].data) CU("cuMemFree_v2", call.arrays[i].data);
   if (workspace.data) CU("cuMemFree_v2", workspace.data);
   return free(found), status;

@@ -102,6 +102,17 @@ def quantizers() -> None:
 
 
 @main.command()
+def estimates() -> None:
+    """llvm-mca's cycles for the inner loops of AMX and Arm kernels."""
+    from . import estimates as suite
+
+    if suite.tool():
+        _record("estimates", suite.run())
+    else:
+        click.echo("estimates is skipped: it needs llvm-mca-19 or later, from Debian's llvm-19.")
+
+
+@main.command()
 def balance() -> None:
     """How evenly 2 to 192 threads share a call, by counting its tasks."""
     from . import balance as suite

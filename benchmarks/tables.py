@@ -162,6 +162,15 @@ def quantizers(rows: list[Row]) -> str:
     return _table(heading, [[case, *found] for case, found in cells.items()])
 
 
+def estimates(rows: list[Row]) -> str:
+    cells: dict[str, list[str]] = {}
+    for row in rows:
+        share = f", {row['share']:.0%}" * (row["m"] > 1)
+        cells.setdefault(f"{row['case']}, m = {row['m']}", []).append(f"{_number(row['per cycle'])}{share}")
+    heading = ["", *dict.fromkeys(f"`{row['target']}`" for row in rows)]
+    return _table(heading, [[case, *found] for case, found in cells.items()])
+
+
 def loading(rows: list[Row]) -> str:
     cells: dict[str, list[str]] = {}
     for row in rows:
@@ -249,7 +258,7 @@ _TABLES = {
     table.__name__: table
     for table in (
         *(sweep, cliffs, values, loading, weight_quant, weight_quant_int8),
-        *(balance, all_gather, quantizers, slow_link, costs, model, tuning, optimisers),
+        *(balance, estimates, all_gather, quantizers, slow_link, costs, model, tuning, optimisers),
     )
 }
 

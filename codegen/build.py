@@ -13,9 +13,11 @@ from ..errors import CompileError
 from ..ir.collective import gather_and_multiply
 from ..ir.quantizer import Quantization
 from ..operators import Operator
+from ..runtime.known_answers import checked_rows
+from ..runtime.machine import UNPROVEN
 from ..runtime.process_state import keeping_interrupts
 from ..schedules.defaults import default_schedule
-from ..schedules.settings import Schedule
+from ..schedules.settings import TALLEST_TILE, Schedule
 from ..targets.cpu import Cpu
 from . import toolchain
 from .driver import CpuDriver
@@ -25,6 +27,7 @@ from .quantizer import QuantizerDriver
 _ONE_AT_A_TIME = threading.RLock()
 _HEADER_BYTES = 16 << 10
 _MFD_CLOEXEC = 1
+_TWO_TILES = 2 * TALLEST_TILE
 
 
 @contextmanager
@@ -77,6 +80,15 @@ class Build:
     @cached_property
     def llvm(self) -> Any:
         return to_llvm(self.tir, self.target)
+
+    @property
+    def checked_rows(self) -> list[int]:
+        """The calls in which it must give known answers before it is used, if any."""
+        if UNPROVEN.isdisjoint(self.target.features) or not self._driver:
+            return []
+        tilings = self.schedule.tilings
+        first_rows = [1, *(tiling.up_to + 1 for tiling in tilings[:-1])]
+        return checked_rows({"first_rows": first_rows, "tile_rows": [min(t.task_rows, _TWO_TILES) for t in tilings]})
 
     def object_code(self) -> bytes:
         return object_code(self.llvm)

@@ -97,7 +97,8 @@ class CpuDriver:
         """A call of the first loop nest that serves `rows` rows."""
         calls, fewest = [], 1
         for tiling in self.schedule.tilings:
-            scheduled = schedule_multiply(self.definition, self.cpu, self.dot, tiling, fewest)
+            dot = self.cpu.for_one_row.get(self.dot, self.dot) if tiling.rows == 1 else self.dot
+            scheduled = schedule_multiply(Definition(self.matmul, dot.arithmetic), self.cpu, dot, tiling, fewest)
             nest = lower(scheduled, flags_overflow=self.wide is not None)
             calls.append((tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", nest)(arguments)))
             fewest = tiling.up_to + 1

@@ -1,5 +1,6 @@
 """Two tiny kernels that show what the machine can do at best: read memory, and issue one instruction."""
 
+from math import prod
 from typing import Any
 
 import tvm
@@ -10,6 +11,7 @@ from ..ir.decode import Expr, operand_storage
 from ..ir.layout import PANEL
 from ..ir.tensors import index
 from ..targets.cpu import Cpu, Dot
+from ..targets.matrix import MatrixDot
 from ..targets.vectors import view
 from . import toolchain
 from .build import object_code
@@ -63,18 +65,50 @@ def read_probe(cpu: Cpu) -> bytes:
     return _library(cpu, [data, sums], task, tirx.SeqStmt(body))
 
 
-def chains(cpu: Cpu) -> int:
+def chains(cpu: Cpu, dot: Dot | MatrixDot) -> int:
     """As many accumulators of 16 lanes as leave room for the operands."""
-    return cpu.registers * 3 // 4 * cpu.vector_bits // 512
+    return prod(dot.tile) if isinstance(dot, MatrixDot) else cpu.registers * 3 // 4 * cpu.vector_bits // 512
 
 
-def peak_probe(cpu: Cpu, dot: Dot) -> bytes:
+def operand_count(cpu: Cpu, dot: Dot | MatrixDot) -> int:
+    """The elements of `peak_probe`'s a and b."""
+    return PANEL * dot.arithmetic.depth if isinstance(dot, Dot) else PANEL * dot.arithmetic.reach * prod(dot.tile)
+
+
+def _matrix_steps(dot: MatrixDot, task: Expr, repeats: Expr, totals: Any, a: Any, b: Any) -> Stmt:
+    """Its best tile, on operands that stay in the nearest cache."""
+    (rows, panels), arithmetic, height = dot.tile, dot.arithmetic, index(dot.tile[0])
+    sums = rows, panels * PANEL
+
+    def matrix(shape: tuple[int, int], flat: Any) -> Any:
+        strides = [index(shape[1]), index(1)]
+        return tirx.decl_buffer(
+            tuple(map(index, shape)), str(flat.dtype), "matrix", None, strides, data_alignment=1, layout=None
+        )
+
+    held = tirx.decl_buffer(tuple(map(index, sums)), arithmetic.accumulator, "held", scope="local", layout=None)
+    left, right = (
+        matrix((rows, arithmetic.reach), a),
+        matrix((arithmetic.reach // arithmetic.depth, sums[1] * arithmetic.depth), b),
+    )
+    own, around = matrix(sums, totals), dot.set_up(rows, panels, height) or ()
+    start = tirx.address_of(totals[task, index(0)])
+    places = (tirx.DeclBuffer(left, data=a.data), tirx.DeclBuffer(right, data=b.data), tirx.DeclBuffer(own, data=start))
+    steps = serial(tirx.Var("turn", "int64"), repeats, dot.step(held, left, right, height))
+    work = dot.zero(held, height), steps, dot.store(own, held, height)
+    return tirx.SeqStmt([_on_stack(held), *places, *around[:1], *work, *around[1:]])
+
+
+def peak_probe(cpu: Cpu, dot: Dot | MatrixDot) -> bytes:
     """`probe(totals, a, b, repeats)` applies `dot` `repeats` times to each vector of each row of `totals`."""
     tasks, repeats, task, turn = (tirx.Var(name, "int64") for name in ("tasks", "repeats", "task", "turn"))
-    arithmetic, count, width = dot.arithmetic, chains(cpu), PANEL * dot.arithmetic.depth
+    arithmetic, count, width = dot.arithmetic, chains(cpu, dot), operand_count(cpu, dot)
     sums = PANEL * arithmetic.ways
     totals = _array("totals", (tasks, index(count * sums)), arithmetic.accumulator)
     a, b = (_array(name, (index(width),), operand_storage(getattr(arithmetic, name))) for name in "ab")
+    if isinstance(dot, MatrixDot):
+        steps = _matrix_steps(dot, task, repeats, totals, a, b)
+        return _library(cpu, [totals, a, b, repeats], task, steps, dot.wrappers)
     held = _array("held", (index(count * sums),), arithmetic.accumulator, "local")
     vectors, operand = [_vector(index(chain * sums), sums) for chain in range(count)], _vector(index(0), width)
     # Integer products may be an instruction of their own, which LLVM would hoist unless they depend on the sums.

@@ -3,11 +3,12 @@
 from functools import partial, reduce
 
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 
 from ..ir.decode import Expr
 from ..ir.tensors import index
 from ..schedules.scheduled import ByRow, Overlap, RowTile
+from ..targets.matrix import TILE_ROWS
 from .rewriting import keep_in_memory, map_loops, rebuilt, substitute, uses
 from .routines import Stmt, serial
 
@@ -23,8 +24,17 @@ def balanced(body: Stmt, tile: RowTile) -> Stmt:
             return first_row * (int(product.b) // tile.padded_height)
         return product
 
+    def expanded(product: Expr) -> Expr:
+        """Where an intrinsic takes a whole tile, TVM writes its first row as (tiles before + tile) * height."""
+        if not (isinstance(product.a, tirx.Add) and product.a.b.same_as(tile.loop)):
+            return product
+        before, factor = product.a.a, product.b
+        return (
+            before.a * (before.b * factor) if isinstance(before, tirx.Mul) else before * factor
+        ) + tile.loop * factor
+
     def balance(loop: Stmt) -> Stmt:
-        moved = tvm_ffi.structural_map(loop.body, (tirx.Mul, move))
+        moved = tvm_ffi.structural_map(tvm_ffi.structural_map(loop.body, (tirx.Mul, expanded)), (tirx.Mul, move))
         if uses(moved, tile.loop):
             raise AssertionError("a register tile's index is not a multiple of its height")
         return rebuilt(loop, body=substitute(moved, first_row, tile.first_row))
@@ -93,9 +103,15 @@ def _taken_by_row(body: Stmt, tile: RowTile, nest: ByRow) -> tuple[Stmt, Stmt]:
 def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
     """One copy of a register tile for each number of rows, so that a short tile does no spare work."""
 
-    def with_height(height: int) -> Stmt:
-        return map_loops(tiles.body, tile.row_loops, lambda loop: rebuilt(loop, extent=index(height)))
+    def with_height(height: Expr) -> Stmt:
+        def known(call: Expr) -> Expr:
+            return index(height) if call.args and getattr(call.args[0], "value", None) == TILE_ROWS else call
 
+        body = map_loops(tiles.body, tile.row_loops, lambda loop: rebuilt(loop, extent=index(height)))
+        return body if len(tile.row_loops) > 1 else tvm_ffi.structural_map(body, (ir.Call, known))
+
+    if tile.heights is None:
+        return with_height(tile.own_rows)
     # Where there is a second tile, each is at least half full.
     shortest, *taller = (height for height in tile.heights if int(tiles.min) == 0 or height >= tile.padded_height // 2)
     chosen = with_height(shortest)

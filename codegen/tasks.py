@@ -20,7 +20,8 @@ define i64 @fmm_opaque(i64 %value) alwaysinline {
 
 
 def planned(scheduled: Scheduled, tasks: Stmt) -> Stmt:
-    body = tirx.stmt_seq(*(tirx.Bind(*pair) for pair in scheduled.per_task.items()), tasks.body)
+    around = scheduled.around_task or ()
+    body = tirx.stmt_seq(*(tirx.Bind(*p) for p in scheduled.per_task.items()), *around[:1], tasks.body, *around[1:])
     tasks, cut = rebuilt(tasks, body=body), scheduled.cut
     if cut:
         body = _with_height(body, cut.row_blocks) if cut.row_blocks else body

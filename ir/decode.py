@@ -150,7 +150,7 @@ def value_of(code: Expr, format: str, name: Callable[[Expr], Expr]) -> Expr:
 
 GAINS = {f"float32*2^{power}": 2.0**power for power in (-28, -24, -8, 8, 24, 28)}
 """Operand types that hold a multiple of the value. A weight decodes to one with a shift or a product less."""
-BYTES = {"int8+128": (1, 128), "int4+8": (1, 8), "fp4*2+12": (2, 12), "fp4*2": (2, 0)}
+BYTES = {"int8+128": (1, 128), "int4+8": (1, 8), "fp4*2+12": (2, 12), "fp4*2": (2, 0), "int4*16": (16, 0)}
 """Operand types that hold `gain * value + bias` in a byte, by their gain and bias. A bias makes them unsigned."""
 OPERAND_STORAGE = {
     "bfloat16": "uint16",

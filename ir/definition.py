@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 from typing import Any
@@ -100,7 +100,8 @@ class Definition:
     """
 
     def __init__(self, matmul: Matmul, arithmetic: Arithmetic, on_gpu: bool = False) -> None:
-        self.matmul, self.arithmetic, self.on_gpu = matmul, arithmetic, on_gpu
+        self.matmul = replace(matmul, b=replace(matmul.b, depth=arithmetic.depth, reach=arithmetic.reach))
+        self.arithmetic, self.on_gpu = arithmetic, on_gpu
         self.rows, self.first = te.var("rows", "int64"), te.var("first", "int64")
         self.sizes = self.rows, self.first, *((matmul.ranks.count, matmul.ranks.rows) if matmul.ranks else ())
         self.block = arithmetic.block(matmul)
@@ -255,7 +256,7 @@ class Definition:
             lane_sum = compute(
                 "lane_sum",
                 (rows, self.blocks, PANEL),
-                lambda i, b, c: te.sum(operand(i, b * block + part * PANEL + c), axis=part),
+                lambda i, b, c: te.sum(times(operand(i, b * block + part * PANEL + c), self._gain), axis=part),
             )
             output("row_sum", lambda i, b: te.sum(lane_sum[i, b, lane], axis=lane))
         if matmul.row_scale:

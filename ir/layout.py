@@ -21,6 +21,10 @@ class WeightLayout:
     n: int
     nz: bool = True
     transposed: bool = False
+    depth: int = 1
+    """How many of a column's elements an instruction takes side by side."""
+    reach: int = 0
+    """The k that it multiplies at once, if that can be more than a step."""
 
     def orient(self, depth: Expr, column: Expr) -> tuple[Expr, Expr]:
         """Which of a position along k and a column picks the line, and which runs along it."""
@@ -37,12 +41,12 @@ class WeightLayout:
     @property
     def step(self) -> int:
         """The k of a step: how much of a panel is read from storage at once."""
-        return self.format.tile_width if self.transposed else 4
+        return self.format.tile_width if self.transposed else max(4, self.depth)
 
     @property
     def part(self) -> int:
         """The k of a part of a step: how much of a panel is decoded at once."""
-        return max(4, self.side_by_side)
+        return max(4, self.side_by_side, self.depth)
 
     @property
     def side_by_side(self) -> int:
@@ -60,9 +64,9 @@ class WeightLayout:
     @property
     def in_whole_steps(self) -> bool:
         """Whether every step of every panel can be read in place and whole, with its padding multiplied by zero."""
-        if self.nz:
-            return self.format.finite or self.k % self.step == 0
-        return self.k % self.step == 0 and self.n % PANEL == 0
+        if not self.format.finite and self.k % max(self.step, self.reach):
+            return False
+        return self.nz or (self.k % self.step == 0 and self.n % PANEL == 0)
 
     def step_origin(self, step: Expr, panel: Expr, tiled: bool) -> tuple[Expr, Expr, Expr]:
         """The (tile, line, unit) of the first element of a step of a panel, in storage that is `tiled` or is not."""

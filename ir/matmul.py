@@ -116,6 +116,8 @@ class Arithmetic:
     """Products that one lane sums in one instruction."""
     longest: int = 0
     """The most k in a block; 0 for 128 instructions, whose int32 sum is exact as a float32 too."""
+    reach: int = 0
+    """The k that a matrix instruction takes in one step; 0 for one that takes vectors."""
 
     @property
     def real(self) -> str:

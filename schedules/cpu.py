@@ -1,21 +1,21 @@
 """The CPU schedules of `prepare` and `multiply`."""
 
 from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
 from ..ir.definition import Definition, Padding
 from ..ir.layout import PANEL
-from ..ir.matmul import WIDE
 from ..runtime.arrays import CACHE_LINE
 from ..targets.cpu import Cpu, Dot
-from ..targets.intrinsics import block_sum_intrinsic, decode_intrinsic, dot_intrinsic, transpose_intrinsic
+from ..targets.intrinsics import block_sum_intrinsic, decode_intrinsic, transpose_intrinsic
+from ..targets.matrix import MatrixDot
 from .nest import Nest, finish
+from .products import ByMatrices, ByVectors
 from .scheduled import SUMS, Scheduled
-from .settings import Tiling
+from .settings import MOST_STRIPS, Tiling
 from .stages import Loop, Stages
 
-_OTHER_REGISTERS = 12
-"""Going panel by panel keeps a part's values of A in registers, beside this many."""
 _BY_BLOCK = {"lane_sum": "row_sum", "lane_bias": "row_bias", "largest": "row_scale", "lane_largest": "row_scale"}
 """The stages that are computed a block at a time, each with the output that it serves."""
 
@@ -51,8 +51,8 @@ def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str])
     sch.parallel(row)
     for block in by_lane:
         sch.decompose_reduction(block, sch.get_loops(block)[-2])
-    if "largest" in stages.blocks:
-        stages.tensorize_largest("largest")
+    for name in {"largest", "row_sum"} & stages.blocks.keys():
+        stages.tensorize_across_lanes(name)
     return Scheduled(sch.mod["main"], stages.var(row), work=definition.rows * definition.matmul.k // 4)
 
 
@@ -64,12 +64,20 @@ def _tile(sch: Any, line: Loop, lane: Loop, height: int, width: int) -> tuple[Lo
     return down, across, line if height > 1 else lane
 
 
-def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling, fewest_rows: int = 1) -> Scheduled:
+def _fitted(tiling: Tiling, dot: MatrixDot) -> Tiling:
+    """A register tile that is too wide for the instruction becomes several strips."""
+    rows, panels = dot.fitted(tiling.rows, tiling.panels)
+    return replace(tiling, rows=rows, panels=panels, strips=min(tiling.strips * tiling.panels // panels, MOST_STRIPS))
+
+
+def schedule_multiply(
+    definition: Definition, cpu: Cpu, dot: Dot | MatrixDot, tiling: Tiling, fewest_rows: int = 1
+) -> Scheduled:
     """The loop nest of `tiling`, for calls of at least `fewest_rows` rows."""
-    layout, depth = definition.matmul.b, dot.arithmetic.depth
+    matrices = dot if isinstance(dot, MatrixDot) else None
+    layout, depth, tiling = definition.matmul.b, dot.arithmetic.depth, _fitted(tiling, matrices) if matrices else tiling
     stages = Stages(definition.multiply(Padding(tiling.task_rows, tiling.task_columns, tiling.blocks)))
-    sch, var, blocks = stages.sch, stages.var, stages.blocks
-    dots_per_part = layout.part // depth
+    sch, var, blocks, in_vectors = stages.sch, stages.var, stages.blocks, not matrices or matrices.in_vectors
 
     # 1. Tile the sum over blocks. Its zeroing and the epilogue are cut into the same strips, and later join the tiles.
     i, j, b = sch.get_loops(blocks["total"])
@@ -86,21 +94,19 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     # 2. Sum a block's products in registers.
     if "block_sum" in blocks:
         block_column = stages.place("block_sum", total_panel, 1)[0]
-    row, j, q, *lane_depth = stages.place("dot", block, 3 + (depth > 1))
-    panel, column = sch.split(j, [None, PANEL * dot.arithmetic.ways])
-    # Transposing a long step takes 16 registers, so a large tile has it done beforehand, and goes a part at a time.
-    large = tiling.buffered or tiling.rows * tiling.panels > cpu.registers // 2
-    beforehand = cpu.registers <= 16 or (layout.format.bits > 4 and large)
-    parts = 1 if beforehand else layout.step // layout.part
-    step, part, q = sch.split(q, [None, parts, dots_per_part])
-    by_panel = not tiling.buffered and (
-        tiling.rows == 1 or dots_per_part * tiling.rows <= cpu.registers - _OTHER_REGISTERS
-    )
-    sch.reorder(step, part, *((panel, q, row) if by_panel else (q, row, panel)), column, *lane_depth)
+    if isinstance(dot, MatrixDot):
+        products: ByMatrices | ByVectors = ByMatrices(stages, block, dot, tiling)
+    else:
+        products = ByVectors(stages, block, definition, cpu, dot, tiling)
+    step, part, beforehand = products.step, products.part, products.transposes_first
 
     # 3. Decode weights once for all the tiles down a strip, or just before each use. Any transpose comes first.
-    decode_q, decode_lane = stages.place("b", strip if tiling.buffered else panel if by_panel else part, 2)
-    decode_part, decode_panel, decoded = _tile(sch, decode_q, decode_lane, dots_per_part, PANEL * depth)
+    decode_q, decode_lane = stages.place("b", strip if tiling.buffered else products.decode_within, 2)
+    decode_part, decode_panel, decoded = _tile(sch, decode_q, decode_lane, layout.part // depth, PANEL * depth)
+    unrolled = [*[total_row] * in_vectors, total_panel, y_panel, *products.unrolled, decode_panel]
+    if matrices:
+        decode_part, within = sch.split(decode_part, [None, products.part_depth // layout.part])
+        unrolled.append(within)
     producers, line_stride = [(decode_part, part)], layout.shape[2]
     if layout.transposed:
         word, unit = stages.place("transposed", strip if tiling.buffered or beforehand else step, 2)
@@ -122,16 +128,11 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
     # 5. Share out the tasks, then split off the zeroing, then tensorize. TVM allows no other order.
     task = sch.fuse(row_block, column_block)
     sch.parallel(task)
-    for loop in (total_row, total_panel, y_panel, row, panel, q, decode_panel):
+    for loop in unrolled:
         sch.unroll(loop)
-    if dot.arithmetic is WIDE:
-        sch.vectorize(column)
     zero_total = sch.get_loops(sch.decompose_reduction(blocks["total"], chunk))
-    zero_dot = sch.get_loops(sch.decompose_reduction(blocks["dot"], step))
-    if dot.arithmetic is not WIDE:
-        sch.vectorize(zero_dot[-1])
-        sch.tensorize(column, dot_intrinsic(dot))
-    if "block_sum" in blocks:
+    row_loops = [*products.tensorize(), total_row]
+    if isinstance(dot, Dot) and "block_sum" in blocks:
         stages.tensorize("block_sum", block_column, block_sum_intrinsic(dot))
     if layout.transposed:
         stages.tensorize("transposed", transposing, transpose_intrinsic(cpu, layout, line_stride))
@@ -141,8 +142,9 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         sch.annotate(task, "pragma_import_llvm", dot.wrappers)
 
     # What lasts longer than a register tile is too large for registers.
-    large_buffers = [name for name in (SUMS, "staged", *factor_blocks) if name in blocks] + ["b"] * tiling.buffered
-    large_buffers += ["transposed"] * (layout.transposed and (tiling.buffered or parts == 1))
+    large_buffers = [name for name in (SUMS, "staged", *factor_blocks) if name in blocks]
+    large_buffers += ["b"] * (tiling.buffered or not in_vectors) + ["dot"] * (not in_vectors)
+    large_buffers += ["transposed"] * (layout.transposed and (tiling.buffered or products.parts == 1))
     nest = Nest(
         task=var(task),
         chunk=var(chunk),
@@ -151,12 +153,14 @@ def schedule_multiply(definition: Definition, cpu: Cpu, dot: Dot, tiling: Tiling
         block=var(block),
         step=var(step),
         part=var(part),
-        parts=parts,
-        rows=[var(zero_dot[-2 if by_panel else -3]), var(row), var(total_row)],
+        parts=products.parts,
+        part_depth=products.part_depth,
+        rows=list(map(var, row_loops)),
         zeroing=list(map(var, zero_total[1:4])),
         producers=[(var(producer), var(consumer)) for producer, consumer in producers],
         factor_blocks={name: var(loop) for name, loop in factor_blocks.items()},
         epilogue=(var(y_row), var(y_strip)),
         large_buffers=large_buffers,
+        matrices=matrices,
     )
     return finish(stages.annotated(large_buffers), definition, cpu, tiling, nest, fewest_rows)

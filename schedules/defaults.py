@@ -1,7 +1,6 @@
 """The schedule that a kernel gets without tuning."""
 
 from dataclasses import replace
-from statistics import fmean
 
 from ..formats.table import cdiv
 from ..ir.layout import PANEL
@@ -9,6 +8,7 @@ from ..ir.matmul import Matmul
 from ..ir.quantizer import Quantization
 from ..targets.cpu import Cpu
 from ..targets.cuda import Gpu
+from ..targets.matrix import MatrixDot
 from .cuda.defaults import default_gpu_schedule
 from .quantizer import Untiled
 from .settings import Schedule, Tiling
@@ -23,10 +23,8 @@ _SHORT_STRIP_BYTES = 48 << 10
 """Up to here, a strip is better prefetched whole than a chunk at a time."""
 _ACROSS_SLAB_BYTES = 32 << 10
 """The same for storage that does not run along k, whose pieces compete for a few of the cache's sets."""
-_FEWEST_TASKS = 8
-_TEAMS = (2, 4)
-_TASK_COST = 0.1
-"""What each task spends on fetching its rows, as a share of one strip's time."""
+_TILE_CHUNK = 512
+"""The k of a strip whose decoded weights stay in the nearest cache."""
 
 
 def default_schedule(matmul: Matmul | Quantization, target: Cpu | Gpu) -> Schedule:
@@ -39,7 +37,8 @@ def default_schedule(matmul: Matmul | Quantization, target: Cpu | Gpu) -> Schedu
 
 class _Rules:
     def __init__(self, matmul: Matmul, cpu: Cpu) -> None:
-        self.cpu, self.layout, self.arithmetic = cpu, matmul.b, cpu.dot_for(matmul).arithmetic
+        self.cpu, self.layout, self.dot = cpu, matmul.b, cpu.dot_for(matmul)
+        self.arithmetic = self.dot.arithmetic
         layout, self.block, self.is_narrow = matmul.b, self.arithmetic.block(matmul), cpu.vector_bits < 512
         short = self.block < 128 or self.is_narrow
         self.rounds, self.all_blocks = self.arithmetic.rounds(matmul), cdiv(layout.k, self.block)
@@ -50,9 +49,23 @@ class _Rules:
 
     def tilings(self) -> tuple[Tiling, ...]:
         name = self.layout.format.name
+        if isinstance(self.dot, MatrixDot):
+            return self._for_matrices(self.dot)
         if name == "hifloat8" and (name, "bfloat16") not in self.cpu.lookups:
             return (self.blocked(0, 6, 1),)  # each copy of its rule takes long to compile
         return self._for_narrow_vectors() if self.is_narrow else self._for_512_bits()
+
+    def _for_matrices(self, dot: MatrixDot) -> tuple[Tiling, ...]:
+        """No timing has confirmed these."""
+        rows, panels = dot.tile
+        if dot.in_vectors:
+            one = [self.streaming(1, 1, 2)] * (dot in self.cpu.for_one_row)
+            few = [] if self.layout.format.name == "hifloat8" else [*one, self.streaming(rows, rows, panels)]
+            return *few, self.blocked(0, rows, panels)
+        # Tile registers load from memory, so even few rows keep their weights. Many need wide tasks: A comes from L3.
+        blocks = min(max(_TILE_CHUNK // self.block, 1), self.all_blocks)
+        few_rows = replace(self.streaming(rows, rows, panels), buffered=True)
+        return few_rows, replace(self.blocked(0, rows, panels), blocks=blocks, strips=self._strips(panels, 512))
 
     def _for_narrow_vectors(self) -> tuple[Tiling, ...]:
         layout = self.layout
@@ -131,20 +144,9 @@ class _Rules:
         return replace(tiling, strips=min(across, 2)) if up_to and layout.nz and layout.transposed else tiling
 
     def _strips(self, panels: int, columns: int) -> int:
-        """Up to `columns`, short of leaving threads without tasks, or one with a task more than the others."""
-        most, total = (
-            max(1, min(columns, self.layout.n // _FEWEST_TASKS) // (panels * PANEL)),
-            cdiv(self.layout.n, panels * PANEL),
-        )
-
-        def cost(strips: int) -> float:
-            tasks, rest = divmod(total, strips)
-            longest = [
-                threads * (tasks // threads * strips + (strips if tasks % threads else rest)) for threads in _TEAMS
-            ]
-            return fmean(longest) / total + _TASK_COST / strips
-
-        return min(range(most, most // 2, -1), key=cost)
+        """Even shares of up to `columns`. Where they are too few for the threads, the call cuts them further."""
+        total = cdiv(self.layout.n, panels * PANEL)
+        return int(cdiv(total, cdiv(total, max(1, columns // (panels * PANEL)))))
 
     def _in_slabs(self, tiling: Tiling, most_bytes: int) -> Tiling:
         depth = tiling.blocks * self.block

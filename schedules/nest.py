@@ -10,6 +10,7 @@ from ..ir.definition import Definition
 from ..ir.layout import PANEL
 from ..ir.tensors import PrimFunc, index
 from ..targets.cpu import Cpu
+from ..targets.matrix import MatrixDot
 from . import prefetch, sharing
 from .prefetch import Position, Share
 from .scheduled import SUMS, ByRow, Cut, Overlap, Prefetch, RowBlocks, RowTile, Scheduled, Var
@@ -29,6 +30,7 @@ class Nest:
     part: Var
     parts: int
     """In one iteration of `step`."""
+    part_depth: int
     rows: list[Var]
     """Over a register tile's rows."""
     zeroing: list[Var]
@@ -40,13 +42,20 @@ class Nest:
     """Over its rows and strips."""
     large_buffers: list[str]
     """The stages whose buffers do not fit in registers."""
+    matrices: MatrixDot | None = None
 
 
 def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nest: Nest, fewest_rows: int) -> Scheduled:
-    matmul, parts, step = definition.matmul, nest.parts, nest.parts * definition.matmul.b.part
+    matmul, parts, step = definition.matmul, nest.parts, nest.parts * nest.part_depth
     column_blocks, steps = cdiv(matmul.n, tiling.task_columns), definition.block // step
     at = Position(
-        nest.task % column_blocks, nest.chunk, nest.strip, nest.tile, nest.block, nest.step * parts + nest.part
+        nest.task % column_blocks,
+        nest.chunk,
+        nest.strip,
+        nest.tile,
+        nest.block,
+        nest.step * parts + nest.part,
+        nest.part_depth,
     )
     work, row_block = sharing.cycles(definition, definition.rows), nest.task // column_blocks
     cut = _cut(definition, tiling, nest, row_block, work)
@@ -65,12 +74,15 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
         limits[nest.block] = definition.blocks - nest.chunk * tiling.blocks
     if cdiv(matmul.k, step) % steps:
         limits[nest.step] = steps_left - nest.block * steps
-    if (all_parts := cdiv(matmul.k, matmul.b.part)) % parts:
+    if (all_parts := cdiv(matmul.k, nest.part_depth)) % parts:
         limits[nest.part] = all_parts - ((nest.chunk * tiling.blocks + nest.block) * steps + nest.step) * parts
 
     done = {nest.step: nest.block * steps + nest.step, nest.part: nest.block * steps * parts + at.part}
+    in_vectors = not nest.matrices or nest.matrices.in_vectors
     overlaps = [
-        Overlap(producer, user, done[user], cpu.registers <= 16) for producer, user in nest.producers if tiling.buffered
+        Overlap(producer, user, done[user], cpu.registers <= 16 or not in_vectors)
+        for producer, user in nest.producers
+        if tiling.buffered
     ]
 
     only_tile = 0 < tiling.up_to <= tiling.rows
@@ -84,7 +96,9 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     epilogue = ByRow(
         y_row, {y_strip: nest.strip}, nest.chunk == cdiv(definition.blocks, tiling.blocks) - 1, whole_strip
     )
-    row_tile = RowTile(nest.tile, height, shorter, nest.rows, tiling.rows, heights, zeroing, epilogue)
+    row_tile = RowTile(
+        nest.tile, height, shorter, nest.rows, tiling.rows, heights if in_vectors else None, zeroing, epilogue
+    )
 
     def shared(amount: int) -> Expr:
         """One tile's share."""
@@ -105,7 +119,8 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     places = {SUMS: lambda i, j: (lines_before + i - nest.strip) * width + j}
     unrolled = {nest.step: tiling.unroll}
     loops = limits, row_tile, overlaps, prefetches, per_task
-    return Scheduled(func, nest.task, work, *loops, in_memory, nest.large_buffers, places, unrolled, cut)
+    set_up = nest.matrices.set_up(tiling.rows, tiling.panels, height) if nest.matrices else None
+    return Scheduled(func, nest.task, work, *loops, in_memory, nest.large_buffers, places, unrolled, cut, set_up)
 
 
 def _cut(definition: Definition, tiling: Tiling, nest: Nest, row_block: Expr, work: Expr) -> Cut | None:

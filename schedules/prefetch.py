@@ -39,6 +39,7 @@ class Position:
     block: Expr
     part: Expr
     """Within the block."""
+    part_depth: int
 
 
 def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Callable[[Expr], Expr], int]:
@@ -80,8 +81,8 @@ def _bytes(definition: Definition, tiling: Tiling, depth: int) -> int:
 def weights_by_part(definition: Definition, tiling: Tiling, at: Position, shared: Share, fewest_tiles: int) -> Prefetch:
     """One part's share of the next slab, for when memory is the limit and must be kept evenly busy."""
     address, run = _next_slab(definition, tiling, at)
-    size = _bytes(definition, tiling, definition.matmul.b.part)
-    count, parts = cdiv(size, CACHE_LINE * fewest_tiles), definition.block // definition.matmul.b.part
+    size = _bytes(definition, tiling, at.part_depth)
+    count, parts = cdiv(size, CACHE_LINE * fewest_tiles), definition.block // at.part_depth
     done = ((at.tile * tiling.blocks + at.block) * parts + at.part) * shared(size)
     if run >= 8 * count * CACHE_LINE:  # few parts cross from one run to the next, so one division serves
         return Prefetch("w", count, lambda line: address(done) + line * CACHE_LINE)

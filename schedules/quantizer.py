@@ -67,7 +67,7 @@ def schedule_quantizer(quantizer: Quantizer, func: PrimFunc) -> Scheduled:
     sch.parallel(task)
     for name in searches:
         sch.decompose_reduction(blocks[f"lane_{name}"], sch.get_loops(blocks[f"lane_{name}"])[4 - (height > 1)])
-        stages.tensorize_largest(name)
+        stages.tensorize_across_lanes(name)
 
     first = (var(task) // groups * quantizer.band + var(row)) * height
     if rounds:

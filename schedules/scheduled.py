@@ -49,8 +49,8 @@ class RowTile:
     """How many tiles have one row less than `height`. They come first, where decoding fills their idle cycles."""
     row_loops: list[Var]
     padded_height: int
-    heights: range
-    """The numbers of rows that a tile can have."""
+    heights: range | None
+    """The numbers of rows that a tile can have, if each needs code of its own."""
     before: ByRow
     after: ByRow
 
@@ -129,3 +129,5 @@ class Scheduled:
     unrolled: dict[Var, int] = field(default_factory=dict)
     """Loops that run this many iterations in one, where that divides their extent."""
     cut: Cut | None = None
+    around_task: tuple[Any, Any] | None = None
+    """Statements that begin and end each task. They may use `per_task`."""

@@ -13,7 +13,7 @@ from ..runtime.communicators.gathering import Gathering
 # A task's tiles are on its thread's stack.
 _RANGES = {
     "up_to": (0, checks.MAX_EXTENT),
-    "rows": (1, 16),
+    "rows": (1, 32),
     "panels": (1, 8),
     "blocks": (1, 16),
     "row_tiles": (1, 512),
@@ -22,6 +22,7 @@ _RANGES = {
     "unroll": (1, 8),
 }
 TALLEST_TILE = _RANGES["rows"][1]
+MOST_STRIPS = _RANGES["strips"][1]
 MOST_SUMS = 1 << 17
 MOST_CHUNK = 512
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from math import prod
 from typing import Any, Protocol
 
 from ..formats.table import cdiv
 from ..ir.matmul import Matmul
 from ..runtime.communicators.gathering import Gathering
 from ..targets.cpu import Cpu
+from ..targets.matrix import MatrixDot
 from .settings import MOST_CHUNK, MOST_SUMS, TALLEST_TILE, Tiling
 
 Point = Mapping[str, Any]
+_HEIGHTS = (4, 5, 6, 8, 10, 12, 14, 16)
 
 
 class Space(Protocol):
@@ -28,15 +31,16 @@ class CpuSpace:
     """The tilings for calls of `rows` rows."""
 
     def __init__(self, matmul: Matmul, cpu: Cpu, rows: int) -> None:
-        self._blocks = cdiv(matmul.k, cpu.dot_for(matmul).arithmetic.block(matmul))
+        self._blocks = cdiv(matmul.k, (dot := cpu.dot_for(matmul)).arithmetic.block(matmul))
         self._panels = cdiv(matmul.n, 16)
-        self._most_sums = (cpu.registers - 2) * cpu.vector_bits // 512
+        in_tiles = isinstance(dot, MatrixDot) and not dot.in_vectors and dot.tile
+        self._most_sums = prod(in_tiles) if in_tiles else (cpu.registers - 2) * cpu.vector_bits // 512
         # With many rows, a tile that leaves half of the registers empty cannot keep the multipliers busy.
         self._fewest_sums = self._most_sums // 2 if rows > 8 else 1
         self._decodes = matmul.b.format.bits < 16
         tallest = min(TALLEST_TILE, self._most_sums, rows)
         self.axes = {
-            "rows": sorted({min(height, tallest) for height in (4, 5, 6, 8, 10, 12, 14, 16)}),
+            "rows": sorted({min(height, tallest) for height in ((16, 32) if in_tiles else _HEIGHTS)}),
             "panels": (1, 2, 3, 4, 6, 8),
             "blocks": sorted({min(blocks, self._blocks) for blocks in (1, 2, 4, 8, 16)}),
             "task_rows": sorted({min(height, rows) for height in (32, 64, 128, 256, 512)}),

@@ -8,7 +8,7 @@ from tvm import s_tir
 from ..ir.layout import PANEL
 from ..ir.tensors import PrimFunc
 from ..targets.declaration import Buffer
-from ..targets.intrinsics import largest_intrinsic
+from ..targets.intrinsics import across_lanes_intrinsic
 from .scheduled import STAGE, Var
 
 Block = Any
@@ -32,11 +32,12 @@ class Stages:
         self.blocks[name] = self.sch.blockize(loop)
         self.sch.tensorize(self.blocks[name], intrinsic)
 
-    def tensorize_largest(self, name: str) -> None:
-        """For the second stage of `block_maxima`."""
-        lane, dtype = self.sch.get_loops(self.blocks[name])[-1], str(self.buffer(self.blocks[name]).dtype)
+    def tensorize_across_lanes(self, name: str) -> None:
+        """For a stage whose last loop adds a vector's floats, or compares its integers."""
+        lane, result = self.sch.get_loops(self.blocks[name])[-1], self.buffer(self.blocks[name])
         self.sch.decompose_reduction(self.blocks[name], lane)
-        self.sch.tensorize(lane, largest_intrinsic(dtype, int(self.sch.get(lane).extent)))
+        lanes = int(self.sch.get(lane).extent)
+        self.sch.tensorize(lane, across_lanes_intrinsic(str(result.dtype), lanes, result.scope()))
 
     def merge(self, loops: list[Loop]) -> Loop:
         return self.sch.merge(*loops) if len(loops) > 1 else loops[0]

@@ -5,14 +5,14 @@ from collections.abc import Sequence, Set
 
 from .. import checks, ir  # noqa: F401  (ir must be the first to import TVM)
 from ..errors import ArgumentError
-from . import arm, x86
+from . import amx, arm, i8mm, x86
 from .cpu import Cpu
 from .cuda import GPUS, Gpu
 
 PORTABLE = Cpu("portable", machine=platform.machine(), model="generic")
 """Vectors of LLVM's own, which it lowers to whatever the baseline of this machine's architecture has."""
 
-CPUS = {cpu.name: cpu for cpu in (*x86.TARGETS, *arm.TARGETS, PORTABLE)}
+CPUS = {cpu.name: cpu for cpu in (amx.AMX, *x86.TARGETS, i8mm.I8MM, *arm.TARGETS, PORTABLE)}
 """Best first."""
 NAMES = ("cpu", *CPUS, "cuda", *GPUS)
 

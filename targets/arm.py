@@ -33,6 +33,8 @@ def _sdot(total: Expr, a: Expr, b: Expr) -> Expr:
 
 SDOT = Dot("sdot", Arithmetic("int8", "int8", "int32", 4), partial(by_register, 128, _sdot), lambda f: f.integer)
 _SDOT_FP4 = Dot("sdot.fp4", replace(SDOT.arithmetic, b="fp4*2"), SDOT.emit, lambda format: format.name == FP4)
+_SDOT_INT4 = Dot("sdot.int4", replace(SDOT.arithmetic, b="int4*16"), SDOT.emit, lambda format: format.name == "int4")
+SDOTS = _SDOT_INT4, SDOT, _SDOT_FP4
 
 NEON = Cpu(
     "aarch64",
@@ -43,7 +45,12 @@ NEON = Cpu(
     lookups={(FP4, "float32"): _tbl, (FP4, "int8"): _tbl_bytes},
 )
 NEON_DOT = replace(
-    NEON, name="aarch64-dotprod", features=("neon", "dotprod"), dots=(SDOT,), rounding_dots=(SDOT, _SDOT_FP4), base=NEON
+    NEON,
+    name="aarch64-dotprod",
+    features=("neon", "dotprod"),
+    dots=(SDOT,),
+    rounding_dots=SDOTS,
+    base=NEON,
 )
 
 TARGETS = (NEON_DOT, NEON)

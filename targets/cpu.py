@@ -1,14 +1,15 @@
 """What describes a CPU target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from ..formats.table import FP8, Format
 from ..ir.decode import Expr
-from ..ir.layout import WeightLayout
 from ..ir.matmul import WIDE, Arithmetic, Matmul
+from .matrix import MatrixDot
 from .vectors import llvm
 
 
@@ -21,11 +22,15 @@ class Dot:
     emit: Callable[[Expr, Expr, Expr], Expr]
     """From the accumulators, A's operands (the same in every lane) and B's, to the new accumulators."""
     exact_for: Callable[[Format], bool] = lambda format: True
-    suits: Callable[[WeightLayout], bool] = lambda layout: True
+    suits: Callable[[Matmul], bool] = lambda matmul: True
     wrappers: str = ""
     """LLVM IR for an instruction whose types TVM cannot name."""
     widen: Callable[[Expr], Expr] | None = None
     """Where a column has several sums: from them to their total in int32."""
+
+
+def fits_bfloat16(format: Format) -> bool:
+    return format.bits <= 8 or format.name == "bfloat16"
 
 
 def _multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
@@ -39,7 +44,9 @@ WIDE_FMA = Dot("fma64", WIDE, _multiply_add)
 def for_e4m3(fma: Dot) -> Dot:
     """B keeps the bias of the float16 that it is decoded through, which saves a product, and A is scaled to match."""
     arithmetic = replace(fma.arithmetic, a="float32*2^8", b="float32*2^-8")
-    return replace(fma, name=f"{fma.name}_e4m3", arithmetic=arithmetic, suits=lambda b: b.format.name == FP8[0])
+    return replace(
+        fma, name=f"{fma.name}_e4m3", arithmetic=arithmetic, suits=lambda matmul: matmul.b.format.name == FP8[0]
+    )
 
 
 _FMA_E4M3 = for_e4m3(FMA)
@@ -61,24 +68,26 @@ class Cpu:
     """Further LLVM attributes, which ask nothing of the CPU."""
     vector_bits: int = 128
     registers: int = 16
-    dots: tuple[Dot, ...] = ()
+    dots: tuple[Dot | MatrixDot, ...] = ()
     """Instructions faster than `FMA`, best first."""
-    rounding_dots: tuple[Dot, ...] = ()
+    rounding_dots: tuple[Dot | MatrixDot, ...] = ()
     """Those for an A that may be rounded to int8. Without one, it is multiplied as it is."""
+    for_one_row: Mapping[Any, Dot] = field(default_factory=dict)
+    """For a matrix instruction, one that gives the same bits from the same prepared rows."""
     lookups: dict[tuple[str, str], Lookup] = field(default_factory=dict)
     """By weight format and operand type: a table lookup that beats the format's decode rule."""
     base: Cpu | None = None
     """The target that this one adds nothing to but its dots."""
 
-    def dot_for(self, matmul: Matmul) -> Dot:
+    def dot_for(self, matmul: Matmul) -> Dot | MatrixDot:
         """The best instruction that multiplies these formats exactly, or that A may be rounded for."""
         for dot in self.rounding_dots if matmul.rounding_block else ():
-            if dot.exact_for(matmul.b.format):
+            if dot.suits(matmul) and dot.exact_for(matmul.b.format):
                 return dot
         return next(
             dot
             for dot in (*self.dots, _FMA_E4M3, FMA)
-            if dot.suits(matmul.b) and dot.exact_for(matmul.a) and dot.exact_for(matmul.b.format)
+            if dot.suits(matmul) and dot.exact_for(matmul.a) and dot.exact_for(matmul.b.format)
         )
 
     def adds_nothing_for(self, matmul: Matmul) -> bool:

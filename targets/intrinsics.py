@@ -1,5 +1,7 @@
 """TVM tensor intrinsics for CPUs. Each is declared beside the plain loops that say what it computes."""
 
+from operator import add
+
 from tvm import tirx
 
 from ..ir.decode import Expr, operand_storage
@@ -9,8 +11,8 @@ from ..ir.matmul import Arithmetic
 from ..ir.tensors import index
 from .cpu import Cpu, Dot
 from .declaration import Buffer, Stmt, operand_buffer, register
-from .unpack import Unpacker, transpose
-from .vectors import llvm, view
+from .unpack import transpose, unpack
+from .vectors import bind, llvm, run_of, shuffle, view
 
 
 def dot_intrinsic(dot: Dot) -> str:
@@ -33,9 +35,9 @@ def dot_intrinsic(dot: Dot) -> str:
         if depth == 1:
             repeated = tirx.Broadcast(a[0], PANEL)
         else:
-            repeated = view(tirx.Broadcast(view(a[_run(0, depth)], "uint32"), PANEL), operand_storage(arithmetic.a))
-        updated = dot.emit(total[_run(0, sums)], repeated, b[_run(0, PANEL * depth)])
-        return tirx.BufferStore(total, updated, [_run(0, sums)])
+            repeated = view(tirx.Broadcast(view(a[run_of(0, depth)], "uint32"), PANEL), operand_storage(arithmetic.a))
+        updated = dot.emit(total[run_of(0, sums)], repeated, b[run_of(0, PANEL * depth)])
+        return tirx.BufferStore(total, updated, [run_of(0, sums)])
 
     return register(f"fractalmm.{dot.name}", buffers, (sums,), (share,), meaning, implementation, accumulates=True)
 
@@ -57,26 +59,35 @@ def block_sum_intrinsic(dot: Dot) -> str:
 
     def implementation(total: Buffer, sums: Buffer, biases: Buffer) -> Stmt:
         assert dot.widen
-        repeated = view(tirx.Broadcast(view(biases[_run(0, ways)], "uint32"), PANEL), arithmetic.accumulator)
-        return tirx.BufferStore(total, dot.widen(sums[_run(0, PANEL * ways)] + repeated), [_run(0, PANEL)])
+        repeated = view(tirx.Broadcast(view(biases[run_of(0, ways)], "uint32"), PANEL), arithmetic.accumulator)
+        return tirx.BufferStore(total, dot.widen(sums[run_of(0, PANEL * ways)] + repeated), [run_of(0, PANEL)])
 
     return register(f"fractalmm.block_sum.{dot.name}", buffers, (PANEL,), (), meaning, implementation)
 
 
-def largest_intrinsic(dtype: str, lanes: int) -> str:
-    """Registers, and names, the greatest of a vector's integers. LLVM would take them out one by one."""
+def across_lanes_intrinsic(dtype: str, lanes: int, scope: str) -> str:
+    """Registers, and names, the sum of a vector's floats, or the greatest of its integers, a half at a time.
+
+    LLVM would take them out one by one.
+    """
+    combine = add if dtype.startswith("float") else tirx.max
 
     def buffers() -> list[Buffer]:
-        return [operand_buffer("largest", (), dtype, "local"), operand_buffer("lanes", (lanes,), dtype, "local")]
+        return [operand_buffer("result", (), dtype, scope), operand_buffer("lanes", (lanes,), dtype, "local")]
 
-    def meaning(largest: Buffer, values: Buffer, lane: Expr) -> Stmt:
-        return tirx.BufferStore(largest, tirx.max(largest[()], values[lane]), [])
+    def meaning(result: Buffer, values: Buffer, lane: Expr) -> Stmt:
+        return tirx.BufferStore(result, combine(result[()], values[lane]), [])
 
-    def implementation(largest: Buffer, values: Buffer) -> Stmt:
-        found = llvm(dtype, "llvm.vector.reduce.smax", values[_run(0, lanes)])
-        return tirx.BufferStore(largest, tirx.max(largest[()], found), [])
+    def implementation(result: Buffer, values: Buffer) -> Stmt:
+        if combine is tirx.max:  # x86 has an instruction for some of these
+            found = llvm(dtype, "llvm.vector.reduce.smax", values[run_of(0, lanes)])
+            return tirx.BufferStore(result, tirx.max(result[()], found), [])
+        statements, sums = list[Stmt](), values[run_of(0, lanes)]
+        for half in (lanes >> level for level in range(1, lanes.bit_length())):
+            sums = bind(statements, shuffle([sums], range(half)) + shuffle([sums], range(half, 2 * half)))
+        return tirx.SeqStmt([*statements, tirx.BufferStore(result, result[()] + sums, [])])
 
-    name = f"fractalmm.largest.{dtype}x{lanes}"
+    name = f"fractalmm.across_lanes.{dtype}x{lanes}.{scope}"
     return register(name, buffers, (), (lanes,), meaning, implementation, accumulates=True)
 
 
@@ -98,13 +109,17 @@ def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, lin
 
     def implementation(b: Buffer, w: Buffer) -> Stmt:
         return tirx.stmt_seq(
-            *Unpacker(cpu, layout, arithmetic, line_stride).run(
-                load=lambda line, first, count: w[line, _run(first, count)],
-                store=lambda q, operands: tirx.BufferStore(b, operands, [index(q), _run(0, shape[1])]),
+            *unpack(
+                cpu,
+                layout,
+                arithmetic,
+                line_stride,
+                load=lambda line, first, count: w[line, run_of(first, count)],
+                store=lambda q, operands: tirx.BufferStore(b, operands, [index(q), run_of(0, shape[1])]),
             )
         )
 
-    parts = cpu.name, format.name, "nk" if layout.transposed else "kn", scope, line_stride, arithmetic.b
+    parts = cpu.name, format.name, "nk" if layout.transposed else "kn", scope, line_stride, arithmetic.b, depth
     return register("fractalmm.decode." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
 
 
@@ -123,13 +138,11 @@ def transpose_intrinsic(cpu: Cpu, layout: WeightLayout, line_stride: int) -> str
         return tirx.BufferStore(transposed, transposed_unit(layout, w, (0, 0), word, unit), [word, unit])
 
     def implementation(transposed: Buffer, w: Buffer) -> Stmt:
-        statements, lines = transpose(cpu, layout, line_stride, lambda line, first, count: w[line, _run(first, count)])
-        stores = (tirx.BufferStore(transposed, line, [index(i), _run(0, shape[1])]) for i, line in enumerate(lines))
+        statements, lines = transpose(
+            cpu, layout, line_stride, lambda line, first, count: w[line, run_of(first, count)]
+        )
+        stores = (tirx.BufferStore(transposed, line, [index(i), run_of(0, shape[1])]) for i, line in enumerate(lines))
         return tirx.SeqStmt([*statements, *stores])
 
     parts = cpu.name, format.bits, scope, line_stride
     return register("fractalmm.transpose." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
-
-
-def _run(first: int, count: int) -> Expr:
-    return tirx.Ramp(index(first), index(1), count)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
+from itertools import batched, product
 
 from tvm import tirx
 
@@ -13,10 +13,12 @@ from ..ir.decode import Expr
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
 from .cpu import Cpu, Lookup
-from .vectors import concatenate, llvm, shuffle, vector, view
+from .vectors import bind, concatenate, llvm, shuffle, vector, view
 
 Load = Callable[[int, int, int], Expr]
 """From a line, a first unit and a count, to that many storage units."""
+Store = Callable[[int, Expr], Expr]
+"""From a vector's number and its operands, to the statement that keeps them."""
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Unpacker:
         narrow = layout.format.bits == 8 and arithmetic.real == "float32"
         self._as_bfloat16 = cpu.lookups.get((layout.format.name, "bfloat16")) if narrow else None
 
-    def run(self, load: Load, store: Callable[[int, Expr], Expr]) -> list[Expr]:
+    def run(self, load: Load, store: Store) -> list[Expr]:
         depth, layout = self.arithmetic.depth, self.layout
         if (layout.format.name, depth, layout.transposed, self.cpu.vector_bits) == ("int8", 2, False, 256):
             for first in range(0, layout.step, 2):
@@ -60,7 +62,7 @@ class Unpacker:
         return self.statements
 
     def bind(self, value: Expr) -> Expr:
-        return _bind(self.statements, value)
+        return bind(self.statements, value)
 
     def _windows(self, load: Load) -> Iterator[_Window]:
         format, together = self.layout.format, self.layout.side_by_side
@@ -80,6 +82,9 @@ class Unpacker:
             data = concatenate([self._two_lines_twice(load, first) for first in (0, 2)])
             yield _Window(data, range(4), lambda k, c: k // 2 * 256 + c % 8 // 4 * 128 + (k % 2 * PANEL + c) * 4)
             return
+        if self.cpu.vector_bits == 128 and self.arithmetic.depth == 4:
+            yield self._zipped(load)
+            return
         if format.bits == 4 and self.arithmetic.depth == 1 and self.cpu.vector_bits < 512:
             for line in range(self.layout.step):
                 words = [tirx.Broadcast(view(load(line, first, 4), "uint32"), 8) for first in (0, 4)]
@@ -90,6 +95,17 @@ class Unpacker:
         for first in range(0, self.layout.step, count):
             data = self.bind(view(_lines(load, self.line_stride, first, count, PANEL // format.per_unit), "uint8"))
             yield _Window(data, range(first, first + count), lambda k, column: (k * PANEL + column) * format.bits)
+
+    def _zipped(self, load: Load) -> _Window:
+        """Four lines, byte by byte, in two rounds. As one shuffle, it would be a slow lookup in four registers."""
+        bits, units = self.layout.format.bits, self.layout.panel_units
+
+        def zipped(pair: list[Expr]) -> Expr:
+            return self._fenced(shuffle(pair, (lane // 2 + lane % 2 * units for lane in range(2 * units))))
+
+        pairs = (zipped([load(first + line, 0, units) for line in (0, 1)]) for first in (0, 2))
+        data = zipped([view(pair, "uint16") for pair in pairs])
+        return _Window(data, range(4), lambda k, column: (column * bits // 8 * 4 + k) * 8 + column * bits % 8)
 
     def _pairs_widened(self, load: Load, first: int) -> Expr:
         """Two lines of bytes. Left to itself, LLVM would interleave them across the halves of a vector."""
@@ -137,12 +153,15 @@ class Unpacker:
             yield self._byte_operands(view(lowered, "uint8"))
         else:
             # Each word has two columns. They are so ordered that interleaving the words needs no move across 128 bits.
-            evens = sorted(range(0, PANEL, 2), key=lambda column: column % 8 // 4)
+            evens = sorted(range(0, PANEL, 2), key=lambda column: column % 8 // 4 * (self.cpu.vector_bits == 256))
             both = self.bind(shuffle([window.data], (window.bit(k, column) // 8 for column in evens for k in range(4))))
             if self.arithmetic.b == "int4+8":  # one instruction adds 8 to both columns
                 both = self.bind(both ^ decode.constant(0x88, both))
             halves = both, view(_lowered(view(both, "uint16"), [4] * PANEL), "uint8")
-            words = [view(self.bind(self._byte_operands(half, biased=True)), "uint32") for half in halves]
+            operands = [self._byte_operands(half, biased=True) for half in halves]
+            if self.arithmetic.b == "int4*16":  # the odd columns are in place already
+                operands = [both << decode.constant(4, both), both & decode.constant(0xF0, both)]
+            words = [view(self.bind(each), "uint32") for each in operands]
             places = (evens.index(column // 2 * 2) + column % 2 * len(evens) for column in range(PANEL))
             yield view(shuffle(words, places), decode.operand_storage(self.arithmetic.b))
 
@@ -234,11 +253,27 @@ class Unpacker:
                 yield word, [lane.index(bit // 8) * 8 + bit % 8 for lane, bit in zip(held, start, strict=True)]
 
 
-def _bind(statements: list[Expr], value: Expr) -> Expr:
-    """A name for `value`, since TVM would otherwise emit it again at each use."""
-    name = tirx.Var("lanes", value.ty)
-    statements.append(tirx.Bind(name, value))
-    return name
+def unpack(
+    cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int, load: Load, store: Store
+) -> list[Expr]:
+    """The statements that decode a part. Where a column's operands take two words, it joins two of half the depth."""
+    if decode.size_of(decode.operand_storage(arithmetic.b)) * arithmetic.depth <= 4 or arithmetic.depth == 1:
+        return Unpacker(cpu, layout, arithmetic, line_stride).run(load, store)
+    inner, halves = replace(layout, depth=1), list[Expr]()
+    unpacker = Unpacker(cpu, inner, replace(arithmetic, depth=arithmetic.depth // 2), line_stride)
+
+    def keep(q: int, operands: Expr) -> Expr:
+        halves.append(unpacker.bind(view(operands, "uint32")))
+        return tirx.Evaluate(0)
+
+    for first in range(0, layout.part // layout.side_by_side, inner.part // layout.side_by_side):
+        unpacker.run(lambda line, *units: load(first + line, *units), keep)  # noqa: B023
+    joined = (
+        shuffle(pair, (lane // 2 + lane % 2 * PANEL for lane in range(2 * PANEL)))
+        for pair in batched(halves, 2, strict=True)
+    )
+    stores = (store(q, view(words, decode.operand_storage(arithmetic.b))) for q, words in enumerate(joined))
+    return [*unpacker.statements, *stores]
 
 
 def _lines(load: Load, line_stride: int, first: int, count: int, units: int, start: int = 0) -> Expr:
@@ -256,11 +291,11 @@ def transpose(cpu: Cpu, layout: WeightLayout, line_stride: int, load: Load) -> t
         """Each run is some words of some columns."""
         pieces = [_lines(load, line_stride, c[0], len(c), len(w) * per_word, w[0] * per_word) for c, w in runs]
         names = [name for run in runs for name in product(*run)]
-        return _Words(_bind(statements, view(concatenate(pieces), "uint32")), names)
+        return _Words(bind(statements, view(concatenate(pieces), "uint32")), names)
 
     def picked(pair: tuple[_Words, ...], lanes: list[int]) -> _Words:
         names = [name for part in pair for name in part.names]
-        return _Words(_bind(statements, shuffle([part.data for part in pair], lanes)), [names[lane] for lane in lanes])
+        return _Words(bind(statements, shuffle([part.data for part in pair], lanes)), [names[lane] for lane in lanes])
 
     # Shuffles within 128 bits are the cheapest. Narrow vectors need no others, as loads put each 128 in its place.
     if cpu.vector_bits == 512:

@@ -6,10 +6,23 @@ from tvm import tirx
 
 from ..formats.table import cdiv
 from ..ir.decode import Expr, lane_bits, lanes
+from ..ir.tensors import index
 
 
 def bits(vector: Expr) -> int:
     return lane_bits(vector) * lanes(vector)
+
+
+def bind(statements: list[Expr], value: Expr) -> Expr:
+    """A name for `value`, since TVM would otherwise emit it again at each use."""
+    name = tirx.Var("lanes", value.ty)
+    statements.append(tirx.Bind(name, value))
+    return name
+
+
+def run_of(first: Expr, count: int) -> Expr:
+    """The indices of adjacent elements."""
+    return tirx.Ramp(index(first), index(1), count)
 
 
 def vector(values: Iterable[int], dtype: str) -> Expr:
@@ -40,11 +53,11 @@ def by_register(width: int, instruction: Callable[..., Expr], *operands: Expr) -
     if count == 1:
         return instruction(*operands)
 
-    def part(operand: Expr, index: int) -> Expr:
+    def part(operand: Expr, number: int) -> Expr:
         size = lanes(operand) // count
-        return shuffle([operand], range(index * size, (index + 1) * size))
+        return shuffle([operand], range(number * size, (number + 1) * size))
 
-    return concatenate([instruction(*(part(operand, index) for operand in operands)) for index in range(count)])
+    return concatenate([instruction(*(part(operand, number) for operand in operands)) for number in range(count)])
 
 
 def llvm(dtype: str, name: str, *operands: Expr) -> Expr:

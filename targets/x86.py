@@ -10,9 +10,8 @@ from tvm import tirx
 
 from ..formats.table import FORMATS, FP4, FP8, Format
 from ..ir.decode import BYTES, Expr, constant, select
-from ..ir.layout import WeightLayout
-from ..ir.matmul import Arithmetic
-from .cpu import FMA, Cpu, Dot, Lookup, for_e4m3
+from ..ir.matmul import Arithmetic, Matmul
+from .cpu import FMA, Cpu, Dot, Lookup, fits_bfloat16, for_e4m3
 from .vectors import by_register, llvm, shuffle, vector, view
 
 # TVM widens bfloat16 vectors to float32, so the bits travel as integers and become bfloat only in here.
@@ -30,7 +29,7 @@ BF16_DOT = Dot(
     "vdpbf16ps",
     Arithmetic("bfloat16", "bfloat16", "float32", 2),
     lambda total, a, b: tirx.call_pure_extern("float32x16", "fmm_dpbf16ps", total, a, b),
-    exact_for=lambda format: format.bits <= 8 or format.name == "bfloat16",
+    exact_for=fits_bfloat16,
     wrappers=_DPBF16PS,
 )
 
@@ -142,9 +141,9 @@ _LONG_FMA = replace(FMA, name="fma256", arithmetic=replace(FMA.arithmetic, longe
 def _fma_on_top(bits: int) -> Dot:
     """B is converted from the top of a word, which saves it a shift, and A is scaled down to match."""
 
-    def gains(layout: WeightLayout) -> bool:
+    def gains(matmul: Matmul) -> bool:
         # Bytes that are not transposed are widened as they are loaded.
-        return layout.format.finite and layout.format.bits == bits and (bits < 8 or layout.transposed)
+        return matmul.b.format.finite and matmul.b.format.bits == bits and (bits < 8 or matmul.b.transposed)
 
     arithmetic = replace(_LONG_FMA.arithmetic, a=f"float32*2^{bits - 32}", b=f"float32*2^{32 - bits}")
     return replace(FMA, name=f"fma_on_top{bits}", arithmetic=arithmetic, suits=gains)

@@ -50,16 +50,16 @@ def examples(count):
 
 HOST_TARGETS = [name for name, cpu in CPUS.items() if cpu.machine == CPUS["portable"].machine]
 every_target = pytest.mark.parametrize("target", HOST_TARGETS)
-# A target with a base differs from it only in multiplying integers by integers.
-FLOAT_TARGETS = [name for name in HOST_TARGETS if not CPUS[name].base]
-_LIKE_V3 = "x86-64-v4", "portable"
-"""They have the arithmetic of x86-64-v3, in vectors of other widths."""
+_BFLOAT16 = fm.WeightQuantMatmul(512, 16).computation()
+FLOAT_TARGETS = [name for name in HOST_TARGETS if not CPUS[name].adds_nothing_for(_BFLOAT16)]
+_LIKE_OTHERS = "x86-64-v4", "portable", "x86-64-v4-amx"
+"""They have the arithmetic of x86-64-v3 in vectors of other widths, or that of x86-64-v4-bf16 in tiles."""
 every_float_target = pytest.mark.parametrize(
-    "target", [thorough(name) if name in _LIKE_V3 else name for name in FLOAT_TARGETS]
+    "target", [thorough(name) if name in _LIKE_OTHERS else name for name in FLOAT_TARGETS]
 )
 # For tests of what all targets share. Those that would need emulation are slow to compile and to run.
 native_float_target = pytest.mark.parametrize(
-    "target", [thorough(name) if lacking(name) or name in _LIKE_V3 else name for name in FLOAT_TARGETS]
+    "target", [thorough(name) if lacking(name) or name in _LIKE_OTHERS else name for name in FLOAT_TARGETS]
 )
 
 

@@ -74,7 +74,7 @@ def test_a_schedule_must_serve_every_number_of_rows(limits):
         Schedule(tuple(Tiling(limit, 4, 1) for limit in limits))
 
 
-@pytest.mark.parametrize("target", [name for name, cpu in CPUS.items() if cpu.base])
+@pytest.mark.parametrize("target", [name for name, cpu in CPUS.items() if cpu.base and name != "x86-64-v4-amx"])
 def test_a_target_with_a_base_multiplies_quantised_weights_as_that_does(target):
     operators = (
         fm.WeightQuantMatmul(64, 64, x, weight, transposed=transposed)

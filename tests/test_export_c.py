@@ -12,18 +12,19 @@ from support import FP4, python_command, thorough
 import fractalmm as fm
 from fractalmm import verification
 from fractalmm.cli.operator_files import read_operators
-from fractalmm.formats.table import FORMATS
 
 TESTS, HOST = Path(__file__).parent, platform.machine()
 TUTORIALS = TESTS.parent / "tutorials"
 OPERATORS = {
     **verification.SAMPLE_OPERATORS,
-    "int4_transposed": fm.WeightQuantMatmul(130, 49, "float16", "int4", 64, transposed=True),
+    "int4_transposed": fm.WeightQuantMatmul(330, 49, "bfloat16", "int4", 64, transposed=True),
     "fp4_transposed": fm.WeightQuantMatmul(96, 33, "bfloat16", FP4, transposed=True, per_tensor=True),
     "int8_offset": fm.WeightQuantMatmul(67, 81, "bfloat16", "int8", 32, offset=True),
     "act_order": fm.WeightQuantMatmul(70, 20, "float16", "int4", 32, offset=True, order=True),
+    "rounded_transposed": fm.WeightQuantMatmul(70, 20, "float16", "int4", transposed=True, activations="int8"),
     "rounded_fp4": fm.WeightQuantMatmul(70, 20, "float16", "mxfp4", activations="int8"),
     "int4_tokens": fm.AllGatherMatmul(131, 20, "int4", mode="per_token", layout="nd", packed_scale=True),
+    "plain_bfloat16": fm.AllGatherMatmul(291, 20, "bfloat16"),
     "int8_transposed": fm.AllGatherMatmul(96, 48, "int8", transposed=True),
 }
 on_x86 = pytest.mark.skipif(HOST != "x86_64", reason="it emulates older x86 CPUs with this machine's own libraries")
@@ -54,14 +55,16 @@ def one_call(name, op, m, folder):
     rng, stem = np.random.default_rng(m), f"{name}.{m}"
     given, ranks = op.random_arguments(m, rng), 1 + op.is_collective()
     expected, scalars = op.expected([given] * ranks), f"{m}, 2, 0, {m // 3}, &transport" if ranks > 1 else f"{m}"
-    y_bytes, arrays = expected.value.size * FORMATS[op.out].dtype.itemsize, []
+    y_bytes, arrays = expected.value.size * expected.dtype.itemsize, []
     for parameter, data in zip(op.inputs(), op.bind(op, **given).inputs, strict=True):
         if data is not None:
             (folder / f"{stem}.{parameter}").write_bytes(data.tobytes())
             arrays.append(f'read_file("{stem}.{parameter}", {data.nbytes})')
-    arrays += ["y", f"fenced({2 * given['x1'].data.nbytes})"] if ranks > 1 else ["y"]
+    others = (op.tensors[each.name].bytes_for(ranks * m) for each in op.public_parameters[len(arrays) + 1 :])
+    arrays += ["y", *(f"fenced({size})" for size in others)]
     code = f"""{{ void *y = fenced({y_bytes});
         EXPECT(0, kernels_{name}_get_workspace_size({", ".join(arrays)}, {scalars}, &size, &executor));
+        EXPECT(0, !!strstr(kernels_get_recent_err_msg(), "wrong answer"));  /* no other variant has stood in */
         EXPECT(0, kernels_{name}(fenced(size), size, &executor, NULL));
         write_file("{stem}.y", y, {y_bytes}); }}"""
     return code, folder / f"{stem}.y", expected
@@ -70,7 +73,7 @@ def one_call(name, op, m, folder):
 @pytest.mark.parametrize(
     ("architecture", "targets", "models"),
     [
-        ("aarch64", ["aarch64", "aarch64-dotprod"], ["cortex-a72", "max"]),
+        ("aarch64", ["aarch64", "aarch64-dotprod", "aarch64-i8mm"], ["cortex-a72", "neoverse-n1", "max"]),
         thorough("x86_64", ["x86-64-v3"], ["Haswell"]),
     ],
 )

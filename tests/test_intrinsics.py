@@ -1,5 +1,6 @@
 """Each tensor intrinsic alone, against its meaning in NumPy."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -65,7 +66,11 @@ def applied(name, *arrays, wrappers=""):
     return run_passes(func, s_tir.transform.LowerMatchBuffer(), s_tir.transform.LowerOpaqueBlock()), arrays
 
 
-@pytest.mark.parametrize("target", CPUS)
+MATRIX_TARGETS = ("x86-64-v4-amx", "aarch64-i8mm")
+VECTOR_TARGETS = [name for name in CPUS if name not in MATRIX_TARGETS]
+
+
+@pytest.mark.parametrize("target", VECTOR_TARGETS)
 def test_dot(target):
     rng, cases, expected = np.random.default_rng(0), [], {}
     for dot in (*CPUS[target].dots, FMA, for_e4m3(FMA)):
@@ -82,7 +87,7 @@ def test_dot(target):
         np.testing.assert_array_equal(found, sums, name)
 
 
-@pytest.mark.parametrize("target", [name for name, cpu in CPUS.items() if cpu.rounding_dots])
+@pytest.mark.parametrize("target", [name for name in VECTOR_TARGETS if CPUS[name].rounding_dots])
 def test_dots_for_rounded_rows(target):
     rng, cases, expected = np.random.default_rng(0), [], []
     for dot, name in product(CPUS[target].rounding_dots, ("int4", FP4)):
@@ -132,7 +137,8 @@ QUICK_PAIRS = {
         ("hifloat8", "hifloat8"),
     ],
     "x86-64-v4-bf16": [("bfloat16", "int4"), ("float16", "int4"), ("bfloat16", FP8[0]), ("int4", "int4")],
-    "aarch64-dotprod": [("float16", FP4), ("int4", "int4")],
+    "aarch64-dotprod": [("float16", FP4), ("int4", "int4"), ("int8", "int8")],
+    "aarch64-i8mm": [("bfloat16", "int4"), ("bfloat16", "bfloat16"), ("int4", "int4")],
 }
 
 
@@ -143,8 +149,9 @@ def test_decode(target, pairs):
     rng, cpu, cases, expected = np.random.default_rng(0), CPUS[target], [], []
     # Lines that touch are loaded together, and others one by one.
     for (a, b), (transposed, gap) in product(pairs, [(False, 1), (False, 2), (True, 2)]):
-        layout = WeightLayout(format := FORMATS[b], 64, 64, transposed=transposed)
+        layout = WeightLayout(format := FORMATS[b], 512, 64, transposed=transposed)
         arithmetic = cpu.dot_for(Matmul(FORMATS[a], layout, FORMATS["float32"])).arithmetic
+        layout = replace(layout, depth=arithmetic.depth)
         name = decode_intrinsic(cpu, layout, arithmetic, gap * layout.panel_units)
 
         def interleaved(matrix, count):

@@ -149,8 +149,7 @@ class QuantizeX1(Operator):
 
     def random_rows(self, m: int, rng: np.random.Generator) -> Arguments:
         x = rng.uniform(-1, 1, (m, self.k)) * 2.0 ** rng.integers(-6, 1, (m, self.k))
-        # A GPU's check takes the first rows for a shorter call, so no later row may change their scales.
-        x[:1] = np.sign(x[:1]) if self.mode in ("per_tensor", "per_block") else x[:1]
+        x[:1, ::64] = 1  # known answers take the first rows for a shorter call, so no later row may raise a scale
         return {"x": x.astype(self.x)}
 
     def expected(

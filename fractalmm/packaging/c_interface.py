@@ -14,7 +14,7 @@ from ..runtime.known_answers import checked_rows, known_answers
 from ..targets import Cpu, Gpu
 
 _CHECKED_ROWS = 5
-"""Of each call that checks a GPU. The package holds their bounds."""
+"""Of each call that checks a kernel. The package holds their bounds."""
 _COLLECTIVE = "int64_t ranks", "int64_t rank", "int64_t chunk_rows", "fractalmm_transport *transport"
 _SOURCE = """#pragma GCC visibility push(default)
 {header}
@@ -39,6 +39,7 @@ _NO_SUPPORT = "#define fmm_features 0\n#define fmm_set_num_threads(threads)"
 class CpuVariant:
     target: Cpu
     symbol: str
+    checked_rows: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -89,9 +90,14 @@ def _gpu_row(variant: GpuVariant) -> str:
 def _functions(function: str, op: Operator, variants: Sequence[Any]) -> str:
     cpus = [each for each in variants if isinstance(each, CpuVariant)]
     gpus = [each for each in variants if isinstance(each, GpuVariant)]
-    heights = sorted({height for variant in gpus for height in checked_rows(variant.description)})
-    known = known_answers(op, heights, _CHECKED_ROWS).view("uint64").tolist() if gpus else [0]
-    cpu_rows = (f'{{"{" ".join(v.target.features)}", {v.symbol}_workspace, {v.symbol}_run}}' for v in cpus)
+    heights = sorted(
+        {*(h for v in gpus for h in checked_rows(v.description)), *(h for v in cpus for h in v.checked_rows)}
+    )
+    known = known_answers(op, heights, _CHECKED_ROWS).view("uint64").tolist() if heights else [0]
+    cpu_rows = (
+        f'{{"{" ".join(v.target.features)}", {v.symbol}_workspace, {v.symbol}_run, {int(bool(v.checked_rows))}}}'
+        for v in cpus
+    )
     fields = (
         _array("int64_t", signature_words(op, Convention.of(op))),
         _array("int64_t", map(hex, known)),

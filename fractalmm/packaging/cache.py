@@ -45,7 +45,7 @@ def compiler_version() -> str:
 
 def load[Loaded](key: object, build: Callable[[], bytes], opener: Callable[[Path], Loaded]) -> Loaded:
     """Opens the library that `key` names, building it first unless the cache has it whole."""
-    name = hashlib.sha256(f"{compiler_version()} {key!r}".encode()).hexdigest()[:40] + ".so"
+    name = _name(key)
     with suppress(OSError):
         path = _private_folder() / name
         if _is_whole(path.read_bytes()):
@@ -67,6 +67,20 @@ def load[Loaded](key: object, build: Callable[[], bytes], opener: Callable[[Path
         except OSError as error:
             failure = error
     raise CompileError(f"the compiled library could not be loaded: {failure}") from failure
+
+
+def once(key: object, action: Callable[[], None]) -> None:
+    """Does `action`, unless an empty entry shows that it has succeeded before."""
+    with suppress(OSError):
+        if (_private_folder() / _name(key)).exists():
+            return
+    action()
+    with suppress(OSError):
+        _store(_name(key), b"")
+
+
+def _name(key: object) -> str:
+    return hashlib.sha256(f"{compiler_version()} {key!r}".encode()).hexdigest()[:40] + ".so"
 
 
 def _is_whole(entry: bytes) -> bool:

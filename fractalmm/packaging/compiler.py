@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from .. import checks
-from ..errors import ArgumentError
+from ..errors import ArgumentError, DeviceError
 from ..formats.files import PathLike
 from ..operators import KINDS, Operator
 from ..runtime.communicators.gathering import Gathering
 from ..runtime.cuda import GpuLibrary, first_sound
 from ..runtime.entry import Convention, Entry, Source
-from ..runtime.machine import open_kernels, unfit
+from ..runtime.known_answers import check_on_cpu, warn_of_stand_in
+from ..runtime.machine import UNPROVEN, open_kernels, unfit
 from . import cache as library_cache
 from .host import gpu_named, is_gpu, load_runtime, resolve_target, this_machine
 
@@ -90,7 +91,7 @@ class _CpuKernel(Kernel):
         self._schedule, machine = schedule, this_machine()
         tilings = schedule and schedule.tilings
         key = op, target, tilings, machine.architecture, sorted(machine.features), platform.libc_ver()
-        self._library: CDLL | None = None
+        self._key, self._library = key, cast(CDLL | None, None)
         try:
             self._library = library_cache.load(key, self._link, open_kernels)
         except _ForeignTarget:
@@ -116,7 +117,26 @@ class _CpuKernel(Kernel):
             raise unfit("this kernel", self._target, self._lacking(), "Compile it with target='cpu' to run it here.")
         load_runtime()
         gathering = self._schedule.gathering if self._schedule else Gathering()
-        return Entry(self.op, self._library, "kernel", Convention.of(self.op), gathering)
+        entry = Entry(self.op, self._library, "kernel", Convention.of(self.op), gathering)
+        if UNPROVEN.isdisjoint(this_machine().features):
+            return entry
+        try:
+            library_cache.once(("answers", self._key), lambda: check_on_cpu(entry, self._build.checked_rows))
+        except MemoryError:
+            raise
+        except DeviceError as error:
+            return self._from_base(DeviceError(f"the {self.target} kernel is wrong on this CPU: {error}"))
+        return entry
+
+    def _from_base(self, failure: DeviceError) -> Entry:
+        """The kernel of the next target down, whose target and source become this one's."""
+        if not (base := self._build.target.base):
+            raise failure
+        other = _CpuKernel(self.op, base.name, None)
+        entry = other._load("cpu")
+        self._build = other._build
+        warn_of_stand_in(failure, self.target)
+        return entry
 
 
 class _GpuKernel(Kernel):

@@ -141,7 +141,8 @@ def _compile(name: str, schedules: Schedules, progress: Progress) -> tuple[Varia
     def build(number: int) -> tuple[CpuVariant | GpuVariant, str, bytes]:
         (op, target), symbol = jobs[number], f"fractalmm_{name}_{number}"
         if isinstance(target, Cpu):
-            return CpuVariant(target, symbol), symbol, Build(op, target, schedules[op, target], symbol).object_code()
+            code = (on_cpu := Build(op, target, schedules[op, target], symbol)).object_code()
+            return CpuVariant(target, symbol, on_cpu.checked_rows), symbol, code
         library = (built := GpuBuild(op, target, schedules[op, target])).library()
         file = f"lib{name}_{target.architecture}_{package.digest_of(library)[:12]}.so"
         return GpuVariant(target, file, built.description()), file, library
@@ -168,7 +169,11 @@ def _record(op: Operator, variants: list[CpuVariant | GpuVariant], schedules: Sc
         calling = Convention.of(op)._asdict() | {"gathering": gathering}
         return {"target": target.name, "architecture": _architecture(target), **own, **calling}
 
-    cpus = [described(v.target, features=v.target.features, symbol=v.symbol) for v in variants if type(v) is CpuVariant]
+    cpus = [
+        described(v.target, features=v.target.features, symbol=v.symbol, checked_rows=v.checked_rows)
+        for v in variants
+        if type(v) is CpuVariant
+    ]
     folder = f"lib/{PORTABLE.machine}"
     gpus = [described(v.target, library=f"{folder}/{v.library}") for v in variants if type(v) is GpuVariant]
     return {**op.record(), "doc": op.docstring(), "variants": cpus, "gpu_variants": gpus}

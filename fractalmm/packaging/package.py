@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import ArgumentError, CompileError, FormatError
+from ..errors import ArgumentError, CompileError, DeviceError, FormatError
 from ..operators import KINDS, Operator
 from ..runtime import cuda, native
 from ..runtime.communicators.gathering import Gathering
 from ..runtime.entry import Convention, Entry, Source
+from ..runtime.known_answers import check_on_cpu, warn_of_stand_in
 from ..runtime.machine import Machine, open_kernels, unfit
 from .migrations import migrate
 
@@ -64,7 +65,7 @@ def _calling(variant: dict[str, Any]) -> tuple[Convention, Gathering]:
 
 
 class PackagedKernel(Source):
-    """One of a package's operators: its variant for this CPU, and those for GPUs, best first."""
+    """One of a package's operators: its variants for this CPU, and those for GPUs, each best first."""
 
     def __init__(self, package: "Package", name: str, op: Operator, on_cpu: Any, gpus: list[dict[str, Any]]) -> None:
         super().__init__(op)
@@ -81,13 +82,29 @@ class PackagedKernel(Source):
             )
         self.op.check_same(op)
         if device == "cpu":
-            assert self._package._library
-            return Entry(self.op, self._package._library, self._on_cpu["symbol"], *_calling(self._on_cpu))
+            return self._first_sound_on_cpu()
         libraries = (
             cuda.GpuLibrary(ctypes.CDLL(str(self._package._verified(variant["library"]))), self.op, *_calling(variant))
             for variant in self._gpus
         )
         return cuda.first_sound(libraries, cuda.device(device))
+
+    def _first_sound_on_cpu(self) -> Entry:
+        assert self._package._library
+        for variant in self._on_cpu:
+            entry = Entry(self.op, self._package._library, variant["symbol"], *_calling(variant))
+            try:
+                check_on_cpu(entry, variant.get("checked_rows", ()))
+            except MemoryError:
+                raise
+            except DeviceError as error:
+                failure = DeviceError(f"the {variant['target']} kernel is wrong on this CPU: {error}")
+                continue
+            if variant is not self._on_cpu[0]:
+                warn_of_stand_in(failure, variant["target"])
+                self._package.targets[self._name] = variant["target"]
+            return entry
+        raise failure
 
 
 def _load_carried(runtime: Path | None) -> None:
@@ -120,8 +137,8 @@ class Package:
                     f"{self._folder} is for {built_for}, and this machine is {Machine.architecture}. "
                     "Export it for both."
                 )
-            on_cpu = self._best_variant(name, record["variants"]) if self._library else None
-            self.targets[name] = (on_cpu or gpus[0])["target"]
+            on_cpu = self._fitting(name, record["variants"]) if self._library else []
+            self.targets[name] = (on_cpu or gpus)[0]["target"]
             self._kernels[name] = kernel = PackagedKernel(self, name, op, on_cpu, gpus)
             self._functions[name] = function = op.exported(kernel)
             function.__name__, function.__qualname__, function.__doc__ = name, name, record["doc"]
@@ -142,7 +159,7 @@ class Package:
     def _verified(self, name: str) -> Path:
         return verified(self._folder, self._manifest, name)
 
-    def _best_variant(self, name: str, variants: list[dict[str, Any]]) -> dict[str, Any]:
+    def _fitting(self, name: str, variants: list[dict[str, Any]]) -> list[dict[str, Any]]:
         assert self._machine
         own = [variant for variant in variants if variant["architecture"] == Machine.architecture]
         fitting = [variant for variant in own if not self._machine.lacks(Machine.architecture, variant["features"])]
@@ -150,7 +167,7 @@ class Package:
             least = min(own, key=lambda variant: len(variant["features"]))
             way_out = "Export it for an older target too, such as 'portable'."
             raise unfit(name, least["target"], self._machine.lacks(Machine.architecture, least["features"]), way_out)
-        return fitting[0]
+        return fitting
 
     def set_num_threads(self, threads: int | None) -> None:
         """How many threads a call may use. None means the cores that the calling thread may run on."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import warnings
 from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,7 +10,7 @@ from ..errors import CompileError, DeviceError
 from . import native
 from .communicators.gathering import Gathering
 from .entry import Convention, Entry, address_of
-from .known_answers import checked_rows, known_answers
+from .known_answers import checked_rows, known_answers, warn_of_stand_in
 
 if TYPE_CHECKING:
     from ..operators import Operator
@@ -78,7 +77,7 @@ def first_sound(libraries: Iterable[GpuLibrary], gpu: Device) -> Entry:
             failure = DeviceError(f"the {library.target} kernel is wrong on {gpu.name}: {error}")
             continue
         if failure:
-            warnings.warn(f"{failure} The {library.target} kernel takes its place.", RuntimeWarning, stacklevel=2)
+            warn_of_stand_in(failure, library.target)
         return entry
     raise failure or CompileError(
         f"the kernel is for {' or '.join(unfit)}, which {gpu.name} (sm_{gpu.capability}) cannot run. "

@@ -1,14 +1,17 @@
-"""The inputs that a kernel is tried on before it is used on a GPU, and the bounds that its results must lie within."""
+"""The inputs that a kernel is tried on before its first use, and the bounds that its results must lie within."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..formats.random import some_columns
+from . import native
 
 if TYPE_CHECKING:
     from ..operators import Operator
+    from .entry import Entry
 
 _PERIOD = 1021
 """Inputs repeat after so many elements, so that a package need not hold a whole weight. It is a prime, so no tile's
@@ -34,11 +37,13 @@ def _words(array: np.ndarray) -> np.ndarray:
 
 
 def known_answers(op: "Operator", heights: Sequence[int], rows_of_each: int | None = None) -> np.ndarray:
-    """The words that cuda.c reads. There is a call for each of `heights`, of which all rows or some are compared."""
+    """What known_answers.c reads. There is a call for each of `heights`, of which all rows or some are compared."""
     if op.n == 0:
         return np.zeros(1, np.int64)
     rng, patterns = np.random.default_rng(0), []
     arguments, columns = op.random_arguments(heights[-1], rng), some_columns(op.n, _COLUMNS, rng)
+    if getattr(op, "activations", None):  # however these repeat, rounding loses nothing of them
+        arguments["x"] = np.sign(arguments["x"])
     for array in op.bind(op, **arguments).inputs:
         if array is not None:
             pattern = array.reshape(-1)[: None if array.dtype == np.int32 else _PERIOD].copy()  # an order cannot repeat
@@ -50,3 +55,14 @@ def known_answers(op: "Operator", heights: Sequence[int], rows_of_each: int | No
     bounds = np.stack([_ordered(bound)[rows] for bound in op.expected([arguments], 0, columns).bounds()], -1)
     lists = np.array(heights), rows, columns, _words(bounds.astype(np.int32)), *patterns
     return np.concatenate([np.r_[len(each), each] for each in lists])
+
+
+def check_on_cpu(entry: "Entry", heights: Sequence[int]) -> None:
+    """Raises DeviceError unless the kernel gives the known answers."""
+    if heights:
+        known = known_answers(entry.op, heights)
+        native.check_answers(entry.handle, known.ctypes.data)
+
+
+def warn_of_stand_in(failure: Exception, target: str) -> None:
+    warnings.warn(f"{failure} The {target} kernel takes its place.", RuntimeWarning, stacklevel=3)

@@ -12,6 +12,8 @@ from .. import checks
 from ..errors import CompileError
 
 MAX_THREADS = 1024
+UNPROVEN = {"amx-tile", "neon"}
+"""Kernels that use these features have run only under emulation, so each must first give known answers."""
 _OPENMP = "libgomp.so.1"
 
 

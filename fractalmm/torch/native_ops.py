@@ -1,4 +1,4 @@
-"""A native op for each operator that is no collective, from its table: torch.ops.fractalmm.launch_<kind>.
+"""A native op for each operator whose one result is y, from its table: torch.ops.fractalmm.launch_<kind>.
 
 Compiled graphs call these. Their kernel is C, which comes to Python only with a key that is not in the cache yet. Their
 `form` is JSON: the operator's `kind`, the fields that `bind_arrays` needs, `n`, and `out` unless y has x's dtype.
@@ -64,7 +64,7 @@ def _register_kernel(name: str) -> None:
 
 
 for _kind in KINDS.values():
-    if not _kind.is_collective():
+    if _kind.PARAMETERS[-1].name == "y":
         _name, _inputs = f"launch_{_kind.kind}", "".join(f"Tensor? {name}, " for name in _kind.inputs())
         _library.define(f"{_name}({_inputs}str form) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
         torch.library.register_fake(f"fractalmm::{_name}", _fake, lib=_library)

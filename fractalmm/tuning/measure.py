@@ -23,6 +23,7 @@ from ..runtime.entry import address_of
 from ..runtime.machine import open_kernels
 from ..targets import resolve
 from ..targets.cpu import Cpu, Dot
+from ..targets.matrix import MatrixDot
 
 Call = Callable[[], object]
 
@@ -70,7 +71,7 @@ def race(calls: Mapping[str, Call], seconds: float, rounds: int = 5) -> dict[str
 
 
 @cache
-def _probe(cpu: Cpu, dot: Dot | None) -> Callable[..., None]:
+def _probe(cpu: Cpu, dot: Dot | MatrixDot | None) -> Callable[..., None]:
     build = partial(probes.peak_probe, cpu, dot) if dot else partial(probes.read_probe, cpu)
     library = library_cache.load(("probe", cpu.name, dot and dot.name), build, open_kernels)
     return probes.function_at(address_of(library, "__tvm_ffi_probe"))
@@ -94,9 +95,12 @@ class Floor:
         )
         read, peak, memory, arithmetic = _probe(cpu, None), _probe(cpu, dot), _cold_memory(), dot.arithmetic
         sums = np.zeros((tasks, 16), np.uint32)
-        totals = np.zeros((tasks, probes.chains(cpu) * PANEL * arithmetic.ways), arithmetic.accumulator)
-        a, b = (np.zeros(PANEL * arithmetic.depth, operand_storage(name)) for name in (arithmetic.a, arithmetic.b))
-        self._operations = 2 * totals.size // arithmetic.ways * arithmetic.depth * _PROBE_REPEATS
+        totals = np.zeros((tasks, probes.chains(cpu, dot) * PANEL * arithmetic.ways), arithmetic.accumulator)
+        a, b = (
+            aligned_zeros((probes.operand_count(cpu, dot),), operand_storage(name))
+            for name in (arithmetic.a, arithmetic.b)
+        )
+        self._operations = 2 * totals.size // arithmetic.ways * (arithmetic.reach or arithmetic.depth) * _PROBE_REPEATS
         self.probes: dict[str, Call] = {
             "read": lambda: read(next(memory).reshape(tasks, -1, 16), sums),
             "peak": lambda: peak(totals, a, b, _PROBE_REPEATS),

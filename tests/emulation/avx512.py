@@ -1,4 +1,4 @@
-"""Runs the AVX-512 and VNNI targets on a CPU that has only AVX2.
+"""Runs the AVX-512, VNNI and AMX targets on a CPU that has only AVX2.
 
 A kernel is optimised for its own target. Then each instruction that it names is defined in plain LLVM IR, as Intel's
 manual describes it, and the whole is compiled for AVX2. So all but LLVM's choice of instructions is checked.
@@ -6,11 +6,12 @@ manual describes it, and the whole is compiled for AVX2. So all but LLVM's choic
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import tvm_ffi
 
 from fractalmm import targets
-from fractalmm.codegen import build, toolchain
+from fractalmm.codegen import build, probes, toolchain
 from fractalmm.targets.x86 import AVX2
 
 PREFIX = "emulated:"
@@ -116,7 +117,9 @@ def _definition(declaration):
 def _for_avx2(source):
     source = re.sub(r"declare (<.*?>) @llvm\.x86\.(avx512\S*)\((.*)\).*", _definition, source)
     source = source.replace("@llvm.x86.avx512", "@emulated.avx512").replace("x86-64-v4", AVX2.model)
-    source = re.sub(r"\+(avx512\w+|avxvnni)", "+avx2", source)
+    source = re.sub(r"\+(avx512\w+|avxvnni|amx-\w+)", "+avx2", source)
+    source = re.sub(r"@llvm\.x86\.((?:ldtile|tile|tdpb)\w+)", r"@emulated_\1", source)
+    source = re.sub(r"(?m)^(declare void @emulated_.*\)).*", lambda found: found[1].replace(" immarg", ""), source)
     source = source.replace(" dllexport", "")  # TVM writes it even where LLVM's parser forbids it
     with toolchain.scratch_folder() as folder:
         (folder / "kernel.ll").write_text(source)
@@ -126,11 +129,17 @@ def _for_avx2(source):
 def install():
     """From now on, `PREFIX` before such a target's name gives the emulated one."""
     resolve, to_llvm, twins = targets.resolve, build.to_llvm, {}
-    for cpu in targets.x86.TARGETS:
+    for cpu in (targets.amx.AMX, *targets.x86.TARGETS):
         twins[PREFIX + cpu.name] = replace(cpu, features=AVX2.features, tuning=tuple(cpu.llvm_options["mattr"]))
 
-    def lowered(module, cpu):
-        llvm = to_llvm(module, cpu)
+    def lowered(module, cpu, *packed):
+        llvm = to_llvm(module, cpu, *packed)
         return _for_avx2(llvm.inspect_source("ll")) if cpu in twins.values() else llvm
 
+    def linked(architecture, objects, *flags):
+        uses_tiles = any(b"emulated_ldtilecfg" in code for code in objects)
+        return link(architecture, objects, *flags, *[str(Path(__file__).with_name("amx.c"))] * uses_tiles)
+
+    probes.to_llvm = lowered
+    link, toolchain.link_kernels = toolchain.link_kernels, linked
     targets.resolve, build.to_llvm = lambda target, features: twins.get(target) or resolve(target, features), lowered

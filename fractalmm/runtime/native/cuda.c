@@ -64,68 +64,16 @@ int fmm_device_of(const void *address) {
   return device;
 }
 
-/* `known` is a series of lists, each after its length in words. */
-typedef struct { int64_t count; const int64_t *items; } List;
-static List next_list(const int64_t **known) {
-  List list = {**known, *known + 1};
-  return *known += 1 + list.count, list;
-}
+static int allocate(char **data, int64_t bytes) { return explained("cuMemAlloc_v2", CU("cuMemAlloc_v2", data, bytes)); }
+static void release(void *data) { CU("cuMemFree_v2", data); }
 
-/* `pattern` is a number of bytes, and those bytes. The array repeats them. */
-static int upload(List pattern, const Array *array, void *stream) {
-  char *bytes = malloc(array->bytes);
-  int status = bytes ? 0 : fmm_fail(NO_MEMORY, "there is no memory to check the kernel in");
-  for (int64_t at = 0, size = pattern.items[0]; bytes && at < array->bytes; at += size)
-    memcpy(bytes + at, pattern.items + 1, array->bytes - at < size ? array->bytes - at : size);
-  TRY("cuMemcpyHtoDAsync_v2", array->data, bytes, array->bytes, stream), TRY("cuStreamSynchronize", stream);
-  return free(bytes), status;
-}
-
-/* An element's bits as an integer that rises with its value. NaN lies beyond either end. Only int8 is no float. */
-static int32_t ordered(const char *y, int64_t size, int64_t at) {
-  int32_t bits = size == 1 ? ((int8_t *)y)[at] : size == 2 ? ((int16_t *)y)[at] : ((int32_t *)y)[at];
-  return size > 1 && bits < 0 ? -(bits & INT32_MAX >> (32 - 8 * size)) : bits;
-}
-
-static int compare(const Signature *signature, const char *y, int64_t m, List rows, List columns, const int32_t *bounds) {
-  for (const int64_t *row = rows.items; row < rows.items + rows.count && *row < m; row++)
-    for (const int64_t *column = columns.items; column < columns.items + columns.count; column++, bounds += 2) {
-      int32_t found = ordered(y, signature->parameters[signature->y].alignment, *row * signature->n + *column);
-      if (found < bounds[0] || found > bounds[1])
-        return fmm_fail(WRONG_ANSWER, "its kernel gave a wrong answer at y[%ld, %ld], with m=%ld", *row, *column, m);
-    }
-  return 0;
-}
-
-static int check(const Kernel *kernel, const int64_t *known, void *stream) {
-  const Signature *signature = kernel->signature;
-  List heights = next_list(&known), rows = next_list(&known), columns = next_list(&known), bounds = next_list(&known);
-  Call call = {heights.items[heights.count - 1], 1};
-  Array workspace = {NULL, fmm_workspace_size(kernel, &call), kernel->device, true}, *y = &call.arrays[signature->y];
+static int copy(const char *function, void *to, const void *from, int64_t bytes, void *stream) {
   int status = 0;
-  TRY("cuMemAlloc_v2", &workspace.data, workspace.bytes + 1);
-  int count = signature->y + 1; /* the entry finds room for gathered arrays itself */
-  while (count < signature->count && signature->parameters[count].role == RESULT) count++;
-  for (int i = 0; i < count && !status; i++) {
-    Array *array = &call.arrays[i];
-    *array = (Array){NULL, fmm_bytes(&signature->parameters[i], &call), kernel->device, true};
-    if (array->bytes && !TRY("cuMemAlloc_v2", &array->data, array->bytes) && array < y)
-      status = upload(next_list(&known), array, stream);
-  }
-  char *found = malloc(y->bytes);
-  if (!found && !status) status = fmm_fail(NO_MEMORY, "there is no memory to check the kernel in");
-  for (int64_t h = 0; h < heights.count && !status; h++) {
-    call.m = heights.items[h];
-    for (int i = 0; i < count; i++) call.arrays[i].bytes = fmm_bytes(&signature->parameters[i], &call);
-    if (!TRY("cuMemsetD8Async", y->data, 0xFF, y->bytes, stream)) status = fmm_enter(kernel, &call, &workspace, stream);
-    TRY("cuMemcpyDtoHAsync_v2", found, y->data, y->bytes, stream), TRY("cuStreamSynchronize", stream);
-    if (!status) status = compare(signature, found, call.m, rows, columns, (const int32_t *)bounds.items);
-  }
-  for (int i = 0; i < count; i++)
-    if (call.arrays[i].data) CU("cuMemFree_v2", call.arrays[i].data);
-  if (workspace.data) CU("cuMemFree_v2", workspace.data);
-  return free(found), status;
+  return TRY(function, to, from, bytes, stream), TRY("cuStreamSynchronize", stream);
 }
+static int upload(void *to, const void *from, int64_t bytes, void *stream) { return copy("cuMemcpyHtoDAsync_v2", to, from, bytes, stream); }
+static int download(void *to, const void *from, int64_t bytes, void *stream) { return copy("cuMemcpyDtoHAsync_v2", to, from, bytes, stream); }
+static const Memory on_gpu = {allocate, release, upload, download};
 
 /* Within the GPU's context. */
 static int load(Kernel *kernel, const void *fatbin, const char *kernels, const int64_t *known) {
@@ -135,7 +83,8 @@ static int load(Kernel *kernel, const void *fatbin, const char *kernels, const i
   TRY("cuModuleLoadData", &module, fatbin);
   for (; !status && sscanf(kernels, "%63s %d%n", name, &shared_bytes, &length) == 2; kernels += length, functions++)
     TRY("cuModuleGetFunction", functions, module, name), TRY("cuFuncSetAttribute", *functions, DYNAMIC_SHARED_BYTES, shared_bytes);
-  if (!TRY("cuStreamCreate", &stream, NON_BLOCKING)) status = check(kernel, known, stream), CU("cuStreamDestroy_v2", stream);
+  if (!TRY("cuStreamCreate", &stream, NON_BLOCKING))
+    status = fmm_check_answers(kernel, known, &on_gpu, stream), CU("cuStreamDestroy_v2", stream);
   if (status && module) CU("cuModuleUnload", module);
   if (status) free(kernel->launcher.kernels);
   return status;

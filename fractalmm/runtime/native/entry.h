@@ -54,6 +54,16 @@ int64_t fmm_workspace_size(const Kernel *kernel, const Call *call);
 /* With a null `workspace`, a CPU's kernel uses the calling thread's own. */
 int fmm_enter(const Kernel *kernel, const Call *call, const Array *workspace, void *stream);
 
+/* known_answers.c. The copies of a device's `Memory` return once they are done. */
+typedef struct {
+  int (*allocate)(char **data, int64_t bytes);
+  void (*release)(void *data);
+  int (*upload)(void *to, const void *from, int64_t bytes, void *stream);
+  int (*download)(void *to, const void *from, int64_t bytes, void *stream);
+} Memory;
+extern const Memory fmm_host_memory;
+int fmm_check_answers(const Kernel *kernel, const int64_t *known, const Memory *memory, void *stream);
+
 /* cuda.c */
 typedef struct { int ordinal, capability, multiprocessors, shared_bytes; char name[256]; } Gpu;
 int fmm_describe_gpu(int ordinal, Gpu *gpu); /* -1 is the calling thread's */

@@ -2,6 +2,8 @@
 #include <string.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -23,9 +25,15 @@ __attribute__((constructor)) static void detect(void) {
   note("movbe", __get_cpuid(1, &a, &b, &c, &d) && c & bit_MOVBE);
   note("lzcnt", __get_cpuid(0x80000001, &a, &b, &c, &d) && c & bit_LZCNT);
   note("avxvnni", __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4);
+  /* Linux lends the tile registers only to a process that asks, and may refuse: Documentation/arch/x86/xstate.rst. */
+  enum { AMX = 1 << 22 | 1 << 24 | 1 << 25, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  int has_amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & AMX) == AMX;
+  note("amx-tile amx-bf16 amx-int8", has_amx && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0);
 #elif defined(__aarch64__)
   note("neon", !!(getauxval(AT_HWCAP) & HWCAP_ASIMD));
   note("dotprod", !!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP));
+  note("i8mm", !!(getauxval(AT_HWCAP2) & HWCAP2_I8MM));
+  note("bf16", !!(getauxval(AT_HWCAP2) & HWCAP2_BF16));
 #endif
 }
 

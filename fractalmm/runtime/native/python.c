@@ -203,6 +203,16 @@ static PyObject *load_on_gpu(PyObject *self, PyObject *given) {
   return status ? raised(self, status) : none();
 }
 
+static PyObject *check_answers(PyObject *self, PyObject *given) {
+  Entry *entry;
+  const void *known;
+  if (!PyArg_ParseTuple(given, "LL", &entry, &known)) return NULL;
+  PyThreadState *thread = PyEval_SaveThread();
+  int status = fmm_check_answers(&entry->kernel, known, &fmm_host_memory, NULL);
+  PyEval_RestoreThread(thread);
+  return status ? raised(self, status) : none();
+}
+
 static PyObject *describe_gpu(PyObject *self, PyObject *given) {
   Gpu gpu;
   int ordinal, status;
@@ -242,7 +252,7 @@ static PyMethodDef functions[] = {
     FUNCTION(call, FASTCALL),         FUNCTION(find, FASTCALL),          FUNCTION(launch, VARARGS),
     FUNCTION(remember, VARARGS),      FUNCTION(forget, VARARGS),         FUNCTION(new_entry, VARARGS),
     FUNCTION(workspace_size, VARARGS), FUNCTION(load_on_gpu, VARARGS),   FUNCTION(describe_gpu, VARARGS),
-    FUNCTION(open_torch, VARARGS),    FUNCTION(register_torch_op, VARARGS)};
+    FUNCTION(open_torch, VARARGS),    FUNCTION(register_torch_op, VARARGS), FUNCTION(check_answers, VARARGS)};
 
 /* Gives the functions, as a tuple. Every copy of the runtime in a process shares the first one's hooks, but has its own
    `errors`, which raises. */

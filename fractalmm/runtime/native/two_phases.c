@@ -11,12 +11,13 @@ _Static_assert(sizeof(fractalmm_executor) == 8 * (1 + FIRST_ARRAY + MOST_ARRAYS)
 
 static int choose_for_cpu(const Operator *op, Kernel *kernel) {
   int status = fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "the arrays are on the CPU, but the package is for GPUs alone");
-  for (const CpuVariant *variant = op->cpus; variant->run && status; variant++) {
+  for (const CpuVariant *variant = op->cpus; variant->run && status && status != NO_MEMORY; variant++) {
     char name[32] = " ";
     int length;
     status = 0, kernel->workspace_size = variant->workspace_size, kernel->run = variant->run;
     for (const char *rest = variant->features; !status && sscanf(rest, "%29s%n", name + 1, &length) == 1; rest += length)
       if (!strstr(op->cpu_features(), strcat(name, " "))) status = fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "this CPU lacks%s", name);
+    if (!status && variant->unproven) status = fmm_check_answers(kernel, op->known_answers, &fmm_host_memory, NULL);
   }
   return status;
 }

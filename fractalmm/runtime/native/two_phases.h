@@ -2,7 +2,7 @@
 #include "entry.h"
 
 /* Both lists are best first, and end with an item of zeros. */
-typedef struct { const char *features; WorkspaceSize workspace_size; Run run; } CpuVariant;
+typedef struct { const char *features; WorkspaceSize workspace_size; Run run; bool unproven; } CpuVariant;
 typedef struct { const char *library, *kernels; int least_capability, most_capability; } GpuVariant;
 typedef struct {
   const int64_t *signature, *known_answers;

@@ -18,9 +18,8 @@ def parameters_of(matmul: Matmul) -> dict[str, Expr]:
 
 def on_range(matmul: Matmul, given: dict[str, Expr], first: Expr, rows: Expr) -> dict[str, Expr]:
     """The `given` arguments, for a function of `rows` rows from row `first`."""
-    x = tirx.handle_add_byte_offset(given["x"], first * (matmul.row_units * size_of(matmul.a.storage)))
-    y = tirx.handle_add_byte_offset(given["y"], first * (matmul.n * size_of(matmul.out.storage)))
-    return given | {"x": x, "y": y, "first": first, "rows": rows}
+    moved = {name: tirx.handle_add_byte_offset(given[name], first * size) for name, size in matmul.row_bytes.items()}
+    return given | moved | {"first": first, "rows": rows}
 
 
 def row_bytes_of(definition: Definition) -> dict[str, int]:

@@ -4,7 +4,7 @@ from tvm import tirx
 
 from ..errors import ArgumentError
 from ..formats.table import round_up
-from ..ir.decode import Expr, size_of
+from ..ir.decode import Expr
 from ..ir.definition import Definition
 from ..ir.matmul import WIDE, Matmul
 from ..ir.tensors import PrimFunc, index
@@ -42,7 +42,7 @@ class CpuDriver:
         self.dot = cpu.dot_for(matmul)
         self.definition = Definition(matmul, self.dot.arithmetic)
         self.wide = Definition(matmul, WIDE) if self.definition.needs_wide else None
-        self.x_row_bytes = matmul.row_units * size_of(matmul.a.storage)
+        self.x_row_bytes = matmul.row_bytes["x"]
 
     def stages(self) -> dict[str, PrimFunc]:
         return self.definition.stages()

@@ -61,9 +61,10 @@ def finish_loops(func: PrimFunc, scheduled: Scheduled) -> PrimFunc:
     return func.with_body(with_llvm(KEEP_IN_MEMORY, body))
 
 
-def _laid_out(body: Stmt, buffer: Buffer, place: Callable[[Expr, Expr], Expr]) -> Stmt:
+def _laid_out(body: Stmt, buffer: Buffer, place: Callable[..., Expr]) -> Stmt:
+    zeros = [index(0)] * (len(buffer.shape) - 1)
     return map_accesses(
-        body, lambda at: moved(at, buffer, index(0), place(*at.indices)) if buffer_of(at).same_as(buffer) else at
+        body, lambda at: moved(at, buffer, *zeros, place(*at.indices)) if buffer_of(at).same_as(buffer) else at
     )
 
 

@@ -47,7 +47,8 @@ def _not_finite(value: Expr) -> Expr:
 def overflow_tests(store: Stmt, sums: Buffer) -> tuple[Expr, Expr]:
     """Two conditions on a store to y. The first is quick, and rarely holds. Where both hold, it may have overflowed.
 
-    The second rules out a result that is infinite because its bias is, as where a vocabulary is masked.
+    The second rules out a total that is infinite because its bias is, as where a vocabulary is masked. An epilogue
+    could hide that a total is not finite, so they are on what it is given.
     """
 
     def is_total(term: Expr) -> bool:
@@ -59,16 +60,21 @@ def overflow_tests(store: Stmt, sums: Buffer) -> tuple[Expr, Expr]:
             is_total(term) or _is_parameter(_buffer_read(term), "row_factor") or isinstance(term, tirx.FloatImm)
         )
 
-    nodes = [node for node in collect(store.value, (*_ARITHMETIC, ir.TensorLoad)) if any(map(is_total, _terms(node)))]
-    if not nodes:
+    def tests(value: Expr) -> tuple[Expr, Expr] | None:
+        nodes = [node for node in collect(value, (*_ARITHMETIC, ir.TensorLoad)) if any(map(is_total, _terms(node)))]
+        if not nodes:
+            return None
+        terms = _terms(unrounded := max(nodes, key=lambda node: len(_terms(node))))
+        inputs = list(filter(is_input, terms))
+        total, result = _not_finite(next(filter(is_total, terms))), _not_finite(unrounded)
+        if not inputs:
+            return result, result
+        return result, tirx.Or(total, tirx.And(result, tirx.Not(reduce(tirx.Or, map(_not_finite, inputs)))))
+
+    named = [name.value for name in collect(store.value, tirx.Let)]
+    if not (found := list(filter(None, map(tests, named or [store.value])))):
         raise missing(f"a load of {sums.name} in each store to y")
-    unrounded = max(nodes, key=lambda node: len(_terms(node)))
-    terms = _terms(unrounded)
-    inputs = list(filter(is_input, terms))
-    total, result = _not_finite(next(filter(is_total, terms))), _not_finite(unrounded)
-    if not inputs:
-        return result, result
-    return result, tirx.Or(total, tirx.And(result, tirx.Not(reduce(tirx.Or, map(_not_finite, inputs)))))
+    return reduce(tirx.Or, (rare for rare, _ in found)), reduce(tirx.Or, (sure for _, sure in found))
 
 
 def _in_any_lane(condition: Expr) -> Expr:

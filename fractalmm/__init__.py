@@ -3,7 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import epilogues
 from .checkpoints.convert import convert
+from .epilogues import epilogue
 from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, FormatError, MismatchError, TuningWarning
 from .formats.packing import Packed, pack, unpack
 from .formats.quantize import quantize
@@ -54,6 +56,8 @@ __all__ = [
     "all_gather_matmul",
     "compile",
     "convert",
+    "epilogue",
+    "epilogues",
     "export",
     "get_num_threads",
     "load",

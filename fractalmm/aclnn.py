@@ -19,6 +19,7 @@ from .formats.packing import Packed
 from .formats.table import E8M0, FORMATS, FP4
 from .formats.weights import QuantizedWeight
 from .operators import AllGatherMatmul, WeightQuantMatmul
+from .operators.epilogue import NO_OPERANDS
 from .operators.vendor import check_comm_mode, check_group_sizes, check_reserved, size_of_group
 from .packaging.host import check_supported, gpu_named
 from .packaging.sources import IN_USE
@@ -192,6 +193,7 @@ def weight_quant_batch_matmul_nz_get_workspace_size(
             antiquant_offset,
             None,
             *epilogue,
+            *NO_OPERANDS,
             y,
         )
         bind = partial(

@@ -18,15 +18,18 @@ def weight_quant_matmul(
     *,
     database: PathLike | None = None,
     activations: Any = None,
+    epilogue: Any = None,
+    out_dtype: Any = None,
 ) -> Any:
-    """`x @ w.dequantize() + bias`, summed in float32 and rounded once to x's dtype.
+    """`x @ w.dequantize() + bias`, summed in float32 and rounded once, to `out_dtype` or x's.
 
     `x` is (..., k), in float16, bfloat16 or float32. With `quant_scale` the result is int8:
     `round(result * quant_scale + quant_offset)`, clamped. It is written to `out` if that is given.
     `database` is a folder that `tune` has written. `activations="int8"` allows x to be rounded, which is faster.
+    An `epilogue`, such as `fm.epilogues.silu()`, is applied before the rounding.
     """
     source = IN_USE if database is None else source_with(database)
-    return WeightQuantMatmul.call(source, x, w, bias, quant_scale, quant_offset, out, activations)
+    return WeightQuantMatmul.call(source, x, w, bias, quant_scale, quant_offset, out, activations, epilogue, out_dtype)
 
 
 def all_gather_matmul(

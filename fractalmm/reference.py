@@ -7,6 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from . import intervals
+from .formats.formula import parse
 from .formats.packing import Packed
 from .formats.weights import QuantizedWeight
 
@@ -23,21 +25,36 @@ class Expected:
     value: np.ndarray
     slack: np.ndarray
     dtype: np.dtype[Any]
+    ends: np.ndarray | None = None
+    """After an epilogue, the least and the greatest value. If only the greatest is NaN, any result will do."""
 
     def rows(self, count: int) -> "Expected":
-        return Expected(self.value[:count], self.slack[:count], self.dtype)
+        return Expected(
+            self.value[:count], self.slack[:count], self.dtype, None if self.ends is None else self.ends[:, :count]
+        )
+
+    @property
+    def unbounded(self) -> np.ndarray:
+        return (
+            np.zeros(self.value.shape, bool) if self.ends is None else np.isnan(self.ends[1]) & ~np.isnan(self.ends[0])
+        )
+
+    @property
+    def interval(self) -> intervals.Interval:
+        with np.errstate(all="ignore"):
+            slack = np.where(np.isfinite(self.value), self.slack, 0)
+            return (self.value - slack, self.value + slack) if self.ends is None else (self.ends[0], self.ends[1])
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest result that each element may have. Rounding is monotonic, so they are rounded."""
         with np.errstate(all="ignore"):
-            slack = np.where(np.isfinite(self.value), self.slack, 0)
-            return self._round(self.value - slack), self._round(self.value + slack)
+            return self._round(self.interval[0]), self._round(self.interval[1])
 
     def misses(self, result: np.ndarray) -> np.ndarray:
         """Which elements lie outside their bounds."""
         with np.errstate(all="ignore"):
             low, high, found = (array.astype(np.float64) for array in (*self.bounds(), result))
-            return ~((low <= found) & (found <= high) | np.isnan(low) & np.isnan(found))
+            return ~((low <= found) & (found <= high) | np.isnan(low) & np.isnan(found) | self.unbounded)
 
     def _round(self, values: np.ndarray) -> np.ndarray:
         if self.dtype == np.int8:
@@ -129,6 +146,14 @@ def _rounding_errors(magnitudes: np.ndarray, group: int) -> np.ndarray:
     return np.maximum.reduceat(magnitudes, np.arange(0, k, size), -1).repeat(size, -1)[..., :k] / 253
 
 
+def _after(epilogue: Any, totals: list[Expected], n: int, columns: np.ndarray, dtype: Any) -> Expected:
+    operands = (_per_column(_real(np.atleast_1d(each)), n, columns) for each in epilogue.operands)
+    exact = {f"a{number}": (values, values) for number, values in enumerate(operands)}
+    ends = intervals.evaluate(parse(epilogue.formula), exact | {f"t{i}": t.interval for i, t in enumerate(totals)})
+    with np.errstate(all="ignore"):
+        return Expected((ends[0] + ends[1]) / 2, (ends[1] - ends[0]) / 2, np.dtype(dtype), np.stack(ends))
+
+
 def weight_quant_matmul(
     x: np.ndarray,
     w: QuantizedWeight,
@@ -137,7 +162,15 @@ def weight_quant_matmul(
     quant_offset: np.ndarray | None = None,
     columns: Columns = _ALL,
     activations: Any = None,
+    epilogue: Any = None,
+    out_dtype: Any = None,
 ) -> Expected:
+    if epilogue is not None:
+        own = np.arange(n := w.shape[1] // epilogue.parts)[columns]
+        totals = (
+            weight_quant_matmul(x, w, bias, None, None, own + half * n, activations) for half in range(epilogue.parts)
+        )
+        return _after(epilogue, list(totals), n, own, out_dtype or x.dtype)
     (k, n), x = w.shape, x if w.order is None else x[..., w.order]
     group, codes = np.arange(k) // (w.group_size or k), elements(w.packed, columns)
     scales = w.scale.repeat(w.group_size, 1)[:, :n] if w.group_size and w.scale.shape[1] < n else w.scale
@@ -153,7 +186,7 @@ def weight_quant_matmul(
             rounding = _product(errors, np.abs((codes + offset) * scale))
             magnitude = magnitude + _product(errors, (np.abs(codes) + np.abs(offset)) * np.abs(scale))
         if quant_scale is None:
-            return _expected(value, magnitude, k, x.dtype, more=rounding)
+            return _expected(value, magnitude, k, out_dtype or x.dtype, more=rounding)
         if quant_scale.dtype == np.float32:
             factor, shift = _real(quant_scale), np.zeros(1) if quant_offset is None else _real(quant_offset)
         else:

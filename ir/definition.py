@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -12,6 +12,7 @@ from tvm import te, tirx
 from ..formats.table import E8M0, FP8, cdiv, round_up
 from . import decode
 from .decode import Expr, cast, times
+from .functions import Builder
 from .layout import PANEL, WeightLayout
 from .matmul import WIDE, Arithmetic, Factor, Matmul
 from .rounding import nearest_byte, rounded
@@ -303,26 +304,33 @@ class Definition:
         y = self._multiply(inputs, row, padding)
         return te.create_prim_func([self.rows, *inputs.tensors.values(), y])
 
+    def _by_half(self, name: str, shape: tuple[Expr, ...], body: Callable[..., Expr]) -> Callable[[Expr], Any]:
+        """A stage for each half of B's columns. It has an axis for those only if there are two."""
+        if self.matmul.halves == 1:
+            tensor = compute(name, shape, partial(body, 0))
+            return lambda half: tensor
+        return partial(_Half, compute(name, (2, *shape), body))
+
     def _multiply(self, inputs: _Inputs, row: dict[str, Tensor], padding: Padding) -> Tensor:
-        matmul, arithmetic, block = self.matmul, self.arithmetic, self.block
-        rows, columns = round_up(self.rows, padding.rows), round_up(matmul.n, padding.columns)
+        matmul, arithmetic, block, n = self.matmul, self.arithmetic, self.block, self.matmul.n
+        rows, columns = round_up(self.rows, padding.rows), round_up(n, padding.columns)
         blocks, depth = round_up(self.blocks, padding.blocks), arithmetic.depth
         weight = self._weight(inputs, blocks * block, columns)
 
-        def by_block(name: str, factor: Factor | None, checked: Callable[[Expr], Expr]) -> Tensor | None:
-            def element(b: Expr, j: Expr) -> Expr:
+        def by_block(name: str, factor: Factor | None, checked: Callable[[Expr], Expr]) -> Any:
+            def code(h: Expr, b: Expr, j: Expr, convert: Callable[[Expr], Expr] = lambda code: code) -> Expr:
                 assert factor
-                return zero_unless(tirx.all(b < self.blocks, j < matmul.n), checked(inputs.read(factor, b * block, j)))
+                return zero_unless(tirx.all(b < self.blocks, j < n), convert(inputs.code(factor, b * block, h * n + j)))
+
+            def value(code: Expr) -> Expr:
+                assert factor
+                return checked(inputs.value(factor, code))
 
             if not (factor and self.on_gpu):
-                return factor and compute(name, (blocks, columns), element)
+                return factor and self._by_half(name, (blocks, columns), lambda h, b, j: code(h, b, j, value))
             # The codes are a stage of their own, so that a schedule can copy them as they are stored.
-            codes = compute(
-                f"{name}_codes",
-                (blocks, columns),
-                lambda b, j: zero_unless(tirx.all(b < self.blocks, j < matmul.n), inputs.code(factor, b * block, j)),
-            )
-            return compute(name, (blocks, columns), lambda b, j: checked(inputs.value(factor, codes[b, j])))
+            codes = self._by_half(f"{name}_codes", (blocks, columns), lambda h, b, j: code(h, b, j))
+            return self._by_half(name, (blocks, columns), lambda h, b, j: value(codes(h)[b, j]))
 
         # A row's sum times a tiny offset is the one product that can underflow before it is scaled.
         tiny_offsets = matmul.offset is not None and matmul.offset.rule != "float16"
@@ -331,103 +339,123 @@ class Definition:
         ways, share = arithmetic.ways, depth // arithmetic.ways
         axes = [reduce_axis("q", block // depth)] + ([reduce_axis("e", share)] if depth > 1 else [])
 
-        def block_dot(b: Expr, i: Expr, lane: Expr) -> Expr:
+        def block_dot(h: Expr, b: Expr, i: Expr, lane: Expr) -> Expr:
             q, e = b * (block // depth) + axes[0], axes[1] if depth > 1 else 0
-            w = weight[q, lane * share + e]
-            if offset is not None and self._offset_folded:
-                w = w + offset[b, lane]
+            w = weight(h)[q, lane * share + e]
+            if offset and self._offset_folded:
+                w = w + offset(h)[b, lane]
             return te.sum(product(arithmetic, row["a"][i, q * depth + lane % ways * share + e], w), axis=axes)
 
-        def whole_sum(b: Expr, i: Expr, j: Expr) -> Expr:
-            return block_sum(arithmetic, lambda way: dot[b, i, j * ways + way], lambda way: row["row_bias"][i, b, way])
+        def whole_sum(h: Expr, b: Expr, i: Expr, j: Expr) -> Expr:
+            return block_sum(arithmetic, lambda w: dot(h)[b, i, j * ways + w], lambda w: row["row_bias"][i, b, w])
 
-        dot = compute("dot", (blocks, rows, columns * ways), block_dot)
+        dot = self._by_half("dot", (blocks, rows, columns * ways), block_dot)
         # Adding a column's sums takes an instruction of its own, so it is a stage.
-        sums = compute("block_sum", (blocks, rows, columns), whole_sum) if ways > 1 else dot
+        sums = self._by_half("block_sum", (blocks, rows, columns), whole_sum) if ways > 1 else dot
         b = reduce_axis("b", blocks)
 
-        def scaled_sum(i: Expr, j: Expr) -> Expr:
-            term = cast(whole_sum(b, i, j) if self._bias and ways == 1 else sums[b, i, j], arithmetic.real)
+        def scaled_sum(h: Expr, i: Expr, j: Expr) -> Expr:
+            term = cast(whole_sum(h, b, i, j) if self._bias and ways == 1 else sums(h)[b, i, j], arithmetic.real)
             if "row_sum" in row:
-                assert offset is not None
                 row_sum = (
                     self._nan_if_unsafe(row["row_sum"][i, b]) if matmul.a.name == "bfloat16" else row["row_sum"][i, b]
                 )
-                term = term + row_sum * offset[b, j]
+                term = term + row_sum * offset(h)[b, j]
             if "row_scale" in row:
                 term = term * row["row_scale"][i, b * block // matmul.rounding_block if self.rounds else b]
-            return te.sum(term if scale is None else term * scale[b, j], axis=b)
+            return te.sum(term * scale(h)[b, j] if scale else term, axis=b)
 
-        total = compute("total", (rows, columns), scaled_sum)
+        total = self._by_half("total", (rows, columns), scaled_sum)
 
-        def epilogue(i: Expr, j: Expr) -> Expr:
-            value = total[i, j] if matmul.row_factor else times(total[i, j], 1 / self._prescale)
+        def finished(h: int, i: Expr, j: Expr) -> Expr:
+            value = total(h)[i, j] if matmul.row_factor else times(total(h)[i, j], 1 / self._prescale)
             if matmul.bias:
-                value = value + inputs.read(matmul.bias, 0, j)
+                value = value + inputs.read(matmul.bias, 0, h * n + j)
             if matmul.row_factor:
                 value = times(value, self._prescale) * row["row_factor"][i, 0]
             if matmul.column_factor:
                 factor = inputs.read(matmul.column_factor, 0, j)
                 value = value * (self._infinite_if_huge(factor) if matmul.row_factor and matmul.bias else factor)
-            if matmul.row_factor:
-                value = times(value, 1 / self._prescale)
-            if matmul.shift:
-                value = value + inputs.read(matmul.shift, 0, j)
-            return rounded(value, matmul.out.name)
+            return times(value, 1 / self._prescale) if matmul.row_factor else value
 
-        return compute("y", (self.rows, matmul.n), epilogue)
+        return compute("y", (self.rows, n), lambda i, j: self._epilogue(inputs, finished, i, j))
 
-    def _weight(self, inputs: _Inputs, k: int, columns: int) -> Tensor:
+    def _epilogue(self, inputs: _Inputs, total: Callable[[int, Expr, Expr], Expr], i: Expr, j: Expr) -> Expr:
+        """Unless there is no more to do than round them, the totals get the first names, where passes find them."""
+        epilogue, out, builder = self.matmul.epilogue, self.matmul.out.name, Builder(self.arithmetic.real)
+        if len(epilogue.formula.steps) == 1:
+            return rounded(total(0, i, j), out)
+        values = {f"t{half}": builder.name(total(half, i, j)) for half in range(epilogue.halves)}
+        for number, each in enumerate(epilogue.operands):
+            array = inputs.declare(each.argument, (self.rows if each.by_row else 1, each.width), each.storage)
+            code = array[i if each.by_row else 0, j if each.width > 1 else 0]
+            values[f"a{number}"] = builder.name(cast(decode.RULES[each.rule](code), inputs.real))
+        return builder.closed(rounded(builder.evaluate(epilogue.formula, values), out))
+
+    def _weight(self, inputs: _Inputs, k: int, columns: int) -> Callable[[Expr], Any]:
         """B as operands, with the `depth` values that one lane multiplies side by side."""
-        layout, depth = self.matmul.b, self.arithmetic.depth
+        layout, depth, operand_type, n = self.matmul.b, self.arithmetic.depth, self.arithmetic.b, self.matmul.n
         stored = inputs.declare("w", layout.shape, layout.format.storage)
         in_place = layout.in_whole_steps and not self.on_gpu
-        source = stored if in_place else _zero_padded(layout, stored, k, columns)
+        source = (lambda half: stored) if in_place else self._zero_padded(stored, k, columns)
         if self.on_gpu:
-            return compute("b", (k, columns), lambda q, j: weight_element(layout, self.arithmetic.b, source, q, j))
+            return self._by_half(
+                "b", (k, columns), lambda h, q, j: weight_element(layout, operand_type, source(h), q, j)
+            )
 
-        def origin(step: Expr, panel: Expr) -> tuple[Expr, ...]:
+        def origin(h: Expr, step: Expr, panel: Expr) -> tuple[Expr, ...]:
             if not in_place:
                 return layout.step_origin(step, panel, tiled=False)[1:]
             # Padding repeats the last step or panel, which A's zeros or y's bounds then discard.
             step = _clamp(step, cdiv(layout.k, layout.step), k // layout.step)
-            return layout.step_origin(step, _clamp(panel, cdiv(layout.n, PANEL), columns // PANEL), layout.nz)
+            return layout.step_origin(
+                step, _clamp(panel, cdiv(n, PANEL), columns // PANEL) + h * (n // PANEL), layout.nz
+            )
 
         words, units = layout.step // layout.side_by_side, layout.panel_units
 
-        def transpose(word: Expr, unit: Expr) -> Expr:
-            return transposed_unit(layout, source, origin(word // words, unit // units), word % words, unit % units)
+        def transpose(h: Expr, word: Expr, unit: Expr) -> Expr:
+            return transposed_unit(
+                layout, source(h), origin(h, word // words, unit // units), word % words, unit % units
+            )
 
-        transposed = (
-            compute("transposed", (k // layout.side_by_side, columns // PANEL * units), transpose)
-            if layout.transposed
-            else None
-        )
+        shape = k // layout.side_by_side, columns // PANEL * units
+        transposed = self._by_half("transposed", shape, transpose) if layout.transposed else None
 
-        def operand(q: Expr, lane: Expr) -> Expr:
+        def operand(h: Expr, q: Expr, lane: Expr) -> Expr:
             per_part, per_panel = layout.part // depth, PANEL * depth
             part, panel = q // per_part, lane // per_panel
             within = q % per_part * depth + lane % depth, lane % per_panel // depth
             if transposed is None:
-                return part_element(layout, self.arithmetic.b, source, origin(part, panel), *within)
+                return part_element(layout, operand_type, source(h), origin(h, part, panel), *within)
             start = part * (layout.part // layout.side_by_side), panel * units
-            return part_element(layout, self.arithmetic.b, transposed, start, *within)
+            return part_element(layout, operand_type, transposed(h), start, *within)
 
-        return compute("b", (k // depth, columns * depth), operand)
+        return self._by_half("b", (k // depth, columns * depth), operand)
+
+    def _zero_padded(self, stored: Tensor, k: int, columns: int) -> Callable[[Expr], Any]:
+        """The storage units of B as plain lines, with zeros past its edges."""
+        layout, n = self.matmul.b, self.matmul.n
+        per_unit, width = layout.format.per_unit, layout.shape[2]
+        (lines, length), (padded_lines, padded_length) = layout.orient(layout.k, n), layout.orient(k, columns)
+        lines_apart, apart = layout.orient(0, n)
+
+        def unit(h: Expr, line: Expr, u: Expr) -> Expr:
+            own_line, own = line + h * lines_apart, u + h * (apart // per_unit)
+            value = stored[own // width, own_line, own % width] if layout.nz else stored[0, own_line, own]
+            return zero_unless(tirx.all(line < lines, u < cdiv(length, per_unit)), value)
+
+        return self._by_half("staged", (padded_lines, padded_length // per_unit), unit)
+
+
+@dataclass(frozen=True)
+class _Half:
+    tensor: Tensor
+    number: Expr
+
+    def __getitem__(self, indices: tuple[Expr, ...]) -> Expr:
+        return self.tensor[self.number, *indices]
 
 
 def _clamp(position: Expr, count: int, padded: int) -> Expr:
     return position if count >= padded else tirx.min(position, index(count - 1))
-
-
-def _zero_padded(layout: WeightLayout, stored: Tensor, k: int, columns: int) -> Tensor:
-    """The storage units of B as plain lines, with zeros past its edges."""
-    per_unit, width = layout.format.per_unit, layout.shape[2]
-    lines, length = layout.orient(layout.k, layout.n)
-    padded_lines, padded_length = layout.orient(k, columns)
-
-    def unit(line: Expr, u: Expr) -> Expr:
-        value = stored[u // width, line, u % width] if layout.nz else stored[0, line, u]
-        return zero_unless(tirx.all(line < lines, u < cdiv(length, per_unit)), value)
-
-    return compute("staged", (padded_lines, padded_length // per_unit), unit)

@@ -1,21 +1,26 @@
 """The one computation that every mode of every operator is, described as data.
 
     total[i, j] = sum over k-blocks b of  column_scale[b, j] * row_scale[i, b] * dot_b(A[i, :], B[:, j] + offset[b, j])
-    y[i, j]     = round((total[i, j] + bias[j]) * row_factor[i] * column_factor[j] + shift[j])
+    y[i, j]     = round(epilogue((total[i, j] + bias[j]) * row_factor[i] * column_factor[j]))
 
 A factor that a mode lacks is None.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tvm import te
 
+from ..formats.formula import Formula, parse
 from ..formats.table import FORMATS, Format, cdiv
-from .decode import Expr
+from .decode import Expr, size_of
 from .layout import WeightLayout
 
 _WORDS = {"packed_scale": "uint64", "packed_offset": "uint64", "index": "uint32"}
+
+
+def _storage(rule: str) -> str:
+    return _WORDS.get(rule) or FORMATS[rule].storage
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Factor:
 
     @property
     def storage(self) -> str:
-        return _WORDS.get(self.rule) or FORMATS[self.rule].storage
+        return _storage(self.rule)
 
     @staticmethod
     def per_column(argument: str, rule: str | None, n: int) -> Factor | None:
@@ -44,6 +49,30 @@ class Factor:
     def per_block(argument: str, rule: str, k: int, n: int, side: int) -> Factor:
         across = cdiv(n, side)
         return Factor(argument, rule, cdiv(k, side) * across, lambda depth, j: depth // side * across + j // side)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array that an epilogue reads."""
+
+    argument: str
+    rule: str
+    """Its key in `decode.RULES`."""
+    width: int
+    """1, or n if it has a value for each column."""
+    by_row: bool = False
+
+    @property
+    def storage(self) -> str:
+        return _storage(self.rule)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    formula: Formula = field(default_factory=lambda: parse("t0"))
+    halves: int = 1
+    """With 2, B has 2n columns, and y[i, j] is made of the totals of columns j and n + j."""
+    operands: tuple[Operand, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,7 +101,7 @@ class Matmul:
     bias: Factor | None = None
     row_factor: Factor | None = None
     column_factor: Factor | None = None
-    shift: Factor | None = None
+    epilogue: Epilogue = field(default_factory=Epilogue)
     order: Factor | None = None
     """If set, A[i, p] is x[i, order[p]]."""
     ranks: Ranks | None = None
@@ -88,7 +117,12 @@ class Matmul:
 
     @property
     def n(self) -> int:
-        return self.b.n
+        """The columns of y."""
+        return self.b.n // self.halves
+
+    @property
+    def halves(self) -> int:
+        return self.epilogue.halves
 
     @property
     def factors(self) -> dict[str, Factor]:
@@ -97,7 +131,13 @@ class Matmul:
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return "x", "w", *self.factors, "y"
+        return "x", "w", *self.factors, *dict.fromkeys(each.argument for each in self.epilogue.operands), "y"
+
+    @property
+    def row_bytes(self) -> dict[str, int]:
+        """For each argument that has a row for each of y's."""
+        operands = {each.argument: each.width * size_of(each.storage) for each in self.epilogue.operands if each.by_row}
+        return {"x": self.row_units * size_of(self.a.storage), "y": self.n * size_of(self.out.storage)} | operands
 
     @property
     def row_units(self) -> int:

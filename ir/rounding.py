@@ -8,10 +8,13 @@ from ..formats import hifloat8
 from ..formats.table import FORMATS, Format
 from .decode import INFINITY_BITS, Expr, bitcast, cast, constant, magnitude_bits, select
 
+ROUNDING_SUM = 1.5 * 2**23
+"""Beside it a float32 has no fraction, so adding it rounds."""
+
 
 def nearest_byte(value: Expr) -> Expr:
-    """The nearest integer, in an int32's low byte. Beside 1.5 * 2^23 a float32 has no fraction, so the sum rounds."""
-    return bitcast(value + 1.5 * 2**23, "int32")
+    """The nearest integer, in an int32's low byte."""
+    return bitcast(value + ROUNDING_SUM, "int32")
 
 
 def rounded(value: Expr, format: str) -> Expr:

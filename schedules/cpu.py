@@ -6,6 +6,7 @@ from typing import Any
 
 from ..ir.definition import Definition, Padding
 from ..ir.layout import PANEL
+from ..ir.tensors import index
 from ..runtime.arrays import CACHE_LINE
 from ..targets.cpu import Cpu, Dot
 from ..targets.intrinsics import block_sum_intrinsic, decode_intrinsic, transpose_intrinsic
@@ -80,14 +81,19 @@ def schedule_multiply(
     sch, var, blocks, in_vectors = stages.sch, stages.var, stages.blocks, not matrices or matrices.in_vectors
 
     # 1. Tile the sum over blocks. Its zeroing and the epilogue are cut into the same strips, and later join the tiles.
-    i, j, b = sch.get_loops(blocks["total"])
+    *half, i, j, b = sch.get_loops(blocks["total"])
     row_block, tile, total_row = sch.split(i, [None, tiling.row_tiles, tiling.rows])
     column_block, strip, total_panel, column = sch.split(j, [None, tiling.strips, tiling.panels, PANEL])
     chunk, block = sch.split(b, [None, tiling.blocks])
-    sch.reorder(row_block, column_block, chunk, strip, tile, block, total_row, total_panel, column)
+    sch.reorder(row_block, column_block, *half, chunk, strip, tile, block, total_row, total_panel, column)
     sch.vectorize(column)
     sch.set_scope(blocks["total"], 0, "local")
-    sch.reverse_compute_at(blocks["y"], column_block, preserve_unit_loops=True)
+    stages.after(
+        blocks["y"], blocks["total"], column_block, lambda *y: _tile(sch, *y, tiling.task_rows, tiling.task_columns)[1]
+    )
+    row_block, column_block, *half, chunk, strip, tile, block, total_row, total_panel, _ = sch.get_loops(
+        blocks["total"]
+    )
     y_row, y_column = sch.get_loops(blocks["y"])[-2:]
     y_strip, y_panel = sch.split(stages.vectorize(y_column), [None, tiling.panels])
 
@@ -147,6 +153,7 @@ def schedule_multiply(
     large_buffers += ["transposed"] * (layout.transposed and (tiling.buffered or products.parts == 1))
     nest = Nest(
         task=var(task),
+        half=var(half[0]) if half else index(0),
         chunk=var(chunk),
         strip=var(strip),
         tile=var(tile),
@@ -156,7 +163,7 @@ def schedule_multiply(
         parts=products.parts,
         part_depth=products.part_depth,
         rows=list(map(var, row_loops)),
-        zeroing=list(map(var, zero_total[1:4])),
+        zeroing=list(map(var, zero_total[1 + len(half) :][:3])),
         producers=[(var(producer), var(consumer)) for producer, consumer in producers],
         factor_blocks={name: var(loop) for name, loop in factor_blocks.items()},
         epilogue=(var(y_row), var(y_strip)),

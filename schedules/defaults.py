@@ -38,7 +38,7 @@ def default_schedule(matmul: Matmul | Quantization, target: Cpu | Gpu) -> Schedu
 class _Rules:
     def __init__(self, matmul: Matmul, cpu: Cpu) -> None:
         self.cpu, self.layout, self.dot = cpu, matmul.b, cpu.dot_for(matmul)
-        self.arithmetic = self.dot.arithmetic
+        self.arithmetic, self.n = self.dot.arithmetic, matmul.n
         layout, self.block, self.is_narrow = matmul.b, self.arithmetic.block(matmul), cpu.vector_bits < 512
         short = self.block < 128 or self.is_narrow
         self.rounds, self.all_blocks = self.arithmetic.rounds(matmul), cdiv(layout.k, self.block)
@@ -145,7 +145,7 @@ class _Rules:
 
     def _strips(self, panels: int, columns: int) -> int:
         """Even shares of up to `columns`. Where they are too few for the threads, the call cuts them further."""
-        total = cdiv(self.layout.n, panels * PANEL)
+        total = cdiv(self.n, panels * PANEL)
         return int(cdiv(total, cdiv(total, max(1, columns // (panels * PANEL)))))
 
     def _in_slabs(self, tiling: Tiling, most_bytes: int) -> Tiling:

@@ -22,6 +22,8 @@ class Nest:
     """The variables of the loops: first the main ones, from the outside in."""
 
     task: Var
+    half: Expr
+    """Of the weight's columns: 0 unless the epilogue pairs them."""
     chunk: Var
     strip: Var
     tile: Var
@@ -50,6 +52,7 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     column_blocks, steps = cdiv(matmul.n, tiling.task_columns), definition.block // step
     at = Position(
         nest.task % column_blocks,
+        nest.half,
         nest.chunk,
         nest.strip,
         nest.tile,
@@ -93,9 +96,8 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     zeroing = ByRow(zero_row, {zero_strip: nest.strip, zero_tile: index(0)}, nest.chunk == 0)
     width = tiling.panels * PANEL
     whole_strip = (nest.strip + 1) * width <= columns_left if matmul.n % width else None
-    epilogue = ByRow(
-        y_row, {y_strip: nest.strip}, nest.chunk == cdiv(definition.blocks, tiling.blocks) - 1, whole_strip
-    )
+    last = tirx.all(nest.chunk == cdiv(definition.blocks, tiling.blocks) - 1, nest.half + 1 >= matmul.halves)
+    epilogue = ByRow(y_row, {y_strip: nest.strip}, last, whole_strip)
     row_tile = RowTile(
         nest.tile, height, shorter, nest.rows, tiling.rows, heights if in_vectors else None, zeroing, epilogue
     )
@@ -115,8 +117,9 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
         prefetches.append((nest.tile, prefetch.results(definition, tiling, at, first_row, row_tile.own_rows)))
     in_memory = {nest.block: SUMS} if tiling.blocks > 1 else {}
     # A tile's sums lie together. With one chunk they are finished before the next tile's begin, which reuse the place.
-    lines_before = nest.strip * tiling.task_rows if definition.blocks > tiling.blocks else -row_tile.first_row
-    places = {SUMS: lambda i, j: (lines_before + i - nest.strip) * width + j}
+    kept, size = definition.blocks > tiling.blocks or matmul.halves > 1, tiling.task_rows * tiling.task_columns
+    lines_before = nest.strip * tiling.task_rows if kept else -row_tile.first_row
+    places = {SUMS: lambda *at: sum(at[:-2]) * size + (lines_before + at[-2] - nest.strip) * width + at[-1]}
     unrolled = {nest.step: tiling.unroll}
     loops = limits, row_tile, overlaps, prefetches, per_task
     set_up = nest.matrices.set_up(tiling.rows, tiling.panels, height) if nest.matrices else None

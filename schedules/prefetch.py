@@ -33,6 +33,7 @@ class Position:
     """The loop variables of `multiply`, from the outside in."""
 
     column_block: Expr
+    half: Expr
     chunk: Expr
     strip: Expr
     tile: Expr
@@ -40,6 +41,12 @@ class Position:
     part: Expr
     """Within the block."""
     part_depth: int
+
+
+def _first_column(definition: Definition, tiling: Tiling, at: Position, ahead: Expr) -> Expr:
+    """In the weight, of the walk down k that comes so many after this one."""
+    matmul, walk = definition.matmul, at.half + ahead
+    return (at.column_block + walk // matmul.halves) * tiling.task_columns + walk % matmul.halves * matmul.n
 
 
 def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Callable[[Expr], Expr], int]:
@@ -50,7 +57,9 @@ def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Ca
     slab_chunks = cdiv(chunks, slabs)
     width, depth = tiling.task_columns, slab_chunks * tiling.blocks * definition.block
     following = at.chunk // slab_chunks + 1
-    first_line, first = layout.orient(following % slabs * depth, (at.column_block + following // slabs) * width)
+    first_line, first = layout.orient(
+        following % slabs * depth, _first_column(definition, tiling, at, following // slabs)
+    )
 
     # A slab is some runs of contiguous bytes, evenly spaced.
     _, stored_lines, units = layout.shape
@@ -111,16 +120,20 @@ def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor
     size, width, number = size_of(factor.storage), tiling.task_columns, at.chunk * tiling.blocks + block
     period, per_line = _FACTOR_RUN // (width * size), CACHE_LINE // size
 
-    def run(block: Expr, column_block: Expr, lines: Expr) -> Prefetch:
-        depth, first = block * definition.block, column_block * width
+    def run(block: Expr, first: Expr, lines: Expr) -> Prefetch:
+        depth = block * definition.block
         return Prefetch(factor.argument, lines, lambda line: factor.index(depth, first + line * per_line) * size)
 
     later = number + max(tiling.blocks, _FACTOR_DEPTH // definition.block)
-    own = run(later % definition.blocks, at.column_block + later // definition.blocks, cdiv(width, per_line) + 1)
+    own = run(
+        later % definition.blocks,
+        _first_column(definition, tiling, at, later // definition.blocks),
+        cdiv(width, per_line) + 1,
+    )
     if period < 2:
         return [own]
     lines = tirx.Select((number - at.column_block) % period == 0, index(cdiv(period * width, per_line)), index(0))
-    return [own, run(number, (at.column_block // period + 1) * period, lines)]
+    return [own, run(number, (at.column_block // period + 1) * period * width + at.half * definition.matmul.n, lines)]
 
 
 def results(definition: Definition, tiling: Tiling, at: Position, first_row: Expr, rows: Expr) -> Prefetch:

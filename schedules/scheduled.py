@@ -124,8 +124,8 @@ class Scheduled:
     """Buffers that LLVM must not move to registers for the length of a loop: it would only spill them."""
     aligned: list[str] = field(default_factory=list)
     """Buffers that are too large for registers, and should start at a cache line."""
-    places: dict[str, Callable[[Expr, Expr], Expr]] = field(default_factory=dict)
-    """Matrices with a layout of their own: from a row and a column to an offset."""
+    places: dict[str, Callable[..., Expr]] = field(default_factory=dict)
+    """Matrices with a layout of their own: from an element's indices to its offset."""
     unrolled: dict[Var, int] = field(default_factory=dict)
     """Loops that run this many iterations in one, where that divides their extent."""
     cut: Cut | None = None

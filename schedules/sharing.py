@@ -23,7 +23,7 @@ def divided_up(a: Expr, b: Expr) -> Expr:
 def cycles(definition: Definition, rows: Expr) -> Expr:
     """Roughly what one core needs: two instructions a cycle, and reading a weight costs as much as four rows."""
     matmul = definition.matmul
-    return (rows + 4) * index(matmul.k * matmul.n // (2 * PANEL * definition.arithmetic.depth))
+    return (rows + 4) * index(matmul.k * matmul.b.n // (2 * PANEL * definition.arithmetic.depth))
 
 
 def most_pieces(definition: Definition, tiling: Tiling) -> int:

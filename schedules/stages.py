@@ -1,9 +1,9 @@
 """A TVM schedule, with its stages by name."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from ..ir.layout import PANEL
 from ..ir.tensors import PrimFunc
@@ -38,6 +38,17 @@ class Stages:
         self.sch.decompose_reduction(self.blocks[name], lane)
         lanes = int(self.sch.get(lane).extent)
         self.sch.tensorize(lane, across_lanes_intrinsic(str(result.dtype), lanes, result.scope()))
+
+    def after(self, consumer: Block, producer: Block, loop: Loop, tile: Callable[[Loop, Loop], Loop]) -> None:
+        """Computes the matrix `consumer` within one of `producer`'s loops, which may replace all of those.
+
+        TVM cannot work out the tile of a block that reads two planes of a buffer, so there `tile` must cut it alike.
+        """
+        reads = [read for read in self.sch.get(consumer).reads if read.source.same_as(self.buffer(producer))]
+        if all(isinstance(along.min, tirx.Var) for read in reads for along in read.region):
+            self.sch.reverse_compute_at(consumer, loop, preserve_unit_loops=True)
+        else:
+            self.sch.merge(loop, tile(*self.sch.get_loops(consumer)))
 
     def merge(self, loops: list[Loop]) -> Loop:
         return self.sch.merge(*loops) if len(loops) > 1 else loops[0]

@@ -18,7 +18,7 @@ class SplitKReduction:
 
     def __init__(self, task: Task, barrier: int, rank: Expr, warp: Expr) -> None:
         self._task, self._plan, self._barrier, self._rank, self._warp = task, task.plan, barrier, rank, warp
-        self._warp_bytes = task.plan.sums // 4 * WARP * _FOUR
+        self._warp_bytes = task.plan.totals // 4 * WARP * _FOUR
 
     def initialize(self) -> Stmt:
         parts = self._plan.parts
@@ -35,7 +35,7 @@ class SplitKReduction:
         """The sums land on the stages, so the cluster first synchronises: every warp has then read its last."""
         plan, total, owner = self._plan, self._task.total, self._warp % self._plan.parts
         sends, sums, terms = [], [], self._task.memory.allocate("terms", 4, "float32")
-        for four in range(plan.sums // 4):
+        for four in range(plan.totals // 4):
             sends.append(do("fmm_send", owner, self._place(self._rank, four), address(total, 4 * four), self._barrier))
             for part in range(plan.parts):
                 sums.append(do("fmm_read<uint4>", address(terms, 0), self._place(part, four)))

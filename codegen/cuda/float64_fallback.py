@@ -25,6 +25,8 @@ def _element(plan: Plan, memory: Memory, scheduled: Elementwise) -> Callable[...
     body = find_loop(plain_loops(scheduled.func), scheduled.items[1]).body
     body = tvm_ffi.structural_map(body, (tirx.Var, lambda variable: own.get(variable, variable)))
     memory.learn_ranges(body)
+    if scheduled.total is not None:
+        memory.for_each_half(scheduled.total, plan.matmul.halves)
     return lambda *at: reduce(lambda done, pair: substitute(done, *pair), zip(scheduled.items, at, strict=True), body)
 
 

@@ -93,6 +93,7 @@ def kernels_of(plan: Plan) -> dict[str, Kernel]:
     for item in nest.items:
         loop = find_loop(body, item)
         memory, (summing, store) = Memory(loop, nest.partial_sums), loop.body.seq
+        memory.for_each_half(nest.sum_of_parts, plan.matmul.halves)
         store = with_float64_fallback(plan, memory, store, nest.sum_of_parts)
         kernels["finish"] = _elementwise(plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, store]))])
     return kernels

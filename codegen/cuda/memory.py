@@ -70,6 +70,10 @@ class Memory:
         self._places[buffer] = _Place(self.allocate(str(buffer.name), count, buffer.dtype), position)
         return self._places[buffer].buffer
 
+    def for_each_half(self, buffer: Buffer, halves: int) -> None:
+        """Keeps one element of a stage of totals, for each half of the weight's columns."""
+        self.in_registers(buffer, halves, lambda *at: at[0] if halves > 1 else 0)
+
     def pointer(self, name: str, dtype: Any) -> Expr:
         """The kernel's parameter for an array."""
         if name not in self.pointers:

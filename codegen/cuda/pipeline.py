@@ -37,13 +37,17 @@ class Pipeline:
         arrived = do(f"fmm_copy_wait<{ahead - 1}>"), do("__syncthreads")
         body = tirx.SeqStmt([*map(task.loop, nest.factors), *arrived, start(chunk + ahead), multiply])
         places = {nest.task: task_order(plan, self._block), nest.warp: self._thread // WARP}
+        totals = [
+            tirx.For(early, 0, ahead, tirx.ForKind.SERIAL, start(early)),
+            task.loop(nest.zeroed_total),
+            tirx.For(chunk, 0, task.chunks, tirx.ForKind.SERIAL, task.at(body, {nest.chunk: chunk})),
+            *[do("__syncthreads")] * (plan.matmul.halves > 1),  # the next half's copies would land on what is in use
+        ]
         return tirx.SeqStmt(
             [
                 *task.bind(places | {loop: tirx.const(0) for loop in (nest.peer, nest.part) if loop is not None}),
                 task.table(workers),
-                tirx.For(early, 0, ahead, tirx.ForKind.SERIAL, start(early)),
-                task.loop(nest.zeroed_total),
-                tirx.For(chunk, 0, task.chunks, tirx.ForKind.SERIAL, task.at(body, {nest.chunk: chunk})),
+                task.for_each_half(tirx.SeqStmt(totals)),
                 task.results(),
             ]
         )
@@ -81,8 +85,10 @@ class Pipeline:
                 if size == COPY_BYTES
                 else do(f"fmm_copy_now<{C_TYPES[size]}>", into, source)
             )
-            inside = [first_run + run < self._task.runs] * bool(self._task.runs % weights.runs)
-            inside += [first_byte + byte < self._task.spacing] * bool(self._task.spacing % weights.run_bytes)
+            inside = [first_run + run < self._task.runs] * bool(self._task.runs % (matmul.halves * weights.runs))
+            inside += [first_byte + byte < self._task.spacing] * bool(
+                self._task.spacing % (matmul.halves * weights.run_bytes)
+            )
             return only_if(tirx.all(*inside), copied) if inside else copied
 
         return workers.distribute(weights.runs * pieces, copy)
@@ -97,10 +103,10 @@ class Pipeline:
 
             def one(item: Expr) -> Stmt:
                 depth = self._task.depth(chunk) + item // sectors * plan.definition.block
-                column = self._task.column + item % sectors * (_SECTOR // size)
+                column = self._task.stored_column + item % sectors * (_SECTOR // size)
                 array = self._task.memory.pointer(factor.argument, factor.storage)
                 fetch = do("fmm_prefetch", tirx.handle_add_byte_offset(array, factor.index(depth, column) * size))
-                return only_if(tirx.all(depth < matmul.k, column < matmul.n), fetch)
+                return only_if(tirx.all(depth < matmul.k, column < matmul.b.n), fetch)
 
             return workers.distribute(plan.blocks * sectors, one)
 

@@ -20,7 +20,7 @@ def factor_place(task: Task, name: str, stage: Expr, body: Stmt) -> Stmt:
     shared, within = task.plan.factors[name], task.memory.within
 
     def position(*indices: Expr) -> Expr:
-        block, across = indices if shared.factor else indices[::-1]
+        block, across = indices[-2:] if shared.factor else indices[::-1]
         element = within(block, task.plan.blocks) * shared.across + within(across, shared.across)
         return stage + shared.start + element * size_of(shared.dtype)
 
@@ -56,7 +56,13 @@ class Producer:
         weights = self._weights(chunk, lambda run, source, size: do("fmm_bulk_prefetch", source, size))[1]
         own = only_if(chunk % self._warps == self._own, weights)
         chunks = tirx.For(chunk, 0, tirx.min(task.chunks, self._ring.stages), tirx.ForKind.SERIAL, own)
-        return tirx.SeqStmt([only_if(task.lane == 0, do("fmm_map_prefetch", self._map)), chunks, do("__syncwarp")])
+        return tirx.SeqStmt(
+            [
+                only_if(task.lane == 0, do("fmm_map_prefetch", self._map)),
+                task.for_each_half(chunks, 1),
+                do("__syncwarp"),
+            ]
+        )
 
     def start(self) -> Stmt:
         return tirx.BufferStore(self._issued, 0, [0])
@@ -117,7 +123,7 @@ class Producer:
         size = _at_most(shared.across, plan.matmul.n - task.column) * size_of(shared.dtype)
 
         def one(line: Expr) -> Stmt:
-            first = factor.index(task.depth(chunk) + line * block, task.column) * size_of(shared.dtype)
+            first = factor.index(task.depth(chunk) + line * block, task.stored_column) * size_of(shared.dtype)
             source = tirx.handle_add_byte_offset(task.memory.pointer(factor.argument, factor.storage), first)
             into = start + shared.start + line * shared.line_bytes
             return only_if(tirx.all(line < lines, size > 0), do("fmm_bulk_copy", into, source, size, full))

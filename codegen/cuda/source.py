@@ -21,10 +21,23 @@ def _wrap_narrow_integers(node: Expr) -> Expr:
     return tirx.call_pure_extern(dtype, f"static_cast<{dtype}_t>", node) if dtype in _NARROW else node
 
 
+def _with_statements_for_names(store: Any) -> Any:
+    """TVM would write out what a Let stands for at each of its uses."""
+    if not isinstance(store.value, tirx.Let):
+        return store
+    rest = _with_statements_for_names(tirx.BufferStore(store.buffer, store.value.body, store.indices))
+    return tirx.SeqStmt([tirx.Bind(store.value.var, store.value.value), rest])
+
+
 def device_module(kernels: Mapping[str, PrimFunc], gpu: Gpu) -> Any:
     target = tvm.target.Target({"kind": "cuda", "arch": gpu.architecture})
     launch = {"calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH, "target": target}
-    functions = {name: func.with_attr({**launch, "global_symbol": name}) for name, func in kernels.items()}
+    functions = {
+        name: func.with_body(
+            tvm_ffi.structural_map(func.body, (tirx.BufferStore, _with_statements_for_names))
+        ).with_attr({**launch, "global_symbol": name})
+        for name, func in kernels.items()
+    }
     return tirx.transform.ConvertSSA()(tvm.IRModule(functions))
 
 

@@ -48,8 +48,9 @@ class Task:
 
         layout = plan.matmul.b
         self.row, self._depth = self._origin(nest.row_copy)
-        line, unit = self._origin(nest.weight_copy)
+        *_, line, unit = self._origin(nest.weight_copy)
         self.column = layout.orient(line, unit * layout.format.per_unit)[1]
+        self.stored_column = self.column + (0 if nest.half is None else nest.half * plan.matmul.n)
         left = plan.chunks - self.depth(index(0)) // plan.depth
         self.chunks = self.memory.simplify(tirx.min(index(cdiv(plan.chunks, plan.parts)), left)).astype("int32")
         tiles, lines, units = layout.shape
@@ -59,11 +60,17 @@ class Task:
     def _place_registers(self) -> None:
         """Each lane keeps its own share of the warp's tiles."""
         plan, tile, memory = self.plan, self.plan.tile, self.memory
-        self.dot = memory.in_registers(self.nest.dot, plan.sums, lambda b, i, j: tile.register(i, j))
-        self.total = memory.in_registers(self.nest.total, plan.sums, lambda *at: tile.register(*at[-2:]))
+        self.dot = memory.in_registers(self.nest.dot, plan.sums, lambda *at: tile.register(*at[-2:]))
+        self.total = memory.in_registers(
+            self.nest.total,
+            plan.totals,
+            lambda *at: (at[-3] * plan.sums if plan.matmul.halves > 1 else 0) + tile.register(*at[-2:]),
+        )
         blocks, across = 1 if plan.tiling.warpgroups else plan.blocks, 2 * tile.panels
         factors = {
-            stage: memory.in_registers(buffer, blocks * across, lambda b, j: b % blocks * across + tile.own_column(j))
+            stage: memory.in_registers(
+                buffer, blocks * across, lambda *at: at[-2] % blocks * across + tile.own_column(at[-1])
+            )
             for stage, buffer in self.nest.in_registers.items()
         }
         self.scales: Buffer = factors.get("column_scale")
@@ -101,6 +108,11 @@ class Task:
     def bind(values: Mapping[Var, Expr]) -> list[Stmt]:
         return [tirx.Bind(variable, value.astype("int64")) for variable, value in values.items()]
 
+    def for_each_half(self, body: Stmt, count: int = 2) -> Stmt:
+        """The totals are in registers, so it is unrolled."""
+        half = self.nest.half
+        return body if half is None else tirx.For(half, index(0), index(count), tirx.ForKind.UNROLLED, body)
+
     def depth(self, chunk: Expr) -> Expr:
         return self.at(self._depth, {self.nest.chunk: chunk})
 
@@ -115,7 +127,7 @@ class Task:
 
     def first_weights(self, chunk: Expr) -> tuple[Expr, Expr]:
         """The first of the weight's `runs` that a chunk reads, and its first byte in each."""
-        run, byte = self.plan.weights.locate(*self.plan.matmul.b.orient(self.depth(chunk), self.column))
+        run, byte = self.plan.weights.locate(*self.plan.matmul.b.orient(self.depth(chunk), self.stored_column))
         return self.memory.simplify(run), self.memory.simplify(byte)
 
     def stored(self, run: Expr, byte: Expr) -> Expr:
@@ -138,7 +150,7 @@ class Task:
         def expand(statement: Stmt) -> Stmt:
             name, *operands = getattr(statement.value, "args", [None])
             if getattr(name, "value", None) == DECODE:
-                depth, column = operands[0].indices
+                *_, depth, column = operands[0].indices
                 left = (plan.matmul.k - depth).astype("int32") if masked else None
                 place = within(depth, plan.depth), within(column, plan.tiling.task_columns)
                 return self._expansion.decode(stage + plan.rows.bytes, *place, left)

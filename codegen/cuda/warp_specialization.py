@@ -35,14 +35,14 @@ class WarpSpecialization:
         producing = [
             do("fmm_wait_for_earlier_kernels"),
             producer.start(),
-            self._each_task(producer.chunks()),
+            self._each_task(task.for_each_half(producer.chunks())),
             *cluster_sync,
         ]
         consuming = [
             do("fmm_wait_for_earlier_kernels"),
             *task.bind({nest.warp: self._warp}),
             consumer.start(),
-            self._each_task(tirx.SeqStmt([consumer.totals(), finishing])),
+            self._each_task(tirx.SeqStmt([task.for_each_half(consumer.totals()), finishing])),
             *cluster_sync * (plan.parts == 1),
         ]
         producing.insert(0, only_if(self._first < task.count, self._on(self._first, producer.prefetch())))

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import checks, reference
 from ..errors import ArgumentError
+from ..formats.formula import parse
 from ..formats.packing import Packed
 from ..formats.random import random_factors, random_operand
 from ..formats.table import E8M0, FLOATS, FORMATS, FP4, FP8, cdiv
@@ -16,7 +17,9 @@ from ..formats.weights import MX_GROUP, SCALE_TYPES, WEIGHT_TYPES, QuantizedWeig
 from ..runtime.arrays import as_array, common_device
 from ..runtime.call import Bound, call
 from ..runtime.entry import Source
+from . import epilogue as epilogue_rules
 from .base import Arguments, Operator, own_packed
+from .epilogue import NO_OPERANDS, OPERAND_PARAMETERS, bind_epilogue, in_table_order, key_parts
 from .rules import QUANT_SCALE_TYPES, check_bias, optional_dtype
 from .table import Parameter, Tensor
 
@@ -33,18 +36,20 @@ class WeightQuantMatmul(Operator):
     With `group_size=0` there is a scale per column, or one in all if `per_tensor`. With `per_block`, an FP8 weight has
     one for each square of side `group_size`. A `quant_scale` makes y int8. With `order`, the weight has one, and the
     kernel applies it to x. With `activations="int8"`, the kernel may round x to int8, in blocks along each row.
+    `epilogue` is a formula of `parts` totals and of `operands`, each a kind and a dtype. `y` defaults to x's dtype.
     """
 
     kind = "weight_quant_matmul"
     PARAMETERS = (
         Parameter("x", lambda op: Tensor(op.x, (op.k,), rows=1)),
-        Parameter("weight", lambda op: Tensor(op.weight, (op.k, op.n), layout="nz", transposed=op.transposed)),
+        Parameter("weight", lambda op: Tensor(op.weight, (op.k, op.columns), layout="nz", transposed=op.transposed)),
         Parameter("scale", lambda op: Tensor(op.scale, op.scale_shape)),
         Parameter("offset", lambda op: op.offset and Tensor(op.offset, op.scale_shape)),
         Parameter("order", lambda op: op.order and Tensor("int32", (op.k,))),
-        Parameter("bias", lambda op: op.bias and Tensor(op.bias, (op.n,))),
+        Parameter("bias", lambda op: op.bias and Tensor(op.bias, (op.columns,))),
         Parameter("quant_scale", lambda op: op.quant_scale and Tensor(op.quant_scale, (op.n,))),
         Parameter("quant_offset", lambda op: op.quant_offset and Tensor("float32", (op.n,))),
+        *OPERAND_PARAMETERS,
         Parameter("y", lambda op: Tensor(op.out, (op.n,), rows=1)),
     )
 
@@ -63,6 +68,10 @@ class WeightQuantMatmul(Operator):
     per_block: bool = False
     order: bool = False
     activations: Any = None
+    epilogue: Any = None
+    parts: int = 1
+    operands: Any = ()
+    y: Any = None
 
     def __post_init__(self) -> None:
         x = checks.dtype_name("x", self.x, FLOATS)
@@ -80,7 +89,11 @@ class WeightQuantMatmul(Operator):
             raise ArgumentError("per_block is set, which needs an FP8 weight, and a group_size for the blocks' side.")
         if checks.flag("quant_offset", self.quant_offset) and not quant_scale:
             raise ArgumentError("quant_offset is given without quant_scale. Pass both, or neither.")
+        fused = epilogue_rules.checked_fields(self, "int8" if quant_scale else x)
+        if quant_scale and (fused["epilogue"] or fused["y"]):
+            raise ArgumentError("quant_scale is an epilogue too. Scale within the other, and pass out_dtype='int8'.")
         vars(self).update(
+            **fused,
             k=checks.integer("k", self.k, 1),
             n=n,
             x=x,
@@ -102,14 +115,19 @@ class WeightQuantMatmul(Operator):
     @property
     def out(self) -> str:
         """The dtype of y."""
-        return "int8" if self.quant_scale else self.x
+        return self.y or ("int8" if self.quant_scale else self.x)
+
+    @property
+    def columns(self) -> int:
+        """Of the weight."""
+        return self.parts * self.n
 
     @property
     def scale_shape(self) -> tuple[int, ...]:
         """Of the offset too."""
         if not self.group_size:
-            return (1 if self.per_tensor else self.n,)
-        return cdiv(self.k, self.group_size), cdiv(self.n, self.group_size) if self.per_block else self.n
+            return (1 if self.per_tensor else self.columns,)
+        return cdiv(self.k, self.group_size), cdiv(self.columns, self.group_size) if self.per_block else self.columns
 
     @property
     def _group(self) -> int:
@@ -133,9 +151,11 @@ class WeightQuantMatmul(Operator):
         quant_offset: Any = None,
         *,
         activations: Any = None,
+        epilogue: Any = None,
+        out_dtype: Any = None,
     ) -> "WeightQuantMatmul":
         """The operator that takes these arguments."""
-        return cls.bind(None, x, check_weight(w), bias, quant_scale, quant_offset, activations).op
+        return cls.bind(None, x, check_weight(w), bias, quant_scale, quant_offset, activations, epilogue, out_dtype).op
 
     @classmethod
     def of(
@@ -155,47 +175,45 @@ class WeightQuantMatmul(Operator):
     def summary(self) -> str:
         x, weight = "x[:, order]" if self.order else "x", "(weight + offset)" if self.offset else "weight"
         rounding = ", times quant_scale and rounded to int8" * bool(self.quant_scale)
+        fused = epilogue_rules.summary(self)
         inexact = " x may be rounded to int8." * bool(self.activations)
-        return f"y = {x} @ ({weight} * scale){' + bias' * bool(self.bias)}{rounding}.{inexact}"
+        return f"y = {x} @ ({weight} * scale){' + bias' * bool(self.bias)}{rounding}.{fused}{inexact}"
 
     def tuned_like(self) -> "WeightQuantMatmul":
-        """An order changes nothing that is tuned."""
-        return replace(self, order=False)
+        """An order changes nothing that is tuned, and an epilogue of one part little."""
+        plain = replace(self, order=False)
+        return plain if self.parts > 1 else replace(plain, epilogue=None, operands=(), y=None)
 
     def computation(self) -> "Matmul":
         from ..ir.layout import WeightLayout
-        from ..ir.matmul import Factor, Matmul
+        from ..ir.matmul import Epilogue, Factor, Matmul, Operand
 
-        group = self._group
+        group, n = self._group, self.columns
 
         def like_scale(argument: str, rule: str | None) -> Factor | None:
             if rule and self.per_tensor:
                 return Factor(argument, rule, 1, lambda depth, j: 0)
             if rule and self.per_block:
-                return Factor.per_block(argument, rule, self.k, self.n, self.group_size)
+                return Factor.per_block(argument, rule, self.k, n, self.group_size)
             if rule and group:
-                return Factor(
-                    argument, rule, cdiv(self.k, group) * self.n, lambda depth, j: depth // group * self.n + j
-                )
-            return Factor.per_column(argument, rule, self.n)
+                return Factor(argument, rule, cdiv(self.k, group) * n, lambda depth, j: depth // group * n + j)
+            return Factor.per_column(argument, rule, n)
 
-        if self.quant_scale == "uint64":
-            factor, shift = (
-                Factor.per_column("quant_scale", rule, self.n) for rule in ("packed_scale", "packed_offset")
-            )
-        else:
-            factor = Factor.per_column("quant_scale", self.quant_scale, self.n)
-            shift = Factor.per_column("quant_offset", "float32" if self.quant_offset else None, self.n)
+        epilogue = epilogue_rules.computation(self)
+        if self.quant_scale:
+            packed = [("quant_scale", "packed_scale"), ("quant_scale", "packed_offset")]
+            plain = [("quant_scale", "float32"), *[("quant_offset", "float32")] * self.quant_offset]
+            operands = tuple(Operand(*each, n) for each in (packed if self.quant_scale == "uint64" else plain))
+            epilogue = Epilogue(parse("t0 * a0" + " + a1" * (len(operands) > 1)), 1, operands)
         return Matmul(
             a=FORMATS[self.x],
-            b=WeightLayout(FORMATS[self.weight], self.k, self.n, transposed=self.transposed),
+            b=WeightLayout(FORMATS[self.weight], self.k, n, transposed=self.transposed),
             out=FORMATS[self.out],
             group=group,
             column_scale=like_scale("scale", self.scale),
             offset=like_scale("offset", self.offset),
-            bias=Factor.per_column("bias", self.bias, self.n),
-            column_factor=factor,
-            shift=shift,
+            bias=Factor.per_column("bias", self.bias, n),
+            epilogue=epilogue,
             order=Factor("order", "index", self.k, lambda depth, i: depth) if self.order else None,
             rounding_block=self.rounding_block,
         )
@@ -210,6 +228,8 @@ class WeightQuantMatmul(Operator):
         quant_scale: Any,
         quant_offset: Any,
         activations: Any = None,
+        epilogue: Any = None,
+        out_dtype: Any = None,
     ) -> Bound:
         """`w` may be of another copy of its class. If `compiled` has no order, w's is applied to a copy of x."""
         rows, (k, n), order = as_array("x", x), w.shape, w.order
@@ -218,30 +238,41 @@ class WeightQuantMatmul(Operator):
                 f"x has shape {rows.shape}, but a weight of shape (k, n) = {k, n} needs (..., {k}). "
                 "A PyTorch layer stores (n, k): quantise its weight.T."
             )
-        epilogue = {"bias": check_bias(bias, n)} | _requantising(n, quant_scale, quant_offset)
-        common_device({"x": rows, "w": w.scale} | epilogue)
-        dtypes = (None if array is None else array.dtype for array in epilogue.values())
+        by_column = {"bias": check_bias(bias, n)} | _requantising(n, quant_scale, quant_offset)
+        fields, operands = bind_epilogue(epilogue, out_dtype, compiled, rows.shape[:-1], n)
+        common_device({"x": rows, "w": w.scale} | by_column | operands)
+        dtypes = (None if array is None else array.dtype for array in by_column.values())
         op = cls.of(
             rows.dtype,
             w,
             *dtypes,
             activations=compiled.activations if compiled and activations is None else activations,
         )
+        op = replace(op, **fields) if fields else op
         if compiled and op.order and not compiled.order:
             op, rows, order = replace(op, order=False), rows.take(order, -1), None
         whole = [
             None if array is None or name not in op.tensors else array if array.size == n else array.repeat(n)
-            for name, array in epilogue.items()
+            for name, array in by_column.items()
         ]
-        return Bound(op, rows.shape[:-1], (rows, w.packed.data, w.scale, w.offset, order, *whole))
+        return Bound(
+            op, rows.shape[:-1], (rows, w.packed.data, w.scale, w.offset, order, *whole, *in_table_order(operands))
+        )
 
     @classmethod
     def bind_arrays(cls, fields: Mapping[str, Any], *inputs: Any) -> Bound:
-        x, weight, scale, offset, order, bias, quant_scale, quant_offset = inputs
-        packed = Packed(weight, fields["weight"], (fields["k"], fields["n"]), fields["layout"], fields["transposed"])
+        x, weight, scale, offset, order, bias, quant_scale, quant_offset, *operands = inputs
+        epilogue = epilogue_rules.from_fields(fields, operands)
+        packed = Packed(
+            weight,
+            fields["weight"],
+            (fields["k"], fields["n"] * epilogue.parts),
+            fields["layout"],
+            fields["transposed"],
+        )
         tiled = packed if packed.layout == "nz" else packed.with_layout("nz")
         w = QuantizedWeight(tiled, scale, offset, fields["group_size"], order)
-        return cls.bind(None, x, w, bias, quant_scale, quant_offset, fields["activations"])
+        return cls.bind(None, x, w, bias, quant_scale, quant_offset, fields["activations"], epilogue, fields.get("out"))
 
     @classmethod
     def call(
@@ -254,24 +285,33 @@ class WeightQuantMatmul(Operator):
         quant_offset: Any = None,
         out: Any = None,
         activations: Any = None,
+        epilogue: Any = None,
+        out_dtype: Any = None,
     ) -> Any:
         form, codes, scale, offset, order = (w if type(w) is QuantizedWeight else check_weight(w)).call_key
         form = form if activations is None else f"{form} {activations!r}"
-        key = form, x, codes, scale, offset, order, bias, quant_scale, quant_offset, out
-        return call(source, key, cls.bind, source.op, x, w, bias, quant_scale, quant_offset, activations)
+        a0 = a1 = a2 = a3 = None
+        if epilogue is not None or out_dtype is not None:
+            form, a0, a1, a2, a3 = key_parts(form, epilogue, out_dtype, x)
+        key = form, x, codes, scale, offset, order, bias, quant_scale, quant_offset, a0, a1, a2, a3, out
+        return call(
+            source, key, cls.bind, source.op, x, w, bias, quant_scale, quant_offset, activations, epilogue, out_dtype
+        )
 
     def exported(self, source: Source) -> Callable[..., Any]:
-        def bind(x: Any, weight: Any, scale: Any, offset: Any, order: Any, *epilogue: Any) -> Bound:
+        def bind(x: Any, weight: Any, scale: Any, offset: Any, order: Any, *others: Any) -> Bound:
             if scale is not None:
                 if self.order and order is None:
                     raise ArgumentError("order is missing, but the weight has one. Pass it, and x as it is.")
-                packed = own_packed(weight) or Packed(weight, self.weight, (self.k, self.n), "nz", self.transposed)
+                packed = own_packed(weight) or Packed(
+                    weight, self.weight, (self.k, self.columns), "nz", self.transposed
+                )
                 weight = QuantizedWeight(packed, scale, offset, self.group_size, order)
             elif not hasattr(weight, "traits") or offset is not None or order is not None:
                 raise ArgumentError(
                     "scale is missing. Pass the weight's bytes and its scale, or a QuantizedWeight alone."
                 )
-            return self.bind(self, x, weight, *epilogue)
+            return self.bind(self, x, weight, *others)
 
         def function(
             x: Any,
@@ -283,20 +323,24 @@ class WeightQuantMatmul(Operator):
             quant_offset: Any = None,
             out: Any = None,
             order: Any = None,
+            epilogue: Any = None,
         ) -> Any:
             if order is not None:  # the one rule that depends on values
                 order = check_order(order, self.k)
             parts = getattr(weight, "call_key", ("bytes", weight))
             if len(parts) == 2 or scale is not None or offset is not None or order is not None:
                 parts = f"parts of {parts[0]}", parts[1], scale, offset, order
-            key = parts[0], x, *parts[1:], bias, quant_scale, quant_offset, out
-            return call(source, key, bind, x, weight, scale, offset, order, bias, quant_scale, quant_offset)
+            form, *operands = (parts[0], *NO_OPERANDS) if epilogue is None else key_parts(parts[0], epilogue, None, x)
+            key = form, x, *parts[1:], bias, quant_scale, quant_offset, *operands, out
+            return call(
+                source, key, bind, x, weight, scale, offset, order, bias, quant_scale, quant_offset, None, epilogue
+            )
 
         return function
 
     def random_weights(self, rng: np.random.Generator) -> Arguments:
-        bias = random_factors(rng, self.bias, self.n, 1)
-        packed = random_operand(rng, self.weight, (self.k, self.n), "nz", self.transposed)
+        bias = random_factors(rng, self.bias, self.columns, 1)
+        packed = random_operand(rng, self.weight, (self.k, self.columns), "nz", self.transposed)
         scale = random_factors(rng, self.scale, self.scale_shape)
         offset = random_factors(rng, self.offset, self.scale_shape, 8)
         order = rng.permutation(self.k) if self.order else None
@@ -308,21 +352,24 @@ class WeightQuantMatmul(Operator):
         }
 
     def random_rows(self, m: int, rng: np.random.Generator) -> Arguments:
+        return {"x": self._random_x(m, rng)} | epilogue_rules.random_epilogue(self, m, rng)
+
+    def _random_x(self, m: int, rng: np.random.Generator) -> np.ndarray:
         if not self.activations:
-            return {"x": rng.standard_normal((m, self.k), np.float32).astype(self.x)}
+            return rng.standard_normal((m, self.k), np.float32).astype(self.x)
         # Rounding loses nothing of these, so the usual bound holds. The wider one could hide a misplaced element.
         if self.order:  # any elements may share a block
-            return {"x": (127 * rng.integers(-1, 2, (m, self.k)) * 2.0 ** rng.integers(-8, -4, (m, 1))).astype(self.x)}
+            return (127 * rng.integers(-1, 2, (m, self.k)) * 2.0 ** rng.integers(-8, -4, (m, 1))).astype(self.x)
         size = self.rounding_block
         codes = rng.integers(-127, 128, (m, cdiv(self.k, size), size))
         codes[..., 0] = rng.choice([-127, 127], codes.shape[:2])
         scaled = codes * 2.0 ** rng.integers(-8, -4, (*codes.shape[:2], 1))
-        return {"x": scaled.reshape(m, codes.shape[1] * size)[:, : self.k].astype(self.x)}
+        return scaled.reshape(m, codes.shape[1] * size)[:, : self.k].astype(self.x)
 
     def expected(
         self, arguments: list[Arguments], rank: int = 0, columns: reference.Columns = slice(None)
     ) -> reference.Expected:
-        return reference.weight_quant_matmul(**arguments[rank], columns=columns)
+        return reference.weight_quant_matmul(**arguments[rank], columns=columns, out_dtype=self.y)
 
 
 @lru_cache(maxsize=1024)

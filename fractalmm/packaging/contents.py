@@ -28,7 +28,7 @@ from . import c_interface, package
 from .c_interface import CpuVariant, GpuVariant
 
 _RUNTIME = (
-    *("errors.py", "checks.py", "reference.py", "formats", "operators", "runtime"),
+    *("errors.py", "checks.py", "reference.py", "intervals.py", "formats", "operators", "runtime"),
     *("packaging/__init__.py", "packaging/package.py", "packaging/migrations.py"),
 )
 """The part of fractalmm that is copied into each package."""

@@ -52,8 +52,10 @@ def known_answers(op: "Operator", heights: Sequence[int], rows_of_each: int | No
     rows = np.arange(heights[-1])
     if rows_of_each:
         rows = np.unique([[height - 1, *rng.integers(0, height, rows_of_each - 1)] for height in heights])
-    bounds = np.stack([_ordered(bound)[rows] for bound in op.expected([arguments], 0, columns).bounds()], -1)
-    lists = np.array(heights), rows, columns, _words(bounds.astype(np.int32)), *patterns
+    expected = op.expected([arguments], 0, columns)
+    bounds = np.stack([_ordered(bound).astype(np.int32) for bound in expected.bounds()], -1)
+    bounds[np.isnan(expected.interval[1])] = -(2**31), 2**31 - 1  # NaN has many bit patterns
+    lists = np.array(heights), rows, columns, _words(bounds[rows]), *patterns
     return np.concatenate([np.r_[len(each), each] for each in lists])
 
 

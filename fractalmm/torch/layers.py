@@ -19,7 +19,7 @@ from ..formats.quantize import quantize
 from ..formats.table import E8M0
 from ..formats.weights import QuantizedWeight, check_order
 from ..operators.all_gather import MODES, SCALE_BLOCK, check_mode, mode_of
-from ..operators.weight_quant import check_activations, check_weight
+from ..operators.weight_quant import WeightQuantMatmul, check_activations, check_weight
 from ..quantize_operands import quantize_x2
 from ..runtime.arrays import as_array, to_host
 from . import ops
@@ -227,25 +227,29 @@ class QuantLinear(_PackedLinear):
     def activations(self, name: Any) -> None:
         self._values = *self._values[:-1], check_activations(name, self.weight_dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, epilogue: Any = None, out_dtype: Any = None) -> Tensor:
+        """It takes `fm.weight_quant_matmul`'s `epilogue` and `out_dtype`."""
         if _is_any_autocast_enabled():
             x = _autocast(x)
         if x.is_nested:
-            return self._on_nested(x)
+            return self._on_nested(x, epilogue, out_dtype)
         buffers, bias = self._buffers, self.bias  # a module's attributes are slow to look up
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.float()
         packed, scale, offset, order = buffers["packed"], buffers["scale"], buffers.get("offset"), buffers.get("order")
+        if epilogue is not None or out_dtype is not None:
+            inputs = x.contiguous(), packed, scale, offset, order, bias, None, None
+            return ops.call_fused(WeightQuantMatmul.kind, inputs, self._values, epilogue, out_dtype)
         return ops.call_weight_quant_matmul(
             x.contiguous(), packed, scale, offset, order, bias, None, None, self._values
         )
 
-    def _on_nested(self, x: Tensor) -> Tensor:
+    def _on_nested(self, x: Tensor, *options: Any) -> Tensor:
         if x.layout == torch.jagged:
             ragged = next(axis for axis, size in enumerate(x.shape) if isinstance(size, torch.SymInt))
-            y = self.forward(x.values())
+            y = self.forward(x.values(), *options)
             return torch.nested.nested_tensor_from_jagged(y, x.offsets(), x.lengths(), jagged_dim=ragged)
-        return torch.nested.as_nested_tensor([self.forward(part) for part in x.unbind()])
+        return torch.nested.as_nested_tensor([self.forward(part, *options) for part in x.unbind()])
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, group_size={self.group_size}" + ", activations=int8" * bool(self.activations)

@@ -50,7 +50,7 @@ def check_devices(x: Tensor, *others: Any) -> None:
             raise ArgumentError(f"an argument is on {other.device}, but x is on {x.device}. Load or move it first.")
 
 
-def _fake(x: Tensor, *rest: Any) -> Tensor:
+def fake(x: Tensor, *rest: Any) -> Tensor:
     check_devices(x, *rest)
     fields = json.loads(rest[-1])
     return x.new_empty(
@@ -67,7 +67,7 @@ for _kind in KINDS.values():
     if _kind.PARAMETERS[-1].name == "y":
         _name, _inputs = f"launch_{_kind.kind}", "".join(f"Tensor? {name}, " for name in _kind.inputs())
         _library.define(f"{_name}({_inputs}str form) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-        torch.library.register_fake(f"fractalmm::{_name}", _fake, lib=_library)
+        torch.library.register_fake(f"fractalmm::{_name}", fake, lib=_library)
         # Importing compiles nothing, so this serves until the first kernel has been loaded.
         _library.impl(_name, lambda *given: launch(given[-1], given[:-1]), "CompositeExplicitAutograd")
         native.when_loaded(partial(_register_kernel, _name))

@@ -14,19 +14,20 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from .. import quantize_operands
+from .. import checks, quantize_operands
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
-from ..operators import AllGatherMatmul, WeightQuantMatmul
+from ..operators import KINDS, AllGatherMatmul, WeightQuantMatmul
 from ..operators.all_gather import scale_shapes
+from ..operators.epilogue import NO_OPERANDS, OUTPUT_TYPES, check_epilogue
 from ..operators.vendor import size_of_group
 from ..packaging.sources import IN_USE
 from ..runtime import native
 from ..runtime.call import Bound
 from ..runtime.collective import call_collective
 from .groups import name_of, named
-from .native_ops import check_devices, launch
+from .native_ops import check_devices, fake, launch
 from .nz import tiles_of
 from .tensors import tensor_of
 
@@ -53,7 +54,7 @@ def weight_quant_matmul(
     activations: str | None = None,
 ) -> Tensor:
     form = weight_quant_form(quant_scale is not None, (dtype, k, n, layout, transposed, group_size, activations))
-    return launch(form, (x, weight, scale, offset, order, bias, quant_scale, quant_offset))
+    return launch(form, (x, weight, scale, offset, order, bias, quant_scale, quant_offset, *NO_OPERANDS))
 
 
 @lru_cache(1024)
@@ -78,7 +79,7 @@ def call_weight_quant_matmul(
     # The native entry declines tensors that need the op, so they are looked at here only if it has.
     if not is_watched(x):
         form = weight_quant_form(quant_scale is not None, values)
-        key = form, x, weight, scale, offset, order, bias, quant_scale, quant_offset, None
+        key = form, x, weight, scale, offset, order, bias, quant_scale, quant_offset, None, None, None, None, None
         if (y := native.call(IN_USE.scope, key)) is not None:
             return y
         if not needs_the_op(*key[1:]):
@@ -92,9 +93,7 @@ def call_weight_quant_matmul(
 @weight_quant_matmul.register_torch_dispatch(FunctionalTensorMode)
 def _(mode: Any, op: Any, types: Any, arguments: Any, options: Any) -> Tensor:
     """A compiler meets it here after autograd has, and is given the native op. An exported program keeps this one."""
-    from torch.export._trace import custom_triton_ops_decomposition_disabled as is_exporting
-
-    if is_exporting():
+    if _is_exporting():
         return mode.__torch_dispatch__(op, types, arguments, options)
     given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | options
     sizes = {name: int(given[name]) for name in ("k", "n", "group_size")}
@@ -102,6 +101,66 @@ def _(mode: Any, op: Any, types: Any, arguments: Any, options: Any) -> Tensor:
     form = weight_quant_form(given["quant_scale"] is not None, (*values, given.get("activations")))
     with mode:
         return torch.ops.fractalmm.launch_weight_quant_matmul(*map(given.get, WeightQuantMatmul.inputs()), form)
+
+
+def _is_exporting() -> bool:
+    from torch.export._trace import custom_triton_ops_decomposition_disabled
+
+    return bool(custom_triton_ops_decomposition_disabled())
+
+
+_SLOTS = len(WeightQuantMatmul.inputs())
+# Autograd does not follow a list that holds None, so each input is an argument.
+_SCHEMA = f"({''.join(f'Tensor? input_{slot}, ' for slot in range(_SLOTS))}str form) -> Tensor"
+
+
+def _native_arguments(*given: Any) -> tuple[str, tuple[Any, ...]]:
+    """The operator's kind, and its own inputs."""
+    kind = json.loads(given[-1])["kind"]
+    return kind, given[: len(KINDS[kind].inputs())]
+
+
+@torch.library.custom_op("fractalmm::matmul", mutates_args=(), schema=_SCHEMA)
+def matmul(*given: Any) -> Tensor:
+    """Any operator that has a native op, with that op's inputs, then None for the other slots, and then its form."""
+    return launch(given[-1], _native_arguments(*given)[1])
+
+
+matmul.register_fake(fake)
+
+
+@matmul.register_torch_dispatch(FunctionalTensorMode)
+def _(mode: Any, op: Any, types: Any, arguments: Any, options: Any) -> Tensor:
+    if _is_exporting():
+        return mode.__torch_dispatch__(op, types, arguments, options)
+    kind, inputs = _native_arguments(*arguments)
+    with mode:
+        return getattr(torch.ops.fractalmm, f"launch_{kind}")(*inputs, arguments[-1])
+
+
+@torch.compiler.assume_constant_result
+def _fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any) -> str:
+    return _cached_fused_form(kind, values, formula, parts, out)
+
+
+@lru_cache(1024)
+def _cached_fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any) -> str:
+    fields = json.loads(weight_quant_form(False, values))
+    if fields["n"] % parts:
+        raise ArgumentError(f"the weight has {fields['n']} columns, which parts=2 cannot pair. Pass 2n.")
+    fields |= {"kind": kind, "n": fields["n"] // parts, "epilogue": formula, "parts": parts}
+    return json.dumps(fields | ({} if out is None else {"out": checks.dtype_name("out_dtype", out, OUTPUT_TYPES)}))
+
+
+def call_fused(kind: str, inputs: tuple[Any, ...], values: tuple[Any, ...], epilogue: Any, out_dtype: Any) -> Tensor:
+    """`inputs` are those before the epilogue's operands, and `values` are `call_weight_quant_matmul`'s."""
+    bound = check_epilogue(epilogue, None)
+    form = _fused_form(kind, values, bound.formula, bound.parts, out_dtype)
+    inputs = *inputs, *bound.operands, *NO_OPERANDS[len(bound.operands) :]
+    if not needs_the_op(*inputs):
+        return launch(form, inputs)
+    refuse_tangents(*inputs)
+    return matmul(*inputs, *[None] * (_SLOTS - len(inputs)), form)
 
 
 def is_watched(x: Tensor) -> bool:
@@ -250,5 +309,5 @@ def _backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
     return tuple(wanted and _no_gradient(gradient, *wanted) for wanted in ctx.inputs)
 
 
-for _op in (weight_quant_matmul, all_gather_matmul, quantize_x1):
+for _op in (weight_quant_matmul, matmul, all_gather_matmul, quantize_x1):
     _op.register_autograd(_backward, setup_context=_remember)

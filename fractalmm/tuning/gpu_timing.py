@@ -50,7 +50,7 @@ def floor_seconds(op: Operator, rows: int, weight_bytes: int, bandwidth: float, 
     x = FORMATS[op.tensors[op.inputs()[0]].dtype]
     narrow = x.integer or (fp8_cores and getattr(op, "fast_accumulate", False))
     moved = weight_bytes + rows * (op.k * x.bits + op.n * FORMATS[op.out].bits) // 8
-    return max(moved / bandwidth, 2 * rows * op.k * op.n / (peak * (1 + narrow)))
+    return max(moved / bandwidth, 2 * rows * op.k * getattr(op, "columns", op.n) / (peak * (1 + narrow)))
 
 
 class GpuFloor:

@@ -115,4 +115,4 @@ class Floor:
     def seconds(self, rows: int, weight_bytes: int, times: Mapping[str, Any]) -> float:
         matmul = self._matmul
         moved = weight_bytes + rows * (matmul.k * matmul.a.bits + matmul.n * matmul.out.bits) // 8
-        return max(moved / self.bandwidth(times), 2 * rows * matmul.k * matmul.n / self.peak(times))
+        return max(moved / self.bandwidth(times), 2 * rows * matmul.k * matmul.b.n / self.peak(times))

@@ -1,5 +1,6 @@
 """The GPU schedules of `prepare` and `multiply`, and of one element in float64."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tvm import tirx
@@ -38,6 +39,8 @@ class Nest(Elementwise):
     peer: Var = None
     """Among the blocks that share their rows."""
     warp: Var = None
+    half: Var = None
+    """Of the weight's columns, if the epilogue pairs them."""
     part: Var = None
     """Of k, unless it is within `task`."""
     chunk: Var = None
@@ -126,9 +129,9 @@ def schedule_multiply(plan: Plan) -> Nest:
     # 1. Split k into parts. Without clusters, their sums go through global memory to a second kernel.
     unrolled: list[Loop] = []
     total, output = blocks["total"], blocks["y"]
-    sch.split(sch.get_loops(total)[2], [plan.parts, None, plan.blocks])
+    sch.split(sch.get_loops(total)[-1], [plan.parts, None, plan.blocks])
     if plan.second_kernel:
-        total = sch.rfactor(sch.get_loops(total)[2], 0)
+        total = sch.rfactor(sch.get_loops(total)[-3], 0)
         output = sch.cache_write(total, 0, "local")
         item = sch.fuse(*sch.get_loops(blocks["y"]))
         unrolled += stages.place("total", item, 1)
@@ -138,17 +141,21 @@ def schedule_multiply(plan: Plan) -> Nest:
         sch.set_scope(total, 0, "local")
 
     # 2. Give each block of threads a tile and a part, and each warp a tile within it.
-    i, j, part, chunk, block = sch.get_loops(total)
-    row_block, row_warp, i = sch.split(i, [None, tiling.row_warps, tile.rows])
-    column_block, peer, column_warp, j = sch.split(j, [None, tiling.multicast, tiling.column_warps, tile.columns])
-    tasks, within = (
-        ((row_block, part, column_block), ()) if plan.second_kernel else ((row_block, column_block), (part,))
-    )
-    sch.reorder(*tasks, peer, row_warp, column_warp, *within, chunk, block, i, j)
-    task, warp = sch.fuse(*tasks), sch.fuse(row_warp, column_warp)
+    def by_warps(i: Loop, j: Loop, apart: Sequence[Loop] = (), inside: Sequence[Loop] = ()) -> Loop:
+        row_block, row_warp, i = sch.split(i, [None, tiling.row_warps, tile.rows])
+        column_block, peer, column_warp, j = sch.split(j, [None, tiling.multicast, tiling.column_warps, tile.columns])
+        sch.reorder(row_block, *apart, column_block, peer, row_warp, column_warp, *inside, i, j)
+        sch.fuse(row_block, *apart, column_block)
+        return sch.fuse(row_warp, column_warp)
+
+    *half, i, j, part, chunk, block = sch.get_loops(total)
+    warp = by_warps(i, j, [part] * plan.second_kernel, [*half, *[part] * (not plan.second_kernel), chunk, block])
+    stages.after(output, total, warp, by_warps)
+    task, peer, warp, *inner, chunk, block, i, j = sch.get_loops(total)
+    half, within = inner[: len(half)], inner[len(half) :]
     sch.bind(task, "blockIdx.x")
     sch.bind(warp, "threadIdx.y")
-    sch.reverse_compute_at(output, warp, preserve_unit_loops=True)
+    *outer, _, _ = sch.get_loops(output)
     output_loops = sch.get_loops(output)[-2:]
 
     # 3. Sum a block's products in registers, decoding the weights there as they are needed.
@@ -189,11 +196,13 @@ def schedule_multiply(plan: Plan) -> Nest:
     nest.scaling = var(share(i, j)[0])
     results = share(*output_loops)
     nest.runs.append((var(results[-1]), stages.buffer(output)))
-    nest.results = var(results[0])
+    both_halves = outer[-1:] if half and plan.second_kernel else []
+    unrolled += both_halves
+    nest.results, nest.half = var((*both_halves, *results)[0]), var(half[0]) if half else None
     sch.tensorize(dot_row, multiply_intrinsic(tile, plan.steps * step))
     sch.tensorize(decode_depth, decode_intrinsic(tile))
     nest.unrolled = list(map(var, unrolled))
-    nest.func, nest.part = sch.mod["main"], None if plan.second_kernel else var(part)
+    nest.func, nest.part = sch.mod["main"], var(within[0]) if within else None
     nest.task, nest.peer, nest.warp, nest.chunk = map(var, (task, peer, warp, chunk))
     nest.block, nest.batch, nest.decoding = map(var, (block, steps, decode_steps))
     return nest
@@ -219,7 +228,7 @@ def schedule_float64(matmul: Matmul) -> Elementwise:
             sch.compute_inline(block)
     loops = sch.get_loops(blocks["y"])
     stages.place("dot", stages.place("total", loops[1], 1)[0], 1)
-    return Elementwise(sch.mod["main"], [stages.var(loop) for loop in loops])
+    return Elementwise(sch.mod["main"], [stages.var(loop) for loop in loops], total=stages.buffer(blocks["total"]))
 
 
 def schedule_find_nan(matmul: Matmul) -> Elementwise:

@@ -132,7 +132,8 @@ class Plan:
         self.steps = max(steps for steps in range(1, most + 1) if in_block % steps == 0)
         """Instructions along k that are decoded, and then multiplied, together."""
         self.sums = tiling.rows * tiling.panels // 2
-        """That each lane holds."""
+        """That each lane holds, for a half of the weight's columns."""
+        self.totals = self.sums * matmul.halves
         self._lay_out_shared_memory()
 
     def _lay_out_shared_memory(self) -> None:
@@ -152,7 +153,7 @@ class Plan:
         self.first_stage = round_up(_BARRIER_BYTES + _TABLE_BYTES * bool(self.table), self.rows.alignment)
         self.stage_bytes = round_up(end, self.rows.alignment)
         # The sums of a cluster's parts arrive where its stages were.
-        arriving = round_up(tiling.warps, self.parts) * WARP * self.sums * 4 if self.cluster == self.parts > 1 else 0
+        arriving = round_up(tiling.warps, self.parts) * WARP * self.totals * 4 if self.cluster == self.parts > 1 else 0
         self.shared_bytes = self.first_stage + max(tiling.stages * self.stage_bytes, arriving)
 
     @property
@@ -198,7 +199,7 @@ class Plan:
     @property
     def _registers_needed(self) -> int:
         """An estimate, with a margin for addresses and for decoding."""
-        sums, panels = self.sums * (1 if self.carries else 2), self.tiling.panels
+        sums, panels = self.totals + self.sums * (not self.carries), self.tiling.panels
         factors = 2 * panels * sum(factor is not None for factor in (self.matmul.column_scale, self.matmul.offset))
         if self.tiling.warpgroups:
             # The assembler loads the factors of a lane's rows early, and the more so the more blocks there are.

@@ -1,0 +1,118 @@
+"""Epilogues: `epilogue` makes one of a function of TE expressions, and the rest are the usual ones."""
+
+import inspect
+import math
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from numbers import Real
+from typing import Any
+
+from . import checks
+from .errors import ArgumentError
+from .formats.formula import MOST_OPERANDS, parse
+from .operators.epilogue import BoundEpilogue
+
+_ARRAY = "an array"
+
+
+class Epilogue:
+    """Call it with its operands, and pass what that gives as `epilogue=`."""
+
+    def __init__(self, function: Callable[..., Any], parts: int) -> None:
+        if not callable(function):
+            raise ArgumentError(
+                f"function is a {type(function).__name__}. Write @fm.epilogue, or @fm.epilogue(parts=2)."
+            )
+        self.parts, self._function = checks.integer("parts", parts, 1, 2), function
+        self._signature, self._formulas = inspect.signature(function), dict[Any, tuple[str, tuple[Any, ...]]]()
+        update_wrapper(self, function)
+
+    def __call__(self, *operands: Any, **named: Any) -> BoundEpilogue:
+        """Arrays are read at each call. Any other value becomes part of the formula, so a new one compiles anew."""
+        given = dict(enumerate(operands)) | named
+        form = tuple([(key, _ARRAY if hasattr(value, "__dlpack__") else value) for key, value in given.items()])
+        formula, keys, names = self._traced(form)
+        return BoundEpilogue(formula, self.parts, tuple([given[key] for key in keys]), names)
+
+    def _traced(self, form: tuple[tuple[Any, Any], ...]) -> tuple[Any, ...]:
+        """The formula, and the keys and names of its operands. PyTorch's compiler calls this, and does not trace it."""
+        for key, value in form:
+            if not isinstance(value, str | Real | None):
+                raise ArgumentError(f"operand {key} is a {type(value).__name__}, but must be an array or a number.")
+        if form not in self._formulas:
+            self._formulas[form] = self._trace(dict(form))
+        return self._formulas[form]
+
+    _traced._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    def _trace(self, form: dict[Any, Any]) -> tuple[Any, ...]:
+        from .ir.tracing import formula_of
+
+        keys = tuple(key for key, value in form.items() if value == _ARRAY)
+        if len(keys) > MOST_OPERANDS:
+            raise ArgumentError(f"there are {len(keys)} arrays, but an epilogue takes {MOST_OPERANDS}. Combine some.")
+
+        def split(totals: Any, values: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
+            positional = [value for key, value in values.items() if isinstance(key, int)]
+            return [*totals, *positional], {key: value for key, value in values.items() if isinstance(key, str)}
+
+        arguments, named = split([None] * self.parts, form)
+        try:
+            self._signature.bind(*arguments, **named)
+        except TypeError as error:
+            raise ArgumentError(f"the epilogue takes {self.parts} total(s) and then its operands: {error}.") from error
+        listed = list(self._signature.parameters)[self.parts :]
+        variadic = any(each.kind == each.VAR_POSITIONAL for each in self._signature.parameters.values())
+        # However they were passed, operands are numbered in the order of the parameters.
+        keys = tuple(sorted(keys, key=lambda key: key if isinstance(key, int) else [*listed, key].index(key)))
+
+        def applied(totals: Any, operands: Any) -> Any:
+            arguments, named = split(totals, form | dict(zip(keys, operands, strict=True)))
+            return self._function(*arguments, **named)
+
+        names = (
+            key if isinstance(key, str) else f"operand {key}" if key >= len(listed) - variadic else listed[key]
+            for key in keys
+        )
+        return parse(formula_of(applied, self.parts, len(keys))).text, keys, tuple(names)
+
+
+def epilogue(function: Any = None, *, parts: int = 1) -> Any:
+    """A decorator. The function gets the float32 total, bias included, and then its own operands, as TE expressions.
+
+    With `parts=2` the weight has 2n columns, y has n, and it gets the totals of columns j and n + j.
+    """
+    return partial(epilogue, parts=parts) if function is None else Epilogue(function, parts)
+
+
+# These are written as formulas, so that a package that has their kernels serves them with no TVM.
+def residual(values: Any) -> BoundEpilogue:
+    return BoundEpilogue("t0 + a0", 1, (values,), ("values",))
+
+
+def relu() -> BoundEpilogue:
+    return BoundEpilogue("max(t0, 0.0)")
+
+
+def gelu() -> BoundEpilogue:
+    return BoundEpilogue(f"0.5 * t0 * (1.0 + erf(t0 * {math.sqrt(0.5)}))")
+
+
+def gelu_tanh() -> BoundEpilogue:
+    """(1 + tanh(z)) / 2 is sigmoid(2z), which is cheaper, and accurate where it is small."""
+    gain = math.sqrt(8 / math.pi)
+    return BoundEpilogue(f"t0 * sigmoid(t0 * ({gain} + {gain * 0.044715} * t0 * t0))")
+
+
+def silu() -> BoundEpilogue:
+    return BoundEpilogue("t0 * sigmoid(t0)")
+
+
+def swiglu() -> BoundEpilogue:
+    return BoundEpilogue("t0 * sigmoid(t0) * t1", 2)
+
+
+def clamped_swiglu(alpha: float = 1.702, limit: float = 7.0) -> BoundEpilogue:
+    """gpt-oss's."""
+    gate, up = f"min(t0, {float(limit)})", f"max(min(t1, {float(limit)}), {-float(limit)})"
+    return BoundEpilogue(f"{gate} * sigmoid({gate} * {float(alpha)}) * ({up} + 1.0)", 2)

@@ -8,7 +8,9 @@ from ..formats.table import round_up
 from ..ir.decode import Expr, size_of
 from ..ir.definition import Definition
 from ..ir.matmul import Matmul
-from .routines import Stmt, pointer
+from ..ir.tensors import index
+from ..targets.declaration import Buffer
+from .routines import Stmt, pointer, typed
 
 
 def parameters_of(matmul: Matmul) -> dict[str, Expr]:
@@ -20,6 +22,18 @@ def on_range(matmul: Matmul, given: dict[str, Expr], first: Expr, rows: Expr) ->
     """The `given` arguments, for a function of `rows` rows from row `first`."""
     moved = {name: tirx.handle_add_byte_offset(given[name], first * size) for name, size in matmul.row_bytes.items()}
     return given | moved | {"first": first, "rows": rows}
+
+
+def for_expert(matmul: Matmul, given: dict[str, Expr], expert: Expr) -> dict[str, Expr]:
+    sizes = matmul.expert_bytes
+    return given | {name: tirx.handle_add_byte_offset(given[name], expert * size) for name, size in sizes.items()}
+
+
+def counts_of(matmul: Matmul, address: Expr) -> tuple[Stmt, Buffer]:
+    """The experts' numbers of rows, and the statement that declares them."""
+    assert matmul.experts
+    counts = tirx.decl_buffer((index(matmul.experts.count),), matmul.experts.dtype, "each_count", layout=None)
+    return tirx.DeclBuffer(counts, data=typed(address, matmul.experts.dtype)), counts
 
 
 def row_bytes_of(definition: Definition) -> dict[str, int]:

@@ -1,5 +1,7 @@
 """The outer routine of a CPU kernel: it lays out the workspace, and picks a loop nest by the number of rows."""
 
+from functools import partial
+
 from tvm import tirx
 
 from ..errors import ArgumentError
@@ -11,7 +13,8 @@ from ..ir.tensors import PrimFunc, index
 from ..schedules.cpu import schedule_find_nan, schedule_multiply, schedule_prepare
 from ..schedules.settings import TALLEST_TILE, Schedule, Tiling
 from ..targets.cpu import WIDE_FMA, Cpu
-from .dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
+from . import experts
+from .dispatch import by_rows, carve, for_expert, on_range, parameters_of, row_bytes_of
 from .flushing import add_flush_check, can_flush
 from .lower import lower
 from .routines import Routine, Routines, Stmt, pointer, serial, typed
@@ -70,12 +73,22 @@ class CpuDriver:
             return on_range(self.matmul, given, start, count) | prepared | {"overflowed": workspace}
 
         arguments = on_rows(self.definition, start, count, height)
+
+        def for_one_expert(expert: Expr, own_first: Expr, own_rows: Expr) -> Stmt:
+            done, sizes = own_first - start, row_bytes_of(self.definition) | {"overflowed": _FLAG_BYTES}
+            own = {name: tirx.handle_add_byte_offset(arguments[name], done * size) for name, size in sizes.items()}
+            own |= on_range(self.matmul, for_expert(self.matmul, given, expert), own_first, own_rows)
+            return self._multiply(routines, own, own_rows)
+
+        if self.matmul.experts:
+            multiply = experts.in_parallel(self.definition, given["counts"], start, count, for_one_expert)
+        else:  # a nest for a single tile has code only for its own range of rows, so a short slab goes by its own
+            multiply = self._multiply(routines, arguments, tirx.Select(count <= TALLEST_TILE, count, rows))
         steps = [
             tirx.Bind(start, first + slab * height),
             tirx.Bind(count, tirx.min(height, rows - slab * height)),
             routines.add_lowered("prepare", lower(schedule_prepare(self.definition)))(arguments),
-            # A nest for a single tile has code only for its own range of rows, so a short slab goes by its own.
-            self._multiply(routines, arguments, tirx.Select(count <= TALLEST_TILE, count, rows)),
+            multiply,
         ]
         if self.wide:
             row, flagged = tirx.Var("row", "int64"), tirx.decl_buffer((count,), "int32", "overflowed", layout=None)
@@ -85,13 +98,25 @@ class CpuDriver:
                 steps.append(add_flush_check(routines, self.matmul)(arguments))
             row = tirx.Var("row", "int64")
             one_row = on_rows(self.wide, start + row, index(1), index(1))
-            again = _float64_fallback(routines, self.wide, self.cpu, one_row)
+            redo = partial(_float64_fallback, routines, self.wide, self.cpu)
+            if self.matmul.experts:
+                again = experts.for_each_expert(
+                    self.matmul,
+                    given["counts"],
+                    start + row,
+                    index(1),
+                    lambda e, *_: redo(for_expert(self.matmul, one_row, e)),
+                )
+            else:
+                again = redo(one_row)
             steps.append(serial(row, count, tirx.IfThenElse(flagged[row] != 0, again, None)))
         even_height = tirx.ceildiv(rows, tirx.ceildiv(rows, self._slab_capacity(rows)))
         slabs = [tirx.Bind(height, even_height), serial(slab, tirx.ceildiv(rows, height), tirx.SeqStmt(steps))]
-        return routines.add(
-            "matmul", [first, rows, *given.values()], tirx.IfThenElse(rows > 0, tirx.SeqStmt(slabs), None)
-        )
+        body = tirx.SeqStmt(slabs)
+        if self.matmul.experts:
+            given["transport"] = pointer("transport")
+            body = experts.unless_refused(self.matmul, given, rows, body)
+        return routines.add("matmul", [first, rows, *given.values()], tirx.IfThenElse(rows > 0, body, None))
 
     def _multiply(self, routines: Routines, arguments: dict[str, Expr], rows: Expr) -> Stmt:
         """A call of the first loop nest that serves `rows` rows."""

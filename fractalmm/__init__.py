@@ -10,10 +10,11 @@ from .errors import ArgumentError, CollectiveError, CompileError, DeviceError, F
 from .formats.packing import Packed, pack, unpack
 from .formats.quantize import quantize
 from .formats.scale_words import trans_quant_param
+from .formats.stacked import StackedWeight, stack
 from .formats.weight_files import load_weights, save_weights
 from .formats.weights import QuantizedWeight
-from .functions import all_gather_matmul, weight_quant_matmul
-from .operators import AllGatherMatmul, QuantizeX1, WeightQuantMatmul
+from .functions import all_gather_matmul, grouped_matmul, weight_quant_matmul
+from .operators import AllGatherMatmul, GroupedMatmul, QuantizeX1, WeightQuantMatmul
 from .packaging.compiler import Kernel, compile
 from .packaging.export import export
 from .packaging.sources import get_num_threads, load, set_num_threads, use
@@ -46,11 +47,13 @@ __all__ = [
     "DeviceError",
     "FormatError",
     "Gathering",
+    "GroupedMatmul",
     "Kernel",
     "MismatchError",
     "Packed",
     "QuantizeX1",
     "QuantizedWeight",
+    "StackedWeight",
     "TuningWarning",
     "WeightQuantMatmul",
     "all_gather_matmul",
@@ -60,6 +63,7 @@ __all__ = [
     "epilogues",
     "export",
     "get_num_threads",
+    "grouped_matmul",
     "load",
     "load_weights",
     "pack",
@@ -70,6 +74,7 @@ __all__ = [
     "save_weights",
     "set_num_threads",
     "shard_x2",
+    "stack",
     "trans_quant_param",
     "tune",
     "unpack",

@@ -3,8 +3,9 @@
 from typing import Any
 
 from .formats.files import PathLike
+from .formats.stacked import StackedWeight
 from .formats.weights import QuantizedWeight
-from .operators import AllGatherMatmul, WeightQuantMatmul
+from .operators import AllGatherMatmul, GroupedMatmul, WeightQuantMatmul
 from .packaging.sources import IN_USE, source_with
 
 
@@ -30,6 +31,26 @@ def weight_quant_matmul(
     """
     source = IN_USE if database is None else source_with(database)
     return WeightQuantMatmul.call(source, x, w, bias, quant_scale, quant_offset, out, activations, epilogue, out_dtype)
+
+
+def grouped_matmul(
+    x: Any,
+    w: StackedWeight,
+    counts: Any,
+    bias: Any = None,
+    out: Any = None,
+    *,
+    database: PathLike | None = None,
+    activations: Any = None,
+    epilogue: Any = None,
+    out_dtype: Any = None,
+) -> Any:
+    """`weight_quant_matmul` for each expert of `w`, in one call. x's rows are in order of expert.
+
+    `counts[e]` of them are expert e's, and `bias` has a row for each expert.
+    """
+    source = IN_USE if database is None else source_with(database)
+    return GroupedMatmul.call(source, x, w, counts, bias, out, activations, epilogue, out_dtype)
 
 
 def all_gather_matmul(

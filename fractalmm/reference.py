@@ -1,6 +1,6 @@
 """The operators in float64 NumPy, to check kernels against. It shares no decoding or indexing with them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -199,6 +199,23 @@ def weight_quant_matmul(
             np.int8,
             more=rounding * np.abs(factor),
         )
+
+
+def grouped_matmul(
+    x: np.ndarray, w: Any, counts: Any, bias: np.ndarray | None = None, epilogue: Any = None, **options: Any
+) -> Expected:
+    """It takes `weight_quant_matmul`'s options."""
+    ends, found = np.cumsum(counts), []
+    for expert in np.flatnonzero(counts) if len(x) else [0]:
+        rows = slice(ends[expert] - counts[expert], ends[expert])
+        own = epilogue and replace(
+            epilogue, operands=[each[rows] if each.shape[:-1] == (len(x),) else each for each in epilogue.operands]
+        )
+        found.append(
+            weight_quant_matmul(x[rows], w[expert], None if bias is None else bias[expert], epilogue=own, **options)
+        )
+    value, slack = (np.concatenate([getattr(each, name) for each in found]) for name in ("value", "slack"))
+    return Expected(value, slack, found[0].dtype, epilogue and np.concatenate([each.interval for each in found], 1))
 
 
 def all_gather_matmul(

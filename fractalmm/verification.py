@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .operators import AllGatherMatmul, Operator, QuantizeX1, WeightQuantMatmul
+from .operators import AllGatherMatmul, GroupedMatmul, Operator, QuantizeX1, WeightQuantMatmul
 from .operators.all_gather import MODES
 from .runtime.arrays import as_array, moved, to_host
 from .runtime.communicators.local import run_local
@@ -20,6 +20,9 @@ SAMPLE_OPERATORS: dict[str, Operator] = {
     "mxfp4": WeightQuantMatmul(250, 130, "float32", "mxfp4"),
     "fp8": WeightQuantMatmul(300, 145, "bfloat16", "float8_e4m3fn", 128, "float32", per_block=True, order=True),
     "rounded": WeightQuantMatmul(330, 70, "bfloat16", "int4", 128, offset=True, activations="int8"),
+    "experts": GroupedMatmul(
+        300, 32, "float16", "int4", 64, bias=True, epilogue="t0 * sigmoid(t0) * t1", parts=2, experts=5
+    ),
     "quantize_x1": QuantizeX1(300, mode="per_block"),
     **{mode: AllGatherMatmul(300, 145, types[0], mode=mode, bias=True) for mode, types in MODES.items()},
 }

@@ -8,6 +8,7 @@ A factor that a mode lacks is None.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import prod
 
 from tvm import te
 
@@ -76,6 +77,13 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    dtype: str
+    """Of the argument `counts`, which has each one's number of rows."""
+
+
+@dataclass(frozen=True)
 class Ranks:
     """The sizes of an AllGather, as variables."""
 
@@ -106,6 +114,8 @@ class Matmul:
     """If set, A[i, p] is x[i, order[p]]."""
     ranks: Ranks | None = None
     """Set if A is the AllGather of each rank's rows."""
+    experts: Experts | None = None
+    """Set if there are several B, each with its own factors and its own run of rows."""
     fast_accumulate: bool = False
     """Whether a block's sum may keep fewer bits than a float32."""
     rounding_block: int = 0
@@ -131,7 +141,14 @@ class Matmul:
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return "x", "w", *self.factors, *dict.fromkeys(each.argument for each in self.epilogue.operands), "y"
+        operands = dict.fromkeys(each.argument for each in self.epilogue.operands)
+        return "x", "w", *self.factors, *["counts"] * bool(self.experts), *operands, "y"
+
+    @property
+    def expert_bytes(self) -> dict[str, int]:
+        """For each argument of which an expert has its own."""
+        factors = {name: factor.size * size_of(factor.storage) for name, factor in self.factors.items()}
+        return {"w": prod(self.b.shape) * size_of(self.b.format.storage)} | factors
 
     @property
     def row_bytes(self) -> dict[str, int]:

@@ -9,7 +9,7 @@ from ..ir.layout import PANEL
 from ..ir.tensors import index
 from .settings import Tiling
 
-_PIECES_PER_WORKER = 8
+PIECES_PER_WORKER = 8
 """The last worker to finish is at most one piece behind the mean."""
 _FEWEST_ROWS = 32
 """Each task decodes its weights anew, which takes as long as multiplying a few rows."""
@@ -41,7 +41,7 @@ def cuts_rows(tiling: Tiling) -> bool:
 def task_rows(definition: Definition, tiling: Tiling, rows: Expr, workers: Expr) -> Expr:
     """An even share of the rows. It is under the tiling's only where the columns are too few for the workers."""
     across = cdiv(definition.matmul.n, tiling.task_columns // most_pieces(definition, tiling))
-    wanted = tirx.min(cdiv(workers * _PIECES_PER_WORKER, across), rows // _FEWEST_ROWS)
+    wanted = tirx.min(cdiv(workers * PIECES_PER_WORKER, across), rows // _FEWEST_ROWS)
     down = tirx.max(cdiv(rows, tiling.task_rows), tirx.Select(workers == 1, index(1), wanted))
     return round_up(divided_up(rows, down), tiling.rows)
 
@@ -51,5 +51,5 @@ def pieces(definition: Definition, tiling: Tiling, rows: Expr, workers: Expr, he
     n, most, height = definition.matmul.n, most_pieces(definition, tiling), tirx.min(rows, height)
     tasks = divided_up(rows, height) * cdiv(n, tiling.task_columns)
     even = tirx.all(tasks * height * tiling.task_columns == rows * n, tirx.truncmod(tasks, workers) == 0)
-    widest = tirx.truncdiv(rows * n, height * workers * _PIECES_PER_WORKER * (tiling.task_columns // most))
+    widest = tirx.truncdiv(rows * n, height * workers * PIECES_PER_WORKER * (tiling.task_columns // most))
     return tirx.Select(tirx.any(even, workers == 1), index(1), divided_up(index(most), tirx.max(widest, index(1))))

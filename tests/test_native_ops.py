@@ -19,7 +19,7 @@ def layer():
 
 
 def inputs(layer, x):
-    return x, layer.packed, layer.scale, None, None, layer.bias, None, None
+    return x, layer.packed, layer.scale, None, None, layer.bias, *[None] * 6
 
 
 def our_python_in(call):
@@ -65,5 +65,5 @@ def test_it_keeps_no_tensor(layer):
     for _ in range(3):
         y = NATIVE(*inputs(layer, x), FORM)
         with pytest.raises(RuntimeError, match="scale has shape"):
-            NATIVE(x, layer.packed, x, *[None] * 5, FORM)
+            NATIVE(x, layer.packed, x, *[None] * 9, FORM)
     assert (x._use_count(), y._use_count(), layer.packed._use_count()) == (1, 1, 1)

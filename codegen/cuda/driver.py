@@ -24,7 +24,10 @@ def _workspace(plan: Plan, address: Expr, rows: Expr) -> tuple[dict[str, Expr], 
     sizes = {name: size for name, size in row_bytes_of(plan.definition).items() if name != "a" or not plan.reads_x}
     if plan.second_kernel:
         sizes[PARTIAL_SUMS] = 4 * plan.parts * plan.matmul.halves * round_up(plan.matmul.n, plan.tiling.task_columns)
-    return carve(sizes, address, index(0), round_up(rows, plan.tiling.task_rows))
+    # An expert's last tile may start at any row.
+    return carve(
+        sizes, address, index(0), round_up(rows, height := plan.tiling.task_rows) + height * bool(plan.matmul.experts)
+    )
 
 
 class GpuDriver:

@@ -39,7 +39,7 @@ class Kernel:
 
 class Threads:
     def __init__(self, sizes: Sequence[Expr], count: int) -> None:
-        self._sizes = sizes
+        self.sizes = sizes
         self.count, self.block, self.thread = count, tirx.Var("block", "int32"), tirx.Var("thread", "int32")
 
     def function(self, memory: Memory, body: Stmt, resident: int = 1, restrict: bool = True) -> PrimFunc:
@@ -50,7 +50,7 @@ class Threads:
             body = tirx.AttrStmt(axis, "thread_extent", extent, body)
         # Without a number of blocks, the assembler would spill registers to fit more in a multiprocessor.
         attributes: dict[str, Any] = {"tirx.launch_bounds_min_blocks_per_sm": resident, "tirx.noalias": restrict}
-        return tirx.PrimFunc([*self._sizes, *memory.pointers.values()], body).with_attr(attributes)
+        return tirx.PrimFunc([*self.sizes, *memory.pointers.values()], body).with_attr(attributes)
 
 
 def _elementwise(plan: Plan, memory: Memory, loops: list[Stmt]) -> Kernel:
@@ -79,9 +79,11 @@ def _multiply(plan: Plan, nest: Nest, tasks: Stmt) -> Kernel:
     threads, tiling = Threads(plan.definition.sizes, plan.threads), plan.tiling
     task = Task(plan, nest, tasks, threads.thread)
     program = (WarpSpecialization if tiling.warpgroups else Pipeline)(task, threads.block, threads.thread).program()
+    count = task.experts.tasks(plan.definition.rows) if task.experts else tasks.extent
+    threads.sizes = [task.experts.all_rows, *threads.sizes[1:]] if task.experts else threads.sizes
     func = threads.function(task.memory, program, tiling.resident)
     persistent = tiling.resident if tiling.warpgroups and plan.parts == 1 else 0
-    return Kernel(func, tasks.extent * plan.cluster, plan.threads, plan.shared_bytes, plan.cluster, persistent)
+    return Kernel(func, count * plan.cluster, plan.threads, plan.shared_bytes, plan.cluster, persistent)
 
 
 def kernels_of(plan: Plan) -> dict[str, Kernel]:

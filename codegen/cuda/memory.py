@@ -49,6 +49,8 @@ class Memory:
         self._analyzer, self._places, self._own = sym.Analyzer(), dict[Buffer, _Place](), set[Buffer]()
         self._arrays, self._partial_sums = dict[str, Buffer](), partial_sums
         self.pointers: dict[str, Expr] = {}
+        self.starts: dict[str, Expr] = {}
+        """The byte at which an array starts, where that is not its parameter's address."""
         self.declarations: list[Stmt] = []
         self.learn_ranges(body)
 
@@ -74,8 +76,16 @@ class Memory:
         """Keeps one element of a stage of totals, for each half of the weight's columns."""
         self.in_registers(buffer, halves, lambda *at: at[0] if halves > 1 else 0)
 
+    def adopt(self, buffer: Buffer) -> None:
+        """It has its place already."""
+        self._own.add(buffer)
+
     def pointer(self, name: str, dtype: Any) -> Expr:
-        """The kernel's parameter for an array."""
+        """To an array's first element."""
+        parameter = self._parameter(name, dtype)
+        return tirx.handle_add_byte_offset(parameter, self.starts[name]) if name in self.starts else parameter
+
+    def _parameter(self, name: str, dtype: Any) -> Expr:
         if name not in self.pointers:
             self.pointers[name] = tirx.Var(name, ir.PointerType(ir.PrimType(str(dtype)), "global"))
         return self.pointers[name]
@@ -84,7 +94,8 @@ class Memory:
         if buffer not in self._places and buffer.scope() == "local":
             self.in_registers(buffer, 1, lambda *indices: 0)
         elif buffer not in self._places:
-            self._places[buffer] = _Place(self._array(buffer), _row_major(buffer.shape))
+            first = self.starts.get(str(buffer.name), 0) // size_of(str(buffer.dtype))
+            self._places[buffer] = _Place(self._array(buffer), _row_major(buffer.shape, first))
         return self._places[buffer]
 
     def _array(self, buffer: Buffer) -> Buffer:
@@ -93,7 +104,7 @@ class Memory:
         name = PARTIAL_SUMS if buffer.same_as(self._partial_sums) else str(buffer.name)
         if name not in self._arrays:
             flat = tirx.decl_buffer((index(1 << 62),), str(buffer.dtype), f"{name}_array", layout=None)
-            self.declarations.append(tirx.DeclBuffer(flat, data=self.pointer(name, buffer.dtype)))
+            self.declarations.append(tirx.DeclBuffer(flat, data=self._parameter(name, buffer.dtype)))
             self._own.add(flat)
             self._arrays[name] = flat
         return self._arrays[name]
@@ -156,11 +167,11 @@ class Memory:
         return tirx.SeqStmt([move, rebuilt(loop, body=map_accesses(loop.body, redirect))][:: -1 if writes else 1])
 
 
-def _row_major(shape: Sequence[Expr]) -> Position:
+def _row_major(shape: Sequence[Expr], first: Expr) -> Position:
     def position(*indices: Expr) -> Expr:
         flat = indices[0]
         for extent, at in zip(shape[1:], indices[1:], strict=True):
             flat = flat * extent + at
-        return flat
+        return first + flat
 
     return position

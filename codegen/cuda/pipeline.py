@@ -5,7 +5,6 @@ from typing import Any
 from tvm import tirx
 
 from ...ir.decode import Expr, size_of
-from ...schedules.cuda.nests import task_order
 from ...schedules.cuda.tiling import COPY_BYTES, copies_whole
 from ...targets.cuda.instructions import C_TYPES, WARP, do
 from ...targets.declaration import Stmt
@@ -36,14 +35,14 @@ class Pipeline:
         multiply = map_loops(multiply, [nest.block], lambda loop: rebuilt(loop, body=task.if_inside(loop.body)))
         arrived = do(f"fmm_copy_wait<{ahead - 1}>"), do("__syncthreads")
         body = tirx.SeqStmt([*map(task.loop, nest.factors), *arrived, start(chunk + ahead), multiply])
-        places = {nest.task: task_order(plan, self._block), nest.warp: self._thread // WARP}
+        places = {nest.warp: self._thread // WARP}
         totals = [
             tirx.For(early, 0, ahead, tirx.ForKind.SERIAL, start(early)),
             task.loop(nest.zeroed_total),
             tirx.For(chunk, 0, task.chunks, tirx.ForKind.SERIAL, task.at(body, {nest.chunk: chunk})),
             *[do("__syncthreads")] * (plan.matmul.halves > 1),  # the next half's copies would land on what is in use
         ]
-        return tirx.SeqStmt(
+        program = tirx.SeqStmt(
             [
                 *task.bind(places | {loop: tirx.const(0) for loop in (nest.peer, nest.part) if loop is not None}),
                 task.table(workers),
@@ -51,6 +50,7 @@ class Pipeline:
                 task.results(),
             ]
         )
+        return task.numbered(self._block, program)
 
     def _stage(self, chunk: Expr) -> Expr:
         return self._task.stage(chunk % self._plan.tiling.stages)

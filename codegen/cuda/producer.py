@@ -110,9 +110,10 @@ class Producer:
         """Blocks that share their rows each fetch a share of them, for all."""
         plan, task, rows, peers = self._plan, self._task, self._plan.rows, self._plan.tiling.multicast
         row, copies = task.nest.peer.astype("int32") * (rows.rows // peers), []
+        first = task.row + (task.experts.first if task.experts else 0)
         for byte in range(0, rows.size, rows.span):
             along = (task.depth(chunk) * plan.multiply.operand_bytes + byte).astype("int32")
-            box = start + rows.offset(row, byte), self._map, along, task.row.astype("int32") + row, full
+            box = start + rows.offset(row, byte), self._map, along, first.astype("int32") + row, full
             copies.append(do("fmm_box_multicast", *box, (1 << peers) - 1) if peers > 1 else do("fmm_box_copy", *box))
         return rows.bytes, only_if(task.lane == 0, *copies)
 

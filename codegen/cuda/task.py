@@ -10,13 +10,14 @@ from ...formats.table import cdiv
 from ...ir import decode
 from ...ir.decode import Expr, size_of
 from ...ir.tensors import index
-from ...schedules.cuda.nests import Nest
+from ...schedules.cuda.nests import Nest, task_order
 from ...schedules.cuda.tiling import Plan
 from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import WARP, do
 from ...targets.cuda.intrinsics import DECODE, MULTIPLY, Expansion
 from ...targets.declaration import Buffer, Stmt
 from ..rewriting import collect, missing, substitute
+from .experts import ExpertTiles
 from .float64_fallback import with_float64_fallback
 from .memory import Memory
 from .statements import Workers, as_threads, find_loop, only_if, sequence
@@ -41,7 +42,8 @@ class Task:
 
     def __init__(self, plan: Plan, nest: Nest, tasks: Stmt, thread: Expr) -> None:
         self.plan, self.nest, self.memory, self.lane = plan, nest, Memory(tasks, nest.partial_sums), thread % WARP
-        self.count: Expr = tasks.extent
+        self.experts = ExpertTiles(plan, self.memory, self.lane) if plan.matmul.experts else None
+        self.count: Expr = self.experts.tasks(self.experts.all_rows) if self.experts else tasks.extent
         row, group = (value.astype("int64") for value in (self.lane % 4, plan.tile.group(self.lane)))
         self._body = as_threads(tasks, dict.fromkeys(nest.row_lanes, row) | dict.fromkeys(nest.column_lanes, group))
         self._place_registers()
@@ -107,6 +109,14 @@ class Task:
     @staticmethod
     def bind(values: Mapping[Var, Expr]) -> list[Stmt]:
         return [tirx.Bind(variable, value.astype("int64")) for variable, value in values.items()]
+
+    def numbered(self, number: Expr, body: Stmt) -> Stmt:
+        """`body` for the task that starts as `number`."""
+
+        def on(task: Expr) -> Stmt:
+            return tirx.SeqStmt([*self.bind({self.nest.task: task}), body])
+
+        return self.experts.on_task(number, on) if self.experts else on(task_order(self.plan, number))
 
     def for_each_half(self, body: Stmt, count: int = 2) -> Stmt:
         """The totals are in registers, so it is unrolled."""

@@ -3,7 +3,6 @@
 from tvm import tirx
 
 from ...ir.decode import Expr
-from ...schedules.cuda.nests import task_order
 from ...targets.cuda.instructions import WARP, do, number
 from ...targets.declaration import Stmt
 from .cluster import SplitKReduction
@@ -45,7 +44,10 @@ class WarpSpecialization:
             self._each_task(tirx.SeqStmt([task.for_each_half(consumer.totals()), finishing])),
             *cluster_sync * (plan.parts == 1),
         ]
-        producing.insert(0, only_if(self._first < task.count, self._on(self._first, producer.prefetch())))
+        if not task.experts:  # their counts may not have been written yet
+            producing.insert(
+                0, only_if(self._first < task.count, self._task.numbered(self._first, producer.prefetch()))
+            )
         multiplying, copying = plan.registers
         if multiplying > copying:
             producing.insert(0, do(f"fmm_keep_registers<{copying}>"))
@@ -67,15 +69,12 @@ class WarpSpecialization:
     def _first(self) -> Expr:
         return self._block // self._plan.cluster
 
-    def _on(self, place: Expr, body: Stmt) -> Stmt:
-        return tirx.SeqStmt([*self._task.bind({self._task.nest.task: task_order(self._plan, place)}), body])
-
     def _each_task(self, body: Stmt) -> Stmt:
         """Blocks stay for more tasks, so that one's copies overlap another's results. A part of k has only one."""
         if self._plan.parts > 1:
-            return self._on(self._first, body)
+            return self._task.numbered(self._first, body)
         iteration, clusters = tirx.Var("round", "int32"), number("fmm_blocks") // self._plan.cluster
         iterations = tirx.truncdiv(self._task.count.astype("int32") - self._first + clusters - 1, clusters)
         return tirx.For(
-            iteration, 0, iterations, tirx.ForKind.SERIAL, self._on(self._first + iteration * clusters, body)
+            iteration, 0, iterations, tirx.ForKind.SERIAL, self._task.numbered(self._first + iteration * clusters, body)
         )

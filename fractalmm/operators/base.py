@@ -5,7 +5,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -115,8 +115,12 @@ class Operator(ABC):
         """What must be the same on every rank of a collective."""
         return tuple((name, getattr(self, name)) for name in self.__dataclass_fields__ if name != "n")
 
-    def tuned_like(self) -> Self:
+    def tuned_like(self, on_gpu: bool = False) -> "Operator":
         """An operator whose tuning serves this one, if it has none of its own."""
+        return self
+
+    def tuned_as(self, on_gpu: bool) -> "Operator":
+        """The operator that the tuner searches for this one."""
         return self
 
     @classmethod

@@ -24,6 +24,8 @@ class Tensor:
     """ "nz" or "nd", for a packed (k, n) matrix."""
     transposed: bool = False
     """Whether the first two axes are swapped in memory."""
+    copies: int = 0
+    """If set, there are so many, one after another."""
 
     @property
     def itemsize(self) -> int:
@@ -42,7 +44,7 @@ class Tensor:
     @cached_property
     def nbytes(self) -> int:
         """Without the axis of rows."""
-        return prod(self._stored_shape) * self.itemsize
+        return prod(self._stored_shape) * self.itemsize * (self.copies or 1)
 
     def bytes_for(self, m: int) -> int:
         return int(self.nbytes * (cdiv(m, self.rows) if self.rows else 1))
@@ -52,7 +54,7 @@ class Tensor:
 
     def description(self, m: str) -> str:
         rows = [m if self.rows == 1 else f"ceil({m} / {self.rows})"] * bool(self.rows)
-        text = f"{self.dtype} {(*rows, *self.shape)}".replace("'", "")
+        text = f"{f'{self.copies} of ' * bool(self.copies)}{self.dtype} {(*rows, *self.shape)}".replace("'", "")
         if not self.layout:
             swapped = ", with the first two axes swapped in memory"
             return text + ", two to a byte" * self._is_in_pairs + swapped * self.transposed

@@ -179,7 +179,7 @@ class WeightQuantMatmul(Operator):
         inexact = " x may be rounded to int8." * bool(self.activations)
         return f"y = {x} @ ({weight} * scale){' + bias' * bool(self.bias)}{rounding}.{fused}{inexact}"
 
-    def tuned_like(self) -> "WeightQuantMatmul":
+    def tuned_like(self, on_gpu: bool = False) -> "WeightQuantMatmul":
         """An order changes nothing that is tuned, and an epilogue of one part little."""
         plain = replace(self, order=False)
         return plain if self.parts > 1 else replace(plain, epilogue=None, operands=(), y=None)

@@ -81,6 +81,9 @@ class DeviceArray(ABC):
     def view(self, dtype: Any) -> Self:
         return type(self)(self.native.view(self._own(np.dtype(dtype))))
 
+    def __getitem__(self, where: Any) -> Self:
+        return type(self)(self.native[where])
+
     def __setitem__(self, where: Any, source: "DeviceArray") -> None:
         self.native[where] = source.native
 

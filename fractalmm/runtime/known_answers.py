@@ -45,8 +45,8 @@ def known_answers(op: "Operator", heights: Sequence[int], rows_of_each: int | No
     if getattr(op, "activations", None):  # however these repeat, rounding loses nothing of them
         arguments["x"] = np.sign(arguments["x"])
     for array in op.bind(op, **arguments).inputs:
-        if array is not None:
-            pattern = array.reshape(-1)[: None if array.dtype == np.int32 else _PERIOD].copy()  # an order cannot repeat
+        if array is not None:  # an order cannot repeat, and nor can counts
+            pattern = array.reshape(-1)[: None if array.dtype in (np.int32, np.int64) else _PERIOD].copy()
             array.reshape(-1, copy=False)[:] = np.resize(pattern, array.size)
             patterns.append(np.r_[pattern.nbytes, _words(pattern)])
     rows = np.arange(heights[-1])

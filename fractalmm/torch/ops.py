@@ -18,7 +18,7 @@ from .. import checks, quantize_operands
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
-from ..operators import KINDS, AllGatherMatmul, WeightQuantMatmul
+from ..operators import KINDS, AllGatherMatmul, GroupedMatmul, WeightQuantMatmul
 from ..operators.all_gather import scale_shapes
 from ..operators.epilogue import NO_OPERANDS, OUTPUT_TYPES, check_epilogue
 from ..operators.vendor import size_of_group
@@ -161,6 +161,21 @@ def call_fused(kind: str, inputs: tuple[Any, ...], values: tuple[Any, ...], epil
         return launch(form, inputs)
     refuse_tangents(*inputs)
     return matmul(*inputs, *[None] * (_SLOTS - len(inputs)), form)
+
+
+def grouped_matmul(
+    x: Tensor,
+    data: Tensor,
+    scale: Tensor,
+    offset: Any,
+    bias: Any,
+    counts: Tensor,
+    values: tuple[Any, ...],
+    epilogue: Any = None,
+) -> Tensor:
+    """On a `StackedWeight`'s arrays. `values` are its dtype, k, columns, transposed and group_size, and `activations`."""
+    inputs = x.contiguous(), data, scale, offset, bias, counts
+    return call_fused(GroupedMatmul.kind, inputs, (*values[:3], "nz", *values[3:]), epilogue, None)
 
 
 def is_watched(x: Tensor) -> bool:

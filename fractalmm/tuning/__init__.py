@@ -60,7 +60,8 @@ def tune_all(
         from .run import Run
         from .workers import Workers
 
-        keys = [key_here(op, target) for op in dict.fromkeys(operators)]
+        searched = {op: op.tuned_as(is_gpu(target)) for op in operators}
+        keys = [key_here(op, target) for op in dict.fromkeys(searched.values())]
         records = Database(database, create=True)
     # Ranks may have different numbers of columns.
     ranks.check_same({"m": sizes, "op": [replace(key.op, n=1) for key in keys], "target": keys[0].target})
@@ -76,4 +77,4 @@ def tune_all(
             deadline = now + (start + budget - now) / (len(keys) - number)
             reports[key.op] = Run(key, sizes, records, workers, ranks, deadline, progress).finish()
     sources.forget_kernels()
-    return reports
+    return {op: reports[own] for op, own in searched.items()}

@@ -45,9 +45,10 @@ def key_here(op: Operator, target: str) -> Key:
     return Key(op, resolved.name, _hardware(resolved))
 
 
-def _tuned_keys(choices: list[Choice], op: Operator) -> list[Key]:
+def _tuned_keys(choices: list[Choice], op: Operator, target: Cpu | Gpu) -> list[Key]:
     """Oldest first."""
-    own, similar = ([choice.key for choice in choices if choice.key.op == each] for each in (op, op.tuned_like()))
+    like = op.tuned_like(isinstance(target, Gpu))
+    own, similar = ([choice.key for choice in choices if choice.key.op == each] for each in (op, like))
     return own or similar
 
 
@@ -64,7 +65,7 @@ def schedule_here(choices: list[Choice], op: Operator, target: str) -> Schedule:
     resolved = resolve_target(target)
     if _lacking(resolved):
         return schedule_anywhere(choices, op, resolved)
-    tuned = _tuned_keys(choices, op)
+    tuned = _tuned_keys(choices, op, resolved)
     key = key_here(tuned[-1].op if tuned else op, target)
     if tuned and key not in tuned:
         other = f"{tuned[-1].target} on {tuned[-1].hardware}"
@@ -75,7 +76,7 @@ def schedule_here(choices: list[Choice], op: Operator, target: str) -> Schedule:
 
 def schedule_anywhere(choices: list[Choice], op: Operator, target: Cpu | Gpu) -> Schedule:
     """For a kernel that will run elsewhere: what was found on the hardware that tuned it last."""
-    tuned = [key for key in _tuned_keys(choices, op) if key.target == target.name]
+    tuned = [key for key in _tuned_keys(choices, op, target) if key.target == target.name]
     if len(set(tuned)) > 1:
         message = f"{op} was tuned for {target.name} on several machines. Skipped all but {tuned[-1].hardware}."
         warnings.warn(f"{message} Keep a database for each.", TuningWarning, stacklevel=3)

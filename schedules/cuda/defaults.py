@@ -78,8 +78,23 @@ def _by_warpgroups(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     return tilings
 
 
+def _for_experts(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
+    """A tile that would hold an expert with somewhat more than the mean number of rows. There are many tasks."""
+    assert matmul.experts
+    if gpu.warpgroups:
+        plans = [plan for plan in _candidates(matmul, gpu) if plan.cluster == 1]
+        first = {plan.tiling.rows: plan.tiling for plan in reversed(plans)}
+        tilings = [first[rows] for rows in (16, 64, 128) if rows in first]
+    else:
+        tilings = [replace(each, parts=1) for each in _by_warps(replace(matmul, experts=None), gpu)]
+        tilings = [tilings[0], tilings[-1]]
+    limits = [matmul.experts.count * each.task_rows * 3 // 4 for each in tilings[:-1]]
+    return [replace(each, up_to=limit) for each, limit in zip(tilings, [*limits, 0], strict=True)]
+
+
 def default_gpu_schedule(matmul: Matmul, gpu: Gpu) -> Schedule:
     if matmul.n == 0:
         return Schedule((GpuTiling(0, 8, 2),), GATHERING)
     tilings = _by_warpgroups if gpu.warpgroups and copies_whole(matmul) else _by_warps
+    tilings = _for_experts if matmul.experts else tilings
     return Schedule(tuple(tilings(matmul, gpu)), GATHERING)

@@ -18,7 +18,7 @@ class GpuSpace:
         self.axes = {
             **CHOICES,
             "rows": [height for height in CHOICES["rows"] if height < 2 * max(rows, 8) and (hopper or height <= 128)],
-            "parts": (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if rows <= 1024 else (1,),
+            "parts": (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if rows <= 1024 and not matmul.experts else (1,),
             "warpgroups": (False, True) if hopper else (False,),
             "multicast": CHOICES["multicast"] if hopper else (1,),
         }

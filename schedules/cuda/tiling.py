@@ -215,6 +215,8 @@ class Plan:
             return f"{gpu.name} has no wgmma"
         if tiling.warpgroups and not copies_whole(self.matmul):
             return f"bulk copies need the weight's lines to be multiples of {COPY_BYTES} bytes"
+        if self.matmul.experts and self.parts > 1:
+            return "experts take k in one part"
         if tiling.warpgroups and tiling.task_rows > 256:
             return "a tensor map copies at most 256 rows"
         if not self.fits_shared_memory:

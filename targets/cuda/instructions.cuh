@@ -64,6 +64,7 @@ FMM_INLINE uint32_t fmm_ldmatrix_transposed(int row) {
   return d;
 }
 FMM_INLINE uint32_t fmm_swap_halves(uint32_t value) { return __shfl_xor_sync(0xffffffff, value, 16); }
+FMM_INLINE int fmm_shuffle(int value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
 FMM_INLINE int fmm_warp_max(int value) { return __reduce_max_sync(0xffffffff, value); }
 FMM_INLINE void fmm_prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
 

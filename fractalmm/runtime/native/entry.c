@@ -93,7 +93,9 @@ static int launch(const Kernel *kernel, const Call *call, char *workspace, void 
   ((RunWithWords)kernel->run)(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14],
                               a[15], a[16], a[17], a[18], a[19]);
   if (kernel->device != ON_CPU) status = fmm_pop_context(queue.status);
-  return status || !transport->status ? status : fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "the transport failed");
+  if (status || !transport->status) return status;
+  if (transport == &alone) return REFUSE("counts must not be negative, and must add up to the rows of x");
+  return fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "the transport failed");
 }
 
 /* Each thread keeps the largest workspace that it has needed. Its first word is its size. */

@@ -32,7 +32,7 @@ static atomic_int thread_limit, quota;
 static atomic_flag team_in_use = ATOMIC_FLAG_INIT; /* it also guards `rest` */
 static Rest rest;
 static bool main_team_is_lost;
-static _Thread_local int64_t planned_tasks, planned_cycles;
+static _Thread_local int64_t planned_tasks, planned_cycles, own_share, shares;
 static _Thread_local cpu_set_t team_cores;
 
 /* For a process that was forked, before it loaded this library, from one that may have had an OpenMP team. */
@@ -62,7 +62,10 @@ static int64_t workers(int64_t cycles, int allowed) {
 }
 
 /* For a kernel to cut its tasks by. */
-int64_t fmm_workers(int64_t cycles) { return workers(cycles, 2) > 1 ? workers(cycles, fmm_get_num_threads()) : 1; }
+int64_t fmm_workers(int64_t cycles) { return shares ? shares : workers(cycles, 2) > 1 ? workers(cycles, fmm_get_num_threads()) : 1; }
+
+/* For a task that launches a parallel loop itself. It runs only this share of that, until `count` is 0 again. */
+int fmm_share(int64_t share, int64_t count) { return own_share = share, shares = count, 0; }
 
 int fmm_plan(int64_t tasks, int64_t cycles) {
   planned_tasks = tasks, planned_cycles = cycles;
@@ -114,6 +117,7 @@ static int run_team(Task task, void *data, int threads) {
 }
 
 int fmm_launch(Task task, void *data, int unused) {
+  if (shares) return task(own_share, &(TaskGroup){NULL, shares}, data);
   bool may_share = planned_tasks > 1 && workers(planned_cycles, 2) > 1 && thread_limit != 1;
   if (may_share && !team_is_lost() && !atomic_flag_test_and_set(&team_in_use)) {
     cpu_set_t cores = {0};

@@ -20,3 +20,6 @@ int64_t fmm_gather_wait(fractalmm_transport *transport, int64_t chunk) {
   if (transport->status == 0) transport->status = -1, transport->wait(transport, chunk);
   return transport->status ? 0 : transport->arrived;
 }
+
+/* A kernel's functions can return only zero. One that has no ranks refuses its arguments through the status here. */
+int fmm_refuse(fractalmm_transport *transport) { return transport->status = 1, 0; }

@@ -94,6 +94,22 @@ def values() -> None:
 
 
 @main.command()
+def epilogues() -> None:
+    """Each built-in epilogue beside the plain matmul, and beside compiled PyTorch."""
+    from . import epilogues as suite
+
+    _record("epilogues", suite.run())
+
+
+@main.command()
+def experts() -> None:
+    """A layer of experts beside a loop, and beside single matmuls."""
+    from . import experts as suite
+
+    _record("experts", suite.run())
+
+
+@main.command()
 def quantizers() -> None:
     """`quantize_x1`, beside NumPy and the memory's bandwidth."""
     from . import quantizers as suite

@@ -154,6 +154,23 @@ def values(rows: list[Row]) -> str:
     return _table(heading, [[case, *found] for case, found in cells.items()])
 
 
+def epilogues(rows: list[Row]) -> str:
+    cells: dict[str, list[str]] = {}
+    for row in rows:
+        cells.setdefault(row["epilogue"], []).append(f"{row['fused']:.2f}, {row['PyTorch']:.2f}")
+    heading = ["", *dict.fromkeys(f"k = {row['k']}, m = {row['m']}" for row in rows)]
+    return _table(heading, [[name, *found] for name, found in cells.items()])
+
+
+def experts(rows: list[Row]) -> str:
+    cells: dict[str, list[str]] = {}
+    for row in rows:
+        own = cells.setdefault("x rounded" if row["activations"] else "exact", [])
+        own.append(f"{_number(row['ms'])} ms, {row['grouped']:.2f}, {row['loop']:.2f}")
+    heading = ["tokens", *dict.fromkeys(str(row["tokens"]) for row in rows)]
+    return _table(heading, [[name, *found] for name, found in cells.items()])
+
+
 def quantizers(rows: list[Row]) -> str:
     cells: dict[str, list[str]] = {}
     for row in rows:
@@ -258,6 +275,7 @@ _TABLES = {
     table.__name__: table
     for table in (
         *(sweep, cliffs, values, loading, weight_quant, weight_quant_int8),
+        *(epilogues, experts),
         *(balance, estimates, all_gather, quantizers, slow_link, costs, model, tuning, optimisers),
     )
 }

@@ -73,3 +73,7 @@ def test_the_readmes_model():
 def test_language_model(tmp_path):
     answers = dict(re.findall(r"^(\w+)\S*: '(.*)'$", output_of("language_model.py", tmp_path), re.MULTILINE))
     assert "Paris" in answers["SmolLM2"] and "Berlin" in answers["flan"], answers
+
+
+def test_fused_mlp(tmp_path):
+    assert "a0 + 0.5 * t0 of ('element float32',)" in output_of("fused_mlp.py", tmp_path, "1")

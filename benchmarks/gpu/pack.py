@@ -24,6 +24,8 @@ from fractalmm.targets import GPUS
 HERE = Path(__file__).parent
 MOST_BYTES = 60 << 20
 _GATHERED = [(mode, dtype) for mode, dtypes in MODES.items() for dtype in dtypes]
+_SWIGLU: dict[str, Any] = {"epilogue": fm.epilogues.swiglu().formula, "parts": 2}
+_OPERANDS = "element float16", "row float32"
 CHECKED: dict[str, Operator] = {
     "int4": fm.WeightQuantMatmul(1040, 200, "float16", "int4", 128),
     "per_token": fm.AllGatherMatmul(520, 145, "int8", mode="per_token"),
@@ -35,6 +37,9 @@ CHECKED: dict[str, Operator] = {
     "mxfp4": fm.WeightQuantMatmul(1000, 130, "bfloat16", "mxfp4"),
     "fp8": fm.WeightQuantMatmul(1100, 300, "bfloat16", FP8[0], 128, "float32", per_block=True, order=True),
     "fast": fm.AllGatherMatmul(2080, 300, FP8[0], mode="per_block", fast_accumulate=True),
+    "swiglu": fm.WeightQuantMatmul(1040, 96, "bfloat16", "int4", 128, bias=True, **_SWIGLU),
+    "operands": fm.WeightQuantMatmul(520, 70, "float16", "int8", epilogue="a0 + a1 * erf(t0)", operands=_OPERANDS),
+    "experts": fm.GroupedMatmul(520, 96, "bfloat16", "int4", 64, offset=True, bias=True, experts=5, **_SWIGLU),
     "quantize_tensor": fm.QuantizeX1(1040, "float16", "hifloat8"),
     "quantize_token": fm.QuantizeX1(4100, "bfloat16", "int4"),
     "quantize_block": fm.QuantizeX1(528, "bfloat16", FP8[0], "per_block"),
@@ -57,6 +62,8 @@ TIMED: dict[str, tuple[Operator, tuple[int, ...]]] = {
     "plain": (fm.AllGatherMatmul(8192, 8192, "bfloat16"), (16, 4096)),
     "per_token": (fm.AllGatherMatmul(8192, 8192, "int8", mode="per_token"), (64, 4096)),
     "per_block": (fm.AllGatherMatmul(7168, 7168, FP8[0], mode="per_block", fast_accumulate=True), (64, 4096)),
+    "int4_swiglu": (fm.WeightQuantMatmul(8192, 4096, "bfloat16", "int4", 128, **_SWIGLU), (16, 4096)),
+    "experts": (fm.GroupedMatmul(2048, 768, "bfloat16", "int4", 128, experts=128), (512, 4096)),
     **{
         f"quantize_{mode}": (fm.QuantizeX1(7168, "bfloat16", dtype, mode), (16, 8192))
         for mode, dtype in (("per_token", "int8"), ("per_tensor", FP8[0]), ("per_block", FP8[0]), ("mx", FP8[0]))

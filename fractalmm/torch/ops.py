@@ -173,7 +173,7 @@ def grouped_matmul(
     values: tuple[Any, ...],
     epilogue: Any = None,
 ) -> Tensor:
-    """On a `StackedWeight`'s arrays. `values` are its dtype, k, columns, transposed and group_size, and `activations`."""
+    """On a `StackedWeight`'s arrays. `values` are its dtype, k, columns, transposed, group_size and activations."""
     inputs = x.contiguous(), data, scale, offset, bias, counts
     return call_fused(GroupedMatmul.kind, inputs, (*values[:3], "nz", *values[3:]), epilogue, None)
 

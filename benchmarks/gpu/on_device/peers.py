@@ -17,13 +17,13 @@ def _random(dtype: Any, *shape: int) -> Any:
 
 
 def _cublas(op: Operator, m: int) -> Callable[[], Any]:
-    x, weight = _random(torch.bfloat16, m, op.k), _random(torch.bfloat16, op.n, op.k)
+    x, weight = _random(torch.bfloat16, m, op.k), _random(torch.bfloat16, getattr(op, "columns", op.n), op.k)
     return lambda: x @ weight.T
 
 
 def _int4pack(op: WeightQuantMatmul, m: int) -> Callable[[], Any]:
-    x, scales = _random(torch.bfloat16, m, op.k), _random(torch.bfloat16, op.k // op.group_size, op.n, 2)
-    weight = torch._convert_weight_to_int4pack(_random(torch.uint8, op.n, op.k // 2), 8)
+    x, scales = _random(torch.bfloat16, m, op.k), _random(torch.bfloat16, op.k // op.group_size, op.columns, 2)
+    weight = torch._convert_weight_to_int4pack(_random(torch.uint8, op.columns, op.k // 2), 8)
     return lambda: torch._weight_int4pack_mm(x, weight, op.group_size, scales)
 
 

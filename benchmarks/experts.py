@@ -36,10 +36,10 @@ def _row(tokens: int, activations: str | None, layers: list[fm.StackedWeight]) -
     def loop() -> Any:
         (own, layer), y, first = next(turns), np.empty((m, N), x.dtype), 0
         for expert in np.flatnonzero(own):
-            rows = slice(first, first := first + own[expert])
+            rows = slice(first, first := first + int(own[expert]))
             fm.weight_quant_matmul(x[rows], views[layer][expert], out=y[rows], activations=activations)
 
-    calls = {"grouped": grouped, "loop": loop, "bytes": _single(1, N * np.count_nonzero(counts), activations)}
+    calls = {"grouped": grouped, "loop": loop, "bytes": _single(1, N * int(np.count_nonzero(counts)), activations)}
     # The same operations, on a weight that is as wide as the experts of one token.
     calls["operations"] = _single(tokens, N * CHOSEN, activations)
     for call in calls.values():

@@ -89,7 +89,10 @@ def schedule_multiply(
     sch.vectorize(column)
     sch.set_scope(blocks["total"], 0, "local")
     stages.after(
-        blocks["y"], blocks["total"], column_block, lambda *y: _tile(sch, *y, tiling.task_rows, tiling.task_columns)[1]
+        blocks["y"],
+        blocks["total"],
+        column_block,
+        lambda i, j: _tile(sch, i, j, tiling.task_rows, tiling.task_columns)[1],
     )
     row_block, column_block, *half, chunk, strip, tile, block, total_row, total_panel, _ = sch.get_loops(
         blocks["total"]

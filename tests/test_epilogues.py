@@ -13,6 +13,7 @@ from test_cuda_kernels import EACH_KIND
 import fractalmm as fm
 from benchmarks.gpu.on_device.from_c import CFunction
 from fractalmm import cli, reference, verification
+from fractalmm.cli.operator_files import read_operators
 from fractalmm.formats.formula import parse
 from fractalmm.intervals import FUNCTION_ERROR
 from fractalmm.operators.epilogue import BoundEpilogue
@@ -235,3 +236,10 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows():
     whole = op.alone(kernel, given)
     for m in (1, 2, 5, 9):
         assert np.array_equal(bits(op.alone(kernel, given | {"x": given["x"][:m]})), bits(whole[:m]))
+
+
+def test_a_list_may_name_a_built_in(tmp_path):
+    (tmp_path / "ops.toml").write_text('[gate_up]\nk = 64\nn = 32\nexperts = 4\nepilogue = "SwiGLU"\n')
+    assert read_operators(tmp_path / "ops.toml") == {
+        "gate_up": fm.GroupedMatmul(64, 32, epilogue=SWIGLU, parts=2, experts=4)
+    }

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .. import epilogues
 from ..checkpoints.converted import operators_in
 from ..errors import ArgumentError
 from ..operators import KINDS, Operator
@@ -16,6 +17,10 @@ from ..packaging.export import check_name
 
 _MOST_BYTES = 1 << 20
 _EXAMPLE = 'Each operator is a table: [up_proj], and under it k = 4096, n = 14336, weight = "int4", and so on.'
+_TELLING_KEYS = {"x1": "all_gather_matmul", "mode": "all_gather_matmul", "experts": "grouped_matmul"}
+_BUILT_IN = {
+    name: getattr(epilogues, name) for name in ("relu", "gelu", "gelu_tanh", "silu", "swiglu", "clamped_swiglu")
+}
 _NICKNAMES = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -64,7 +69,7 @@ def _operator(name: str, table: Any) -> Operator:
     check_name("an operator's name", name)
     if nested := next((key for key, value in table.items() if isinstance(value, dict)), None):
         raise ArgumentError(f"[{name}.{nested}] is a table within a table. Give it a name without dots.")
-    kind = table.pop("kind", "all_gather_matmul" if {"x1", "mode"} & table.keys() else "weight_quant_matmul")
+    kind = table.pop("kind", next((kind for key, kind in _TELLING_KEYS.items() if key in table), "weight_quant_matmul"))
     if not isinstance(kind, str) or kind not in KINDS:
         raise ArgumentError(
             f"[{name}] kind is {kind!r}, but must be {' or '.join(KINDS)}.{_suggestion(str(kind), KINDS)}"
@@ -77,6 +82,8 @@ def _operator(name: str, table: Any) -> Operator:
         raise ArgumentError(
             f"[{name}] lacks {' and '.join(missing)}. The weight's shape is (k, n): inputs, then outputs."
         )
+    if built_in := _BUILT_IN.get(str(table.get("epilogue")).strip().lower()):
+        table = {"parts": built_in().parts} | table | {"epilogue": built_in().formula}
     try:
         return KINDS[kind](**table)
     except ArgumentError as error:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -64,7 +63,7 @@ def tune_all(
         keys = [key_here(op, target) for op in dict.fromkeys(searched.values())]
         records = Database(database, create=True)
     # Ranks may have different numbers of columns.
-    ranks.check_same({"m": sizes, "op": [replace(key.op, n=1) for key in keys], "target": keys[0].target})
+    ranks.check_same({"m": sizes, "op": [key.op.shared_facts for key in keys], "target": keys[0].target})
     budget, reports = float(seconds), {}
     with Workers(ranks.size == 1, is_gpu(target)) as workers, progress_bar("tuning", ranks.rank == 0) as bar:
 

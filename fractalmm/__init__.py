@@ -14,7 +14,7 @@ from .formats.stacked import StackedWeight, stack
 from .formats.weight_files import load_weights, save_weights
 from .formats.weights import QuantizedWeight
 from .functions import all_gather_matmul, grouped_matmul, weight_quant_matmul
-from .operators import AllGatherMatmul, GroupedMatmul, QuantizeX1, WeightQuantMatmul
+from .operators import AllGatherMatmul, AllGatherWeightQuantMatmul, GroupedMatmul, QuantizeX1, WeightQuantMatmul
 from .packaging.compiler import Kernel, compile
 from .packaging.export import export
 from .packaging.sources import get_num_threads, load, set_num_threads, use
@@ -41,6 +41,7 @@ def __getattr__(name: str) -> Any:
 
 __all__ = [
     "AllGatherMatmul",
+    "AllGatherWeightQuantMatmul",
     "ArgumentError",
     "CollectiveError",
     "CompileError",

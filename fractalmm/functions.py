@@ -2,11 +2,15 @@
 
 from typing import Any
 
+from .errors import ArgumentError
 from .formats.files import PathLike
 from .formats.stacked import StackedWeight
 from .formats.weights import QuantizedWeight
-from .operators import AllGatherMatmul, GroupedMatmul, WeightQuantMatmul
+from .operators import AllGatherMatmul, AllGatherWeightQuantMatmul, GroupedMatmul, WeightQuantMatmul
 from .packaging.sources import IN_USE, source_with
+from .runtime.communicators.exchange import Exchange
+
+_WEIGHT_ONLY = "activations and epilogue need x2 to be a QuantizedWeight, which takes neither x1_scale nor x2_scale."
 
 
 def weight_quant_matmul(
@@ -66,14 +70,24 @@ def all_gather_matmul(
     *,
     database: PathLike | None = None,
     fast_accumulate: bool = False,
+    activations: Any = None,
+    epilogue: Any = None,
 ) -> tuple[Any, Any]:
     """Stacks every rank's (m, k) `x1` in rank order, and multiplies that by this rank's (k, n) `x2`.
 
     Every rank of `comm` calls it together, and gets `(y, gathered)`; `gathered` is None unless `gather_out`.
     The mode follows from x1's dtype and the scales. `timeout` bounds each wait for another rank, 300 s by default.
     `database` is a folder that `tune` has written. `fast_accumulate` allows FP8 tensor cores, which lose bits.
+    If x2 is a `QuantizedWeight` there are no scales to pass, and it takes `activations` and an `epilogue`.
     """
     source = IN_USE if database is None else source_with(database)
+    if isinstance(x2, QuantizedWeight) and x1_scale is None and x2_scale is None:
+        return AllGatherWeightQuantMatmul.call(
+            source, x1, x2, comm, bias, out_dtype, gather_out, timeout, activations=activations, epilogue=epilogue
+        )
+    if isinstance(x2, QuantizedWeight) or activations is not None or epilogue is not None:
+        with Exchange(comm, timeout) as exchange:
+            exchange.refuse(ArgumentError(_WEIGHT_ONLY))
     return AllGatherMatmul.call(
         source, x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout, fast_accumulate=fast_accumulate
     )

@@ -47,7 +47,7 @@ def verify(op: Operator, function: Callable[..., Any], gpu: Any = None) -> None:
     if op.is_collective() and gpu is None:
         for m in ROWS[::2] + ROWS[-1:]:
             each = [op.random_arguments(m, rng) for _ in range(2)]
-            results = run_local(2, lambda comm: function(comm=comm, **each[comm.rank]))  # noqa: B023
+            results = run_local(2, lambda comm: op.on_rank(function, each[comm.rank], comm))  # noqa: B023
             op.expected(each, 1).check(results[1][0])
         return
     weights = op.random_weights(rng)

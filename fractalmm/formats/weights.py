@@ -11,6 +11,7 @@ from ..errors import ArgumentError
 from ..runtime.arrays import as_array, common_device, dense, moved, to_host
 from ..runtime.tensor_memory import ArrayHolder
 from .packing import Packed, unpack
+from .sharding import cut, share_of
 from .table import E8M0, FLOATS, FORMATS, FP4, FP8, cdiv
 
 WEIGHT_TYPES = ("int8", "int4", FP4, *FP8)
@@ -136,6 +137,14 @@ class QuantizedWeight(ArrayHolder):
         """The same weight beside `where`: an array of PyTorch or CuPy, "cpu", or a PyTorch device such as "cuda"."""
         offset, order = (None if array is None else moved(array, where) for array in (self.offset, self.order))
         return QuantizedWeight(self.packed.to(where), moved(self.scale, where), offset, self.group_size, order)
+
+    def share(self, rank: int, ranks: int, axis: int = 1) -> slice:
+        """The columns, or with `axis=0` the rows, that `shard` gives that rank."""
+        return share_of(self, rank, ranks, axis)
+
+    def shard(self, rank: int, ranks: int, axis: int = 1) -> "QuantizedWeight":
+        """A copy of one rank's columns, or with `axis=0` of its rows, with the same values. Groups stay whole."""
+        return QuantizedWeight(*cut(self, axis, self.share(rank, ranks, axis))).to(self.scale)
 
     def dequantize(self, dtype: Any = np.float32) -> np.ndarray:
         """The dense (k, n) weight, in NumPy."""

@@ -92,7 +92,7 @@ class Operator(ABC):
         lines = [self.summary(), ""]
         for each in self.public_parameters:
             is_result = each.role != "input"
-            rows = "ranks * m" if is_result and self.is_collective() else "m"
+            rows = "ranks * m" if (is_result or each.of_all_ranks) and self.is_collective() else "m"
             lines.append(f"{each.name}{' (result)' * is_result}: {self.tensors[each.name].description(rows)}")
         return "\n".join(lines)
 
@@ -161,9 +161,13 @@ class Operator(ABC):
     def alone(self, function: Callable[..., Any], arguments: Arguments, comm: Any = None) -> Any:
         """The y of a kernel or an exported operator, as `expected` has it. A collective has one rank by default."""
         if self.is_collective():
-            return function(**arguments, comm=comm or only_rank(), gather_out=False)[0]
+            return self.on_rank(function, arguments, comm or only_rank(), gather_out=False)[0]
         named, (rows, weight, *_) = dict(arguments), self.inputs()
         return function(named.pop(rows), named.pop("w" if "w" in named else weight), **named)
+
+    def on_rank(self, function: Callable[..., Any], arguments: Arguments, comm: Any, **options: Any) -> Any:
+        """One rank's call of a collective, on a sample of arguments."""
+        return function(**arguments, comm=comm, **options)
 
     def _random(self, with_rows: bool, m: int, rng: np.random.Generator) -> Arguments:
         return {

@@ -73,6 +73,8 @@ class Parameter:
     """Whether C callers pass it. A gathered array that they do not is part of the workspace."""
     is_result: bool = False
     """Whether it is written, beside y."""
+    of_all_ranks: bool = False
+    """Whether an input with rows has every rank's, as results do."""
 
     @property
     def role(self) -> Literal["input", "result", "gathered"]:

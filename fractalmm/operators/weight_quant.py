@@ -230,6 +230,7 @@ class WeightQuantMatmul(Operator):
         activations: Any = None,
         epilogue: Any = None,
         out_dtype: Any = None,
+        ranks: int = 1,
     ) -> Bound:
         """`w` may be of another copy of its class. If `compiled` has no order, w's is applied to a copy of x."""
         rows, (k, n), order = as_array("x", x), w.shape, w.order
@@ -239,7 +240,8 @@ class WeightQuantMatmul(Operator):
                 "A PyTorch layer stores (n, k): quantise its weight.T."
             )
         by_column = {"bias": check_bias(bias, n)} | _requantising(n, quant_scale, quant_offset)
-        fields, operands = bind_epilogue(epilogue, out_dtype, compiled, rows.shape[:-1], n)
+        y_rows = tuple(extent * (ranks if axis == 0 else 1) for axis, extent in enumerate(rows.shape[:-1]))
+        fields, operands = bind_epilogue(epilogue, out_dtype, compiled, y_rows, n)
         common_device({"x": rows, "w": w.scale} | by_column | operands)
         dtypes = (None if array is None else array.dtype for array in by_column.values())
         op = cls.of(
@@ -298,20 +300,30 @@ class WeightQuantMatmul(Operator):
             source, key, cls.bind, source.op, x, w, bias, quant_scale, quant_offset, activations, epilogue, out_dtype
         )
 
-    def exported(self, source: Source) -> Callable[..., Any]:
-        def bind(x: Any, weight: Any, scale: Any, offset: Any, order: Any, *others: Any) -> Bound:
-            if scale is not None:
-                if self.order and order is None:
-                    raise ArgumentError("order is missing, but the weight has one. Pass it, and x as it is.")
-                packed = own_packed(weight) or Packed(
-                    weight, self.weight, (self.k, self.columns), "nz", self.transposed
-                )
-                weight = QuantizedWeight(packed, scale, offset, self.group_size, order)
-            elif not hasattr(weight, "traits") or offset is not None or order is not None:
+    def weight_from(self, weight: Any, scale: Any, offset: Any, order: Any) -> Any:
+        """An exported function takes a `QuantizedWeight`, or its bytes and its other arrays."""
+        if scale is None:
+            if not hasattr(weight, "traits") or offset is not None or order is not None:
                 raise ArgumentError(
                     "scale is missing. Pass the weight's bytes and its scale, or a QuantizedWeight alone."
                 )
-            return self.bind(self, x, weight, *others)
+            return weight
+        if self.order and order is None:
+            raise ArgumentError("order is missing, but the weight has one. Pass it, and x as it is.")
+        packed = own_packed(weight) or Packed(weight, self.weight, (self.k, self.columns), "nz", self.transposed)
+        return QuantizedWeight(packed, scale, offset, self.group_size, order)
+
+    @staticmethod
+    def weight_key(weight: Any, scale: Any, offset: Any, order: Any) -> tuple[Any, ...]:
+        """Their part of a call's key: a text, and four arrays."""
+        parts = getattr(weight, "call_key", ("bytes", weight))
+        if len(parts) != 5 or scale is not None or offset is not None or order is not None:
+            return f"parts of {parts[0]}", parts[1], scale, offset, order
+        return parts
+
+    def exported(self, source: Source) -> Callable[..., Any]:
+        def bind(x: Any, weight: Any, scale: Any, offset: Any, order: Any, *others: Any) -> Bound:
+            return self.bind(self, x, self.weight_from(weight, scale, offset, order), *others)
 
         def function(
             x: Any,
@@ -327,9 +339,7 @@ class WeightQuantMatmul(Operator):
         ) -> Any:
             if order is not None:  # the one rule that depends on values
                 order = check_order(order, self.k)
-            parts = getattr(weight, "call_key", ("bytes", weight))
-            if len(parts) == 2 or scale is not None or offset is not None or order is not None:
-                parts = f"parts of {parts[0]}", parts[1], scale, offset, order
+            parts = self.weight_key(weight, scale, offset, order)
             form, *operands = (parts[0], *NO_OPERANDS) if epilogue is None else key_parts(parts[0], epilogue, None, x)
             key = form, x, *parts[1:], bias, quant_scale, quant_offset, *operands, out
             return call(

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 SCALARS = "m", "ranks", "rank", "chunk_rows", "transport", "launcher", "workspace"
 _MOST_ARRAYS = 13
 _ROLES = None, "input", "result", "gathered"
-"""These three are as entry.h has them."""
+_ABSENT = (0,) * 6
+"""These four are as entry.h has them."""
 
 
 class Convention(NamedTuple):
@@ -41,10 +42,11 @@ def signature_words(op: "Operator", convention: Convention) -> tuple[int, ...]:
     for parameter in op.PARAMETERS:
         tensor = op.tensors.get(parameter.name)
         shard = names.index(parameter.gathers) if parameter.gathers and convention.gathers_in_place else -1
-        row = (_ROLES.index(parameter.role), tensor.nbytes, tensor.rows, tensor.itemsize, shard) if tensor else [0] * 5
-        parameters += row
+        by_rank = parameter.role != "input" or (parameter.of_all_ranks and bool(tensor and tensor.rows))
+        sizes = tensor and (tensor.nbytes, tensor.rows, int(by_rank), tensor.itemsize)
+        parameters += (_ROLES.index(parameter.role), *sizes, shard) if sizes else _ABSENT
     arguments += [0] * (len(SCALARS) + _MOST_ARRAYS - len(arguments))
-    return len(names), names.index("y"), op.n, *arguments, *parameters, *[0] * 5 * (_MOST_ARRAYS - len(names))
+    return len(names), names.index("y"), op.n, *arguments, *parameters, *_ABSENT * (_MOST_ARRAYS - len(names))
 
 
 def address_of(library: ctypes.CDLL, symbol: str) -> int:

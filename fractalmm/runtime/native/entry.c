@@ -23,7 +23,7 @@ static int64_t whole_lines(int64_t bytes) { return (bytes + CACHE_LINE - 1) & -C
 
 int64_t fmm_bytes(const Parameter *p, const Call *call) {
   int64_t blocks = p->rows == 1 ? call->m : p->rows ? (call->m + p->rows - 1) / p->rows : 1;
-  return blocks * p->bytes * (p->role == INPUT ? 1 : call->ranks);
+  return blocks * p->bytes * (p->by_rank ? call->ranks : 1);
 }
 
 static bool overlap(const Array *a, const Array *b) {

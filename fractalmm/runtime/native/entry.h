@@ -11,10 +11,11 @@ enum { MOST_ARRAYS = 13, SCALARS = 7, MOST_ARGUMENTS_OF_RUN = SCALARS + MOST_ARR
 enum { ABSENT, INPUT, RESULT, GATHERED };
 enum { NO_MEMORY = 1, WRONG_ANSWER = 2 }; /* beside the statuses of interface.h */
 
-/* runtime/entry.py writes these two. A result or a gathered array has a share from each rank. */
+/* runtime/entry.py writes these two. */
 typedef struct {
   int64_t role;
   int64_t bytes, rows; /* it has `bytes` for each `rows` rows, or in all if `rows` is 0 */
+  int64_t by_rank;     /* whether it has that much from each rank */
   int64_t alignment;
   int64_t shard; /* which input a gathered array is made of; -1 if the kernel needs the two apart */
 } Parameter;

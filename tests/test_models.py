@@ -134,12 +134,6 @@ def test_a_model_of_ones_own_on_the_meta_device(folder):
     assert torch.equal(logits_of(load_model(path, empty)), logits_of(quantized(model)))
 
 
-def test_the_report_names_the_experts_and_routers_that_stay_dense():
-    report = quantize_model(tiny_model("mixtral"), *OPTIONS)
-    assert {"model.layers.0.mlp.experts.gate_up_proj", "model.layers.1.mlp.experts.down_proj"} <= set(report.left_alone)
-    assert "experts" in str(report) and not any("mlp" in name for name in report.quantized)
-
-
 def test_a_saved_model_has_the_same_bits_and_does_not_load_without_fractalmm(folder):
     model = quantized(tiny_model("llama"))
     model.save_pretrained(folder, max_shard_size="8KB")
@@ -214,21 +208,6 @@ def test_a_quantised_model_can_be_offloaded(tmp_path):
     for offload in (accelerate.cpu_offload, lambda model, device: accelerate.disk_offload(model, tmp_path, device)):
         expected = logits_of(model := quantized(tiny_model("llama")))
         assert torch.equal(logits_of(offload(model, torch.device("cpu"))), expected)
-
-
-def test_mxfp4_experts_load_as_transformers_reads_them(folder):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    model, tensors = tiny_model("gpt_oss"), {}
-    for name, stack in model.named_parameters():
-        if name.endswith("_proj"):
-            experts, k, n = stack.shape
-            blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
-            scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
-            stack.copy_(convert_moe_packed_tensors(blocks, scales))
-            tensors |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
-    fm.convert(saved(model, folder, tensors, quantization_config={"quant_method": "mxfp4"}), folder / "ours")
-    assert len(tensors) == 12 and torch.equal(logits_of(load_model(folder / "ours")), logits_of(model))
 
 
 def test_idefics_keeps_the_extra_logits_of_its_head(folder):

@@ -31,6 +31,11 @@ def test_the_signatures_are_torch_npus():
         "x2_scale_dtype=None, comm_mode=None)",
         "(weight, inner_k_tiles=0)",
         "(input, acl_format, customize_dtype=None, input_dtype=None)",
+        "(x, weight, *, bias=None, scale=None, offset=None, antiquant_scale=None, antiquant_offset=None, "
+        "per_token_scale=None, group_list=None, activation_input=None, activation_quant_scale=None, "
+        "activation_quant_offset=None, split_item=0, group_type=None, group_list_type=0, act_type=0, "
+        "tuning_config=None, output_dtype=None, x_dtype=None, weight_dtype=None, scale_dtype=None, "
+        "per_token_scale_dtype=None)",
         "(scale, offset=None, round_mode=0)",
         "(x, weight, antiquant_scale, antiquant_offset=None, quant_scale=None, quant_offset=None, bias=None, "
         "antiquant_group_size=0, inner_precise=0, weight_dtype=None, *, activations=None)",  # the last is our own

@@ -6,6 +6,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+import fractalmm as fm
+
 TASKS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -124,6 +126,13 @@ def tiny_model(model_type, task="causal", **changes):
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) * 0.05 if parameter.is_floating_point() else 0
     return model
+
+
+def round_stack(model, name, *options):
+    """Gives a dense stack of experts the values that it has once it is quantised."""
+    stack, k_first = model.get_parameter(name).data, model.get_submodule(name.rpartition(".")[0]).is_transposed
+    for matrix in stack if k_first else stack.mT:
+        matrix.copy_(torch.from_numpy(fm.quantize(matrix, *options).dequantize()))
 
 
 def logits_of(model):

@@ -15,6 +15,7 @@ from ..tuning.progress import progress_bar
 from .compressed_tensors import compressed_tensors
 from .configs import stores_k_first, tied_vocabularies, without_quantization
 from .converted import RECORD, as_stored
+from .experts import dense_stacks, expert_key
 from .fp8 import fp8
 from .gptq import auto_round, awq, gptq
 from .importing import Importer, Layer, Weights, one_of
@@ -71,8 +72,9 @@ def convert(
         options = checked_options(weight or "int4", group_size, offset)
         layers = _dense_layers(checkpoint, options, skip, report)
         by_request = [name for name, reason in report.left_alone.items() if reason == SKIPPED]
-        if len(layers) < len(checkpoint.dense_matrices()):
-            files[RECORD] = {"options": options, "skipped": by_request}
+        stacks = [name for name in dense_stacks(checkpoint) if name not in layers]
+        if stacks or any(name not in layers for name in checkpoint.dense_matrices()):
+            files[RECORD] = {"options": options, "skipped": by_request} | ({"stacks": stacks} if stacks else {})
     taken = {name for names, _ in layers.values() for name in names} | set(report.unused)
     kept = [name for name in checkpoint.names if name not in taken]
     if stray := next((name for name in kept if holds_codes(name, checkpoint.dtype(name))), None):
@@ -83,7 +85,7 @@ def convert(
         if name.endswith(".weight") and len(checkpoint.shape(name)) == 2:
             report.left_alone.setdefault(name.removesuffix(".weight"), DENSE)
         elif is_large(checkpoint.shape(name)):
-            report.left_alone[name.removesuffix(".weight")] = NOT_LINEAR
+            report.left_alone.setdefault(name.removesuffix(".weight"), NOT_LINEAR)
     with progress_bar("converting") as progress:
         stored = ((file, as_stored(held)) for file, held in files.items() if held)
         save_weights(path, chain(_contents(checkpoint, layers, taken, report, progress), stored))
@@ -110,10 +112,17 @@ def _dense_layers(checkpoint: Checkpoint, options: dict[str, Any], skip: Any, re
         dense = checkpoint[f"{layer}.weight"]
         yield f"{layer}.weight", quantize(dense if stores_k_first(config, layer) else dense.T, **options)
 
+    def read_stack(name: str) -> Weights:
+        k_first = bool(stacks[name])
+        for expert, dense in enumerate(checkpoint[name]):
+            yield expert_key(name, expert, k_first), quantize(dense if k_first else dense.T, **options)
+
+    stacks = dense_stacks(checkpoint)
     names = [name.removesuffix(".weight") for name in checkpoint.dense_matrices() if name.endswith(".weight")]
     vocabularies = tied_vocabularies(config)
     # A tied head is seldom stored, but may be skipped as it is in the model.
-    by_request = skipped(names if vocabularies is None else [*names, "lm_head"], skip)
+    head = [] if vocabularies is None else ["lm_head"]
+    by_request = skipped([*names, *head, *(name.removesuffix(".weight") for name in stacks)], skip)
     for name in names:
         if name in by_request:
             report.left_alone[name] = SKIPPED
@@ -122,7 +131,15 @@ def _dense_layers(checkpoint: Checkpoint, options: dict[str, Any], skip: Any, re
         elif vocabularies is not None and (name == "lm_head" or checkpoint.shape(f"{name}.weight")[0] in vocabularies):
             report.left_alone[name] = "it may share its weight with an embedding"
     chosen = (name for name in names if name not in report.left_alone)
-    return {f"{name}.weight": ([f"{name}.weight"], partial(read, name)) for name in chosen}
+    layers: dict[str, Layer] = {f"{name}.weight": ([f"{name}.weight"], partial(read, name)) for name in chosen}
+    # The stacks of one module of experts are quantised together or not at all.
+    skipped_modules = {name.rpartition(".")[0] for name in by_request & stacks.keys()}
+    for name, k_first in stacks.items():
+        if (layer := name.removesuffix(".weight")) in by_request or name.rpartition(".")[0] in skipped_modules:
+            report.left_alone[layer] = SKIPPED
+        elif k_first is not None:
+            layers[name] = [name], partial(read_stack, name)
+    return layers
 
 
 def _contents(

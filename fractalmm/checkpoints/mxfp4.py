@@ -7,6 +7,7 @@ import numpy as np
 from ..formats.packing import Packed
 from ..formats.table import FP4
 from ..formats.weights import MX_GROUP, QuantizedWeight
+from .experts import expert_key
 from .importing import Importer, Weights, by_suffix, check_known, checked_tensor
 from .source import Checkpoint
 
@@ -27,7 +28,8 @@ def mxfp4(settings: dict[str, Any]) -> Importer:
         pairs = checked_tensor(checkpoint, f"{layer}_blocks", ("uint8",), *leading, n, blocks, MX_GROUP // 2)
         scale = checked_tensor(checkpoint, f"{layer}_scales", ("uint8",), *leading, n, blocks)
         for expert in np.ndindex(*leading):
-            name = ".".join([layer.removesuffix(".weight"), *map(str, expert), "weight"])
+            stack = layer.removesuffix(".weight")
+            name = expert_key(stack, expert[0], k_first=True) if expert else f"{stack}.weight"
             yield name, from_mx(pairs[expert].reshape(pairs.shape[-3], -1), scale[expert])
 
     return by_suffix("_blocks", ("_scales",), read)

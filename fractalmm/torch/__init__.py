@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from .grouped import GroupedLinear
 from .layers import AllGatherLinear, QuantLinear
 from .models import load_model, quantize_model, transformers_support
 from .npu import (
@@ -13,6 +14,7 @@ from .npu import (
     npu_trans_quant_param,
     npu_weight_quant_batchmatmul,
 )
+from .npu_grouped import npu_grouped_matmul
 
 if TYPE_CHECKING:
     from .quantizer import FractalConfig as FractalConfig
@@ -32,12 +34,14 @@ hifloat8, int4, float4_e2m1fn_x2, float8_e8m0fnu = "hifloat8", "int4", "float4_e
 
 __all__ = [
     "AllGatherLinear",
+    "GroupedLinear",
     "QuantLinear",
     "load_model",
     "npu_all_gather_base_mm",
     "npu_all_gather_quant_mm",
     "npu_convert_weight_to_int4pack",
     "npu_format_cast",
+    "npu_grouped_matmul",
     "npu_trans_quant_param",
     "npu_weight_quant_batchmatmul",
     "quantize_model",

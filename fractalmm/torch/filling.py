@@ -1,7 +1,6 @@
 """Puts a converted file's tensors into a model, and accounts for each of them."""
 
 import json
-import re
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import nn
 
 from ..checkpoints.configs import stores_k_first, without_quantization
 from ..checkpoints.converted import RECORD, Converted
+from ..checkpoints.experts import without_stacks
 from ..checkpoints.layers import SKIPPED, matches, some_of
 from ..checkpoints.source import CONFIGS
 from ..checkpoints.tensor_kinds import holds_codes, is_never_read, is_of_a_head
@@ -19,11 +19,8 @@ from ..errors import ArgumentError, FormatError
 from ..formats.packing import Packed
 from ..formats.weights import QuantizedWeight
 from .activations import module_named, scale_activation
-from .stored import Marked, StoredWeight
+from .stored import Marked, StoredExperts, StoredWeight
 from .tensors import tensor_of
-
-_EXPERT = re.compile(r"(.*\.experts\.\w+_proj)\.(\d+)\.weight")
-"""One of gpt-oss's, which the model keeps in a stack of (k, n) matrices."""
 
 
 class Outcome(NamedTuple):
@@ -36,22 +33,23 @@ class Outcome(NamedTuple):
 
 def state_of(converted: Converted, dtype: Any) -> dict[str, Any]:
     """As the dense checkpoint had it, with a stand-in for each quantised weight."""
-    record, state, experts = converted.settings[RECORD], {}, defaultdict[str, dict[int, Any]](dict)
-    for key, value in converted.tensors.items():
+    record, (tensors, stacks) = converted.settings[RECORD], without_stacks(converted.tensors)
+    state: dict[str, Any] = {
+        name: StoredExperts([[weight] for weight in weights], k_first, dtype)
+        for name, (weights, k_first) in stacks.items()
+    }
+    for key, value in tensors.items():
         layer = key.removesuffix(".weight")
         if not isinstance(value, QuantizedWeight):
             if isinstance(value, Packed) or holds_codes(key, value.dtype.name):
                 raise FormatError(f"{key} holds codes, but nothing says what they stand for. Convert the model again.")
             tensor = tensor_of(value).clone()  # aligned and resizable, as PyTorch's own are
-            could_be_a_layers = record and tensor.dim() == 2 and tensor.is_floating_point()
-            state[key] = (
-                Marked(tensor, SKIPPED if layer in record["skipped"] else None) if could_be_a_layers else tensor
-            )
-        elif expert := _EXPERT.fullmatch(key):
-            experts[expert[1]][int(expert[2])] = StoredWeight(value, True, dtype)
+            is_a_matrix = record and tensor.dim() == 2 and tensor.is_floating_point()
+            marked = is_a_matrix or key in record.get("stacks", ())
+            state[key] = Marked(tensor, SKIPPED if layer in record["skipped"] else None) if marked else tensor
         else:
             state[f"{layer}.weight"] = StoredWeight(value, stores_k_first(converted.config, layer), dtype)
-    return state | {key: torch.stack([each[e] for e in sorted(each)]) for key, each in experts.items()}
+    return state
 
 
 def build(converted: Converted, state: dict[str, Any], dtype: Any) -> tuple[Any, Outcome]:

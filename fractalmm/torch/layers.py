@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -65,11 +65,11 @@ def _own(array: Any) -> Any:
 class _PackedLinear(nn.Module):
     """Its buffers change device with the module, but never dtype. `form` guards a state_dict of another kind."""
 
-    def __init__(self, packed: Packed, scaling: int, bias: Any, **buffers: Any) -> None:
+    def __init__(self, packed: Packed, scaling: int, bias: Any, /, *stack_form: int, **buffers: Any) -> None:
         super().__init__()
         self.in_features, self.out_features = packed.shape
         self.weight_dtype, self.layout, self.transposed = packed.dtype, packed.layout, packed.transposed
-        self._form = form_of(packed, scaling)
+        self._form = [*form_of(packed, scaling), *stack_form]
         for name, array in {"packed": packed.data.view("uint8").reshape(-1), **buffers}.items():
             if array is None:  # torch.export miscounts buffers that are None
                 setattr(self, name, None)
@@ -101,6 +101,12 @@ class _PackedLinear(nn.Module):
             super().__setattr__(name, value)
         elif not _is_state_version(value):
             self._set_weight(value)
+
+    def with_bias(self, bias: Any) -> Self:
+        """Another layer on the same weight."""
+        twin = copy.deepcopy(self, {id(tensor): tensor for tensor in (*self.buffers(), *self.parameters())})
+        twin.bias = bias
+        return twin
 
     def _set_weight(self, weight: Any) -> None:
         raise ArgumentError(
@@ -173,12 +179,6 @@ class QuantLinear(_PackedLinear):
         """It takes `quantize`'s options, and keeps the layer's bias."""
         weight = quantize(dense_weight(linear), dtype, group_size, **options)
         return cls(weight.to(linear.weight), linear.bias, linear.weight.dtype, activations=activations)
-
-    def with_bias(self, bias: Any) -> QuantLinear:
-        """Another layer on the same weight."""
-        twin = copy.deepcopy(self, {id(tensor): tensor for tensor in (*self.buffers(), *self.parameters())})
-        twin.bias = bias
-        return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype

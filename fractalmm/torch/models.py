@@ -61,10 +61,11 @@ def quantize_model(
     activations: Any = None,
     **options: Any,
 ) -> LayerReport:
-    """Replaces the model's linear layers with `QuantLinear`, in place. It takes `quantize`'s options.
+    """Replaces the model's linear layers with `QuantLinear`, and its stacks of experts with `GroupedLinear`, in place.
 
-    Layers that share a weight go on sharing it. One that shares it with a layer that stays dense, as a language model's
-    head does with its embedding, is left alone unless `untie`. If any layer cannot be quantised, none is replaced.
+    It takes `quantize`'s options. Layers that share a weight go on sharing it. One that shares it with a layer that
+    stays dense, as a language model's head does with its embedding, is left alone unless `untie`. If any layer cannot
+    be quantised, none is replaced.
     """
     _check_model(model)
     checked = checked_options(dtype, group_size, **options)

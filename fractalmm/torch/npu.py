@@ -14,7 +14,7 @@ from ..operators.all_gather import OPERAND_TYPES, mode_of
 from ..operators.vendor import check_comm_mode, check_group_sizes, check_reserved
 from ..runtime.arrays import as_array, moved, to_host
 from . import ops
-from .nz import NzTensor, tiles_of
+from .nz import NzStack, NzTensor, tile, tiles_of
 from .tensors import tensor_of
 
 _ND, _FRACTAL_NZ = 2, 29
@@ -24,10 +24,10 @@ _BY_DTYPE = {getattr(torch, name): element for name, element in _ELEMENT_TYPES.i
 _BITS = {name: format.bits for name, format in FORMATS.items()}
 
 
-def _element_type(argument: str, tensor: Any, label: Any = None) -> str:
-    if not isinstance(tensor, torch.Tensor) or tensor.dim() != 2:
+def _element_type(argument: str, tensor: Any, label: Any = None, axes: int = 2) -> str:
+    if not isinstance(tensor, torch.Tensor) or tensor.dim() != axes:
         raise ArgumentError(
-            f"{argument} is {getattr(tensor, 'shape', type(tensor))}, but must be a tensor with two axes."
+            f"{argument} is {getattr(tensor, 'shape', type(tensor))}, but must be a tensor with {axes} axes."
         )
     if label is None and (known := _BY_DTYPE.get(tensor.dtype)):
         return known
@@ -58,6 +58,20 @@ def _weight(
     lines = (tensor.T if transposed else tensor).contiguous().view(torch.uint8)
     tiles = None if ops.needs_the_op(lines) else tiles_of(lines, dtype)
     return lines if tiles is None else tiles, (dtype, *shape, "nd" if tiles is None else "nz", transposed)
+
+
+def tiled_stack(argument: str, tensor: Any, label: Any) -> tuple[Any, tuple[str, int, int, bool]]:
+    """For a weight with three axes: each matrix's FRACTAL_NZ bytes, and their `form`, as an `NzStack` has it."""
+    dtype = _element_type(argument, tensor, label, axes=3)
+    if isinstance(tensor, NzStack):
+        if _BITS[tensor.form[0]] == _BITS[dtype]:
+            return tensor.stored, (dtype, *tensor.form[1:])
+        tensor = tensor.dense()
+    transposed = tensor.stride(1) < tensor.stride(2)
+    lines = (tensor.mT if transposed else tensor).contiguous().view(torch.uint8)
+    count, length = lines.shape[1], lines.shape[2] * 8 // _BITS[dtype]
+    form = (dtype, length, count, True) if transposed else (dtype, count, length, False)
+    return tile(lines, *form), form
 
 
 def npu_weight_quant_batchmatmul(
@@ -182,6 +196,8 @@ def npu_convert_weight_to_int4pack(weight: Any, inner_k_tiles: int = 0) -> Any:
         raise ArgumentError(
             f"weight has shape {tuple(weight.shape)}, but must be contiguous, and end in a multiple of 8."
         )
+    if isinstance(weight, NzStack):
+        return npu_format_cast(npu_convert_weight_to_int4pack(weight.dense()), _FRACTAL_NZ)
     values = as_array("weight", weight.dense() if isinstance(weight, NzTensor) else weight, constant=True)
     packed = pack(
         to_host(values).reshape(-1, weight.shape[-1]), dtype, "nz" if isinstance(weight, NzTensor) else "nd"
@@ -192,20 +208,21 @@ def npu_convert_weight_to_int4pack(weight: Any, inner_k_tiles: int = 0) -> Any:
 
 
 def npu_format_cast(input: Any, acl_format: int, customize_dtype: Any = None, input_dtype: Any = None) -> Any:
-    """Format 29 tiles a matrix as FRACTAL_NZ, and 2 gives it back.
+    """Format 29 tiles a matrix, or a stack of them, as FRACTAL_NZ, and 2 gives it back.
 
     `input_dtype`, or else `customize_dtype`, says what its bytes hold.
     """
     if acl_format not in (_ND, _FRACTAL_NZ):
         raise ArgumentError(f"acl_format is {acl_format!r}, but must be {_ND} (ND) or {_FRACTAL_NZ} (FRACTAL_NZ).")
     if acl_format == _ND:
-        return input.dense() if isinstance(input, NzTensor) else input
+        return input.dense() if isinstance(input, NzTensor | NzStack) else input
     label = customize_dtype
     if input.itemsize == 4 and str(label).removeprefix("torch.") not in _CARRIED.values():
         label = None  # torch_npu code names the activations' type here, which chooses C0 on the vendor's chips
-    data, (dtype, k, n, layout, transposed) = _weight(
-        "input", input.detach(), input_dtype or label or ("int8" if input.dtype == torch.uint8 else None)
-    )
+    label = input_dtype or label or ("int8" if input.dtype == torch.uint8 else None)
+    if input.dim() == 3:
+        return NzStack(*tiled_stack("input", input.detach(), label), input.dtype)
+    data, (dtype, k, n, layout, transposed) = _weight("input", input.detach(), label)
     packed = Packed(data, dtype, (k, n), layout, transposed)
     return NzTensor.of(packed if layout == "nz" else packed.with_layout("nz"), input.dtype)
 

@@ -1,13 +1,24 @@
 """A tensor in FRACTAL_NZ, as `npu_format_cast` gives it."""
 
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import ArgumentError
-from ..formats.packing import Packed
+from ..formats.packing import Packed, storage_shape
 from ..formats.table import FORMATS
 from .tensors import StandIn, aten, tensor_of
+
+
+def _nd_layout(form: tuple[str, int, int, bool], dtype: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides that a matrix has in ND, in elements of `dtype`."""
+    name, k, n, transposed = form
+    order = -1 if transposed else 1
+    lines, length = (k, n)[::order]
+    width = length * FORMATS[name].bits // (8 * dtype.itemsize)
+    return (lines, width)[::order], (width, 1)[::order]
 
 
 class NzTensor(StandIn):
@@ -20,12 +31,7 @@ class NzTensor(StandIn):
 
     @staticmethod
     def __new__(cls, stored: Any, form: tuple[str, int, int, bool], dtype: Any) -> NzTensor:
-        name, k, n, transposed = form
-        order = -1 if transposed else 1
-        lines, length = (k, n)[::order]
-        width = length * FORMATS[name].bits // (8 * dtype.itemsize)
-        shape, strides = (lines, width)[::order], (width, 1)[::order]
-        return torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=stored.device)
+        return torch.Tensor._make_wrapper_subclass(cls, *_nd_layout(form, dtype), dtype=dtype, device=stored.device)
 
     def __init__(self, stored: Any, form: tuple[str, int, int, bool], dtype: Any) -> None:
         self.stored, self.form = stored, form
@@ -91,6 +97,43 @@ class NzTensor(StandIn):
         return NzTensor(inner["stored"], *context)
 
 
+class NzStack(StandIn):
+    """Matrices in FRACTAL_NZ, along a first axis. Each has a row of `stored`, and the `form` of an `NzTensor`."""
+
+    WAY_OUT = "Cast it to ND, change that and cast it back."
+
+    @staticmethod
+    def __new__(cls, stored: Any, form: tuple[str, int, int, bool], dtype: Any) -> NzStack:
+        shape, strides = _nd_layout(form, dtype)
+        layout = (len(stored), *shape), (prod(shape), *strides)
+        return torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=stored.device)
+
+    def __init__(self, stored: Any, form: tuple[str, int, int, bool], dtype: Any) -> None:
+        self.stored, self.form = stored, form
+
+    def dense(self) -> Any:
+        lines = torch.stack([_untile(each, *self.form) for each in self.stored]).view(self.dtype)
+        return lines.mT if self.form[3] else lines
+
+    def again(self) -> NzStack:
+        return NzStack(self.stored, self.form, self.dtype)
+
+    def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        name, k, n, transposed = self.form
+        if func is aten.transpose.int and {args[0] % 3, args[1] % 3} == {1, 2}:
+            return NzStack(self.stored, (name, n, k, not transposed), self.dtype)
+        same = kwargs.get("dtype") in (None, self.dtype) and kwargs.get("memory_format") != torch.contiguous_format
+        if func in (aten._to_copy.default, aten.clone.default) and same:
+            return NzStack(self.stored.to(kwargs.get("device"), copy=True), self.form, self.dtype)
+        return super().apply(func, *args, **kwargs)
+
+    __tensor_flatten__ = NzTensor.__tensor_flatten__
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> NzStack:
+        return NzStack(inner["stored"], *context)
+
+
 def tiles_of(lines: Any, dtype: str) -> Any:
     """The FRACTAL_NZ bytes of an ND weight's `lines`, if it took its data from an `NzTensor` and is unchanged since."""
     storage = lines.untyped_storage()
@@ -116,4 +159,17 @@ def _(stored: torch.Tensor, dtype: str, k: int, n: int, transposed: bool) -> tor
     return stored.new_empty((lines, length * FORMATS[dtype].bits // 8))
 
 
-torch.serialization.add_safe_globals([NzTensor])
+@torch.library.custom_op("fractalmm::tile", mutates_args=())
+def tile(lines: torch.Tensor, dtype: str, k: int, n: int, transposed: bool) -> torch.Tensor:
+    """From the bytes of each matrix's lines, a row of FRACTAL_NZ bytes for each matrix."""
+    tiled = (Packed(each, dtype, (k, n), "nd", transposed).with_layout("nz") for each in lines)
+    return torch.stack([tensor_of(packed.data.view("uint8")).reshape(-1) for packed in tiled])
+
+
+@tile.register_fake
+def _(lines: torch.Tensor, dtype: str, k: int, n: int, transposed: bool) -> torch.Tensor:
+    units = prod(storage_shape(FORMATS[dtype], (k, n), "nz", transposed))
+    return lines.new_empty((len(lines), units * np.dtype(FORMATS[dtype].storage).itemsize))
+
+
+torch.serialization.add_safe_globals([NzTensor, NzStack])

@@ -8,26 +8,36 @@ from typing import Any
 
 import torch
 from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import checks
 from ..checkpoints import saved
+from ..checkpoints.experts import STACKS, pairing
 from ..checkpoints.layers import LayerReport, patterns_of
 from ..checkpoints.tensor_kinds import holds_codes
 from ..errors import ArgumentError, FormatError
 from ..formats.quantize import checked_options, quantize
 from ..operators.weight_quant import check_activations
 from .activations import module_named, scale_activation
+from .experts import experts_forward
+from .grouped import GroupedLinear
 from .layers import AllGatherLinear, QuantLinear, dense_weight
-from .replacing import is_conv1d, obstacles, replace_layers
-from .stored import StoredWeight
+from .replacing import is_conv1d, obstacles, replace_layers, weight_name
+from .stored import StoredExperts, StoredWeight
 from .ties import declared_ties, forget_replaced, regrouped
 
-_PATTERNS = {re.escape(name) + "$": part for part, name in saved.NAMES.items()}
+_STORED_NAMES = {"weight": saved.NAMES} | {
+    f".{stack}": {part: f".{stack}{name}" for part, name in saved.STACK_NAMES.items()} for stack in STACKS
+}
+"""By the end of a dense parameter's name, the same for each of the buffers that replace it."""
+_PATTERNS = {end: {re.escape(name) + "$": part for part, name in names.items()} for end, names in _STORED_NAMES.items()}
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
 """glibc keeps the pages of each dense weight that it has freed between two quantised ones, unless it is asked."""
+
+ALL_EXPERTS_FUNCTIONS.register(saved.METHOD, experts_forward)
 
 
 @register_quantization_config(saved.METHOD)
@@ -84,28 +94,42 @@ class _Quantize(_Step):
         tensors = {name: value[0] if isinstance(value, list) else value for name, value in input_dict.items()}
         for name in tensors.keys() & self.quantizer.pending:
             self.quantizer.pending.remove(name)  # transformers checks the shape only of what is not pending
-            linear, dense = model.get_submodule(name.removesuffix(".weight")), tensors[name]
             try:
-                weight = quantize(dense_weight(linear, dense), **self.quantizer.quantization_config.options)
+                tensors[name] = self._quantized(model, name, tensors[name])
             except ArgumentError:
                 continue  # transformers would only log it. It is raised when the layer is tried again, after loading.
-            dtype = torch.promote_types(dense.dtype, linear.weight.dtype)
-            tensors[name] = StoredWeight(weight, is_conv1d(linear), dtype, dense.device)
             _malloc_trim(ctypes.c_size_t(0))
         return tensors
 
+    def _quantized(self, model: Any, name: str, dense: Any) -> Any:
+        module, options = model.get_submodule(name.rpartition(".")[0]), self.quantizer.quantization_config.options
+        dtype = torch.promote_types(dense.dtype, model.get_parameter(name).dtype)
+        if name.endswith(".weight"):
+            return StoredWeight(
+                quantize(dense_weight(module, dense), **options), is_conv1d(module), dtype, dense.device
+            )
+        return StoredExperts.quantizing(dense, module.is_transposed, options).to(dtype)
+
 
 class _Assemble(_Step):
-    """It sees every tensor named `weight`, with the parts that are stored beside it."""
+    """It sees every tensor whose name has one `end`, with the parts that are stored beside it."""
 
     dtype: Any = None
 
+    def __init__(self, quantizer: FractalQuantizer, end: str) -> None:
+        super().__init__(quantizer)
+        self.end = end
+
     def convert(self, input_dict: dict[str, Any], *, full_layer_name: str, model: Any, **kwargs: Any) -> dict[str, Any]:
-        parts = {_PATTERNS[pattern]: tensors[0] for pattern, tensors in input_dict.items()}
+        parts = {_PATTERNS[self.end][pattern]: tensors[0] for pattern, tensors in input_dict.items()}
         if list(parts) == ["packed"]:
             return {full_layer_name: parts["packed"].to(self.dtype)}
         layer = full_layer_name.removesuffix(".weight")
         try:
+            if layer == full_layer_name:
+                weights, k_first, paired = saved.saved_stack(parts)
+                experts = [[weight] for weight in weights]
+                return {layer: StoredExperts(experts, k_first, self.dtype, parts["packed"].device, paired)}
             weight = saved.saved_weight(parts)
         except ArgumentError as error:
             self.quantizer.errors.append(f"{layer} cannot be read: {error}")
@@ -141,9 +165,8 @@ class FractalQuantizer(HfQuantizer):
         stored = {
             k: v for file in checkpoint_files or () for k, v in load_state_dict(file, map_location="meta").items()
         }
-        form = f".{saved.NAMES['form']}"
-        layers = [key.removesuffix(form) for key in stored if key.endswith(form) and self.pre_quantized]
-        ours = {f"{layer}.{name}" for layer in layers for name in saved.NAMES.values()}
+        layers = [names for key in stored if self.pre_quantized and (names := saved.names_beside(key))]
+        ours = {name for names in layers for name in names.values()}
         for key, tensor in stored.items():
             if key not in ours and holds_codes(key, str(tensor.dtype).removeprefix("torch.")):
                 raise FormatError(
@@ -153,7 +176,8 @@ class FractalQuantizer(HfQuantizer):
             scale_activation(model, key, tensor)
         config = self.quantization_config
         if self.pre_quantized:
-            quantized = {f"{module_named(model, layer)}.weight" for layer in layers}
+            weights = (names["packed"].rpartition(".") for names in layers)
+            quantized = {f"{module_named(model, owner)}.{name}" for owner, _, name in weights}
             model.all_tied_weights_keys = regrouped(model.all_tied_weights_keys, quantized.__contains__)
         elif config.options is None:
             raise ArgumentError("quantization_config is from a model that came quantised. Make a new FractalConfig.")
@@ -161,7 +185,7 @@ class FractalQuantizer(HfQuantizer):
             # Whether a tie holds is known only once both of its ends have been read.
             tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
             free = (name for name, obstacle in obstacles(model, config.skip, config.untie).items() if not obstacle)
-            self.pending = {f"{name}.weight" for name in free} - tied
+            self.pending = {weight_name(model, name) for name in free} - tied
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self.pending
@@ -171,11 +195,9 @@ class FractalQuantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         """A saved model has the names and shapes of the model itself, and needs no other conversion."""
-        return (
-            [WeightConverter(list(_PATTERNS), "weight", [_Assemble(self)])]
-            if self.pre_quantized
-            else weight_conversions
-        )
+        if not self.pre_quantized:
+            return weight_conversions
+        return [WeightConverter(list(patterns), end, [_Assemble(self, end)]) for end, patterns in _PATTERNS.items()]
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
         """Codes and scales are never cast, so the step that can tell them from a dense weight does the casting."""
@@ -200,12 +222,22 @@ class FractalQuantizer(HfQuantizer):
         for name, layer in model.named_modules(remove_duplicate=False):
             if isinstance(layer, AllGatherLinear):
                 raise ArgumentError(f"{name} is one rank's AllGatherLinear, which cannot be loaded. Save a state_dict.")
-            for part, buffer in layer._buffers.items() if isinstance(layer, QuantLinear) else ():
+            if not isinstance(layer, QuantLinear | GroupedLinear):
+                continue
+            is_a_stack = isinstance(layer, GroupedLinear)
+            for part, buffer in layer._buffers.items():
                 del state[f"{name}.{part}"]
                 # transformers refuses to save tensors that share memory, unless it has tied them itself.
                 copied = id(buffer) in seen or not buffer.is_contiguous()
-                state[f"{name}.{saved.NAMES[part]}"] = buffer.contiguous().clone() if copied else buffer
+                key = name + saved.STACK_NAMES[part] if is_a_stack else f"{name}.{saved.NAMES[part]}"
+                state[key] = buffer.contiguous().clone() if copied else buffer
                 seen.add(id(buffer))
+            if is_a_stack and layer.bias is not None:  # it loads as the dense model's does
+                bias, order = (
+                    state.pop(f"{name}.bias"),
+                    pairing(layer.out_features, undo=True) if layer.paired else None,
+                )
+                state[f"{name}_bias"] = bias.clone() if order is None else bias[:, torch.from_numpy(order)].contiguous()
         model.config.quantization_config = self.quantization_config
         return state, {}
 
@@ -215,7 +247,7 @@ def replace_in_transformers(model: Any, config: FractalConfig, *arguments: Any) 
     ties = declared_ties(model)
     report = replace_layers(model, *arguments, activations=config.activations)
     for part, declared in ties:
-        if any(isinstance(module, QuantLinear) for module in part.modules()):
+        if any(isinstance(module, QuantLinear | GroupedLinear) for module in part.modules()):
             forget_replaced(part, declared)
             part.config._is_quantized = True  # with this, some models call a layer whose weight they would read
             if getattr(part, "hf_quantizer", None) is None:

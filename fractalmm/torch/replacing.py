@@ -1,5 +1,6 @@
-"""The one rule for which of a model's layers become `QuantLinear`, however the model came by its weights."""
+"""The one rule for which of a model's layers are quantised, however the model came by its weights."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,8 +8,10 @@ from torch import Tensor, nn
 
 from ..checkpoints.layers import DENSE, NOT_LINEAR, SKIPPED, LayerReport, is_large, skipped
 from ..errors import ArgumentError, FormatError
+from .experts import full_name, grouped_layer, install, obstacle_in, stacks_of
+from .grouped import GroupedLinear
 from .layers import QuantLinear
-from .stored import Marked, StoredWeight
+from .stored import Marked, StoredExperts, StoredWeight
 from .tensors import ReadOnly, StandIn
 
 _PLAIN_LAYERS = {
@@ -35,13 +38,17 @@ def _is_router(name: str, modules: dict[str, Any]) -> bool:
 
 
 def _obstacle(module: Any) -> str | None:
-    kind, weight = type(module), module.weight
-    if f"{kind.__module__}.{kind.__qualname__}" not in _PLAIN_LAYERS:
+    kind = type(module)
+    if full_name(kind) not in _PLAIN_LAYERS:
         return f"it is a {kind.__name__}, which may do more than nn.Linear"
     if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         return "it has hooks"
     if module._modules or {*module._parameters, *module._buffers} - {"weight", "bias"}:
         return "it holds more than a weight and a bias"
+    return _obstacle_in_weight(module.weight)
+
+
+def _obstacle_in_weight(weight: Any) -> str | None:
     if type(weight) not in (Tensor, nn.Parameter) and not isinstance(weight, StandIn):
         return f"its weight is a {type(weight).__name__}"
     if not weight.is_floating_point() or weight.itemsize < 2:
@@ -49,24 +56,40 @@ def _obstacle(module: Any) -> str | None:
     return None if weight.numel() else "it has no values"
 
 
+def weight_name(model: Any, layer: str) -> str:
+    """That of a dense layer's parameter. A stack of experts counts as a layer, and is a parameter itself."""
+    owner, _, name = layer.rpartition(".")
+    return layer if name in stacks_of(model.get_submodule(owner)) else f"{layer}.weight"
+
+
 def obstacles(model: Any, skip: str | Iterable[str] = (), untie: bool = False) -> dict[str, str | None]:
-    """For each linear layer, why it must stay dense, or None. It needs no values, so it serves before loading too."""
+    """For each layer and stack, why it must stay dense, or None. It needs no values, so it serves before loading."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    linears = {name: module for name, module in modules.items() if is_linear(module)}
-    reasons = {id(module): _obstacle(module) for module in linears.values()}
-    for name, module in linears.items():
-        if _is_router(name, modules) and not isinstance(module.weight, StoredWeight):
+    layers = {name: (module, module.weight) for name, module in modules.items() if is_linear(module)}
+    reasons = {id(module): _obstacle(module) for module, _ in layers.values()}
+    for name, (module, weight) in layers.items():
+        if _is_router(name, modules) and not isinstance(weight, StoredWeight):
             reasons[id(module)] = "it chooses among experts"
-    reasons |= {id(linears[name]): SKIPPED for name in skipped(linears, skip)}
+    for name, module in modules.items():
+        if stacks := {f"{name}.{stack}".lstrip("."): getattr(module, stack) for stack in stacks_of(module)}:
+            layers |= {stack: (module, weight) for stack, weight in stacks.items()}
+            reasons[id(module)] = obstacle_in(module) or _first(map(_obstacle_in_weight, stacks.values()))
+    reasons |= {id(layers[name][0]): SKIPPED for name in skipped(layers, skip)}
     dense = {id(p) for m in modules.values() if reasons.get(id(m), NOT_LINEAR) for p in m.parameters(recurse=False)}
     tied = None if untie else "it shares its weight with a layer that stays dense"
-    return {name: reasons[id(m)] or (tied if id(m.weight) in dense else None) for name, m in linears.items()}
+    sharing = {id(module) for module, weight in layers.values() if id(weight) in dense}
+    return {name: reasons[id(m)] or (tied if id(m) in sharing else None) for name, (m, _) in layers.items()}
 
 
-def _why_dense(linear: Any, options: dict[str, Any] | None, only_marked: bool) -> str | None:
-    weight = linear.weight
+def _first(reasons: Iterable[str | None]) -> str | None:
+    return next(filter(None, reasons), None)
+
+
+def _why_dense(weight: Any, options: dict[str, Any] | None, only_marked: bool) -> str | None:
     if isinstance(weight, StoredWeight):
         return None
+    if isinstance(weight, StoredExperts):
+        return weight.obstacle()
     if isinstance(weight, Marked):
         return weight.reason
     if options is None or only_marked:
@@ -89,13 +112,27 @@ def _quantized(name: str, linear: Any, options: Any) -> QuantLinear:
     return QuantLinear(weight.quantized, None, weight.dtype).to(weight.device)
 
 
+def _grouped(name: str, experts: Any, stack: str, options: Any, activations: str | None) -> GroupedLinear:
+    weight = getattr(experts, stack)
+    try:
+        if not isinstance(weight, StoredExperts):
+            weight = StoredExperts.quantizing(weight, experts.is_transposed, options)
+        if weight.k_first != experts.is_transposed:
+            raise ArgumentError(
+                "its matrices lie the other way than convert took them to. Convert it again, and skip it."
+            )
+        return grouped_layer(experts, stack, weight, activations)
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from error
+
+
 def _make_dense(model: Any) -> None:
     """Gives their values to the stand-ins that no layer took. Those that were shared stay so."""
     made: dict[int, tuple[Any, Any]] = {}
     for module in model.modules():
         for held in (module._parameters, module._buffers):
             for name, tensor in held.items():
-                if isinstance(tensor, StoredWeight | Marked | ReadOnly):
+                if isinstance(tensor, StoredWeight | StoredExperts | Marked | ReadOnly):
                     if id(tensor) not in made:
                         values = tensor.dense().detach().contiguous()
                         is_parameter = isinstance(tensor, nn.Parameter)
@@ -115,26 +152,40 @@ def replace_layers(
     *,
     activations: str | None = None,
 ) -> LayerReport:
-    """A layer takes its `StoredWeight`, or is quantised with `options`. If any cannot be, none is replaced."""
-    report, linears = LayerReport(), dict(model.named_modules(remove_duplicate=False))
+    """A layer takes its stored weight, or is quantised with `options`. If any cannot be, none is replaced."""
+    report, modules = LayerReport(), dict(model.named_modules(remove_duplicate=False))
     by_weight: dict[tuple[int, bool], QuantLinear] = {}
     layers: dict[int, QuantLinear] = {}
+    by_stack: dict[tuple[Any, ...], GroupedLinear] = {}
+    grouped: dict[Any, dict[str, GroupedLinear]] = defaultdict(dict)
     for name, obstacle in obstacles(model, skip, untie).items():
-        linear = linears[name]
-        if reason := obstacle or _why_dense(linear, options, only_marked):
+        owner, _, stack = name.rpartition(".")
+        linear, experts = modules.get(name), modules[owner]
+        # A module of experts runs one implementation, so its stacks are quantised together or not at all.
+        weights = [getattr(experts, each) for each in stacks_of(experts)] if linear is None else [linear.weight]
+        if reason := obstacle or _first(_why_dense(weight, options, only_marked) for weight in weights):
             report.left_alone[name] = reason
             continue
         report.quantized.append(name)
-        if id(linear) not in layers:
+        if linear is None:
+            same = type(experts), stack, id(getattr(experts, stack)), id(getattr(experts, f"{stack}_bias", None))
+            if same not in by_stack:
+                by_stack[same] = _grouped(name, experts, stack, options, activations)
+            grouped[experts][stack] = by_stack[same].with_bias(by_stack[same].bias)
+        elif id(linear) not in layers:
             if (key := (id(linear.weight), is_conv1d(linear))) not in by_weight:
                 by_weight[key] = _quantized(name, linear, options)
                 by_weight[key].activations = activations
             layer = layers[id(linear)] = by_weight[key].with_bias(linear.bias).train(linear.training)
             vars(layer).update(vars(linear) | vars(layer))  # a model may read attributes that it gave the layer
     for name in report.quantized:
-        model.set_submodule(name, layers[id(linears[name])])
+        if name in modules:
+            model.set_submodule(name, layers[id(modules[name])])
+    for experts, stacks in grouped.items():
+        install(experts, stacks)
     _make_dense(model)
+    biases = {id(layer.bias) for layer in by_stack.values()}
     for name, parameter in model.named_parameters():
-        if is_large(parameter.shape):
+        if is_large(parameter.shape) and id(parameter) not in biases:
             report.left_alone.setdefault(name.removesuffix(".weight"), NOT_LINEAR)
     return report

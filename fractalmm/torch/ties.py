@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from .grouped import GroupedLinear
 from .layers import QuantLinear
 
 Ties = dict[str, str]
@@ -33,7 +34,8 @@ def forget_replaced(part: Any, declared: Ties) -> None:
 
     def dense(name: str) -> bool | None:
         owner, _, tensor = name.rpartition(".")
-        return None if tensor == "weight" and isinstance(modules.get(owner), QuantLinear) else True
+        is_a_weight = tensor == "weight" and isinstance(modules.get(owner), QuantLinear)
+        return None if is_a_weight or isinstance(modules.get(name.removesuffix("_bias")), GroupedLinear) else True
 
     modules = dict(part.named_modules(remove_duplicate=False))
     if (kept := regrouped(declared, dense)) != declared:

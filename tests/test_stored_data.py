@@ -241,3 +241,17 @@ def test_the_version_1_saved_model():
     model = transformers.AutoModelForCausalLM.from_pretrained(SAMPLES / "saved_model_v1")
     layer = model.model.layers[0].mlp.up_proj
     assert isinstance(layer, QuantLinear) and layer.weight.tolist() == (torch.arange(64).view(8, 8) % 16 - 8).tolist()
+
+
+def test_the_version_1_saved_experts(tmp_path):
+    """A gpt-oss, whose gate and up are stored apart though they alternate in the model."""
+    import transformers
+
+    expert, row, column = np.indices((2, 16, 64))
+    values, name = (expert + row + 3 * column) % 16 - 8, "model.layers.0.mlp.experts.gate_up_proj"
+    layer = transformers.AutoModelForCausalLM.from_pretrained(SAMPLES / "saved_experts_v1").get_submodule(name)
+    held = fm.StackedWeight(layer.packed, layer.scale, None, "int4", (16, 64), 32)
+    assert np.array_equal(held[1].dequantize(), np.hstack([values[1, :, ::2], values[1, :, 1::2]]))
+    assert layer.bias[1].tolist() == [*range(64, 128, 2), *range(65, 128, 2)]
+    fm.convert(SAMPLES / "saved_experts_v1", tmp_path / "ours")
+    assert np.array_equal(fm.load_weights(tmp_path / "ours")[f"{name}.1.weight"].dequantize(), values[1])

@@ -76,7 +76,7 @@ def test_experts_compute_what_their_own_eager_forward_does(family, changes, fuse
     assert experts(x[:0], index[:0], weights[:0]).shape == (0, WIDTH)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", [thorough("qwen3_moe"), "gpt_oss"])
 def test_every_route_gives_the_same_bits_and_generates(family, folder, tmp_path):
     source = saved(tiny_model(family), folder)
     model = quantized(from_pretrained(source))
@@ -295,12 +295,18 @@ def test_converting_the_model_changes_the_bias_and_no_buffer():
     assert model.to("meta").get_submodule(STACKS[0]).packed.is_meta
 
 
-def test_rounded_activations_reach_the_experts(folder):
-    path = converted(saved(tiny_model("mixtral"), folder))
-    exact, rounding = (load_model(path, activations=name).get_submodule(FIRST) for name in (None, "int8"))
-    assert [layer.activations for layer in (rounding.gate_up_proj, rounding.down_proj)] == ["int8", "int8"]
-    expected = exact(*(inputs := routing(16)))
-    assert 0 < (rounding(*inputs) - expected).abs().max() < 0.05 * expected.abs().max()
+@pytest.mark.thorough
+def test_rounded_activations_change_the_result_a_little():
+    experts, inputs = quantized(tiny_model("mixtral")).get_submodule(FIRST), routing(16)
+    expected = experts(*inputs)
+    experts.gate_up_proj.activations = experts.down_proj.activations = "int8"
+    assert 0 < (experts(*inputs) - expected).abs().max() < 0.05 * expected.abs().max()
+
+
+def test_rounded_activations_reach_the_experts_and_are_saved(folder):
+    loaded = load_model(converted(saved(tiny_model("mixtral"), folder)), activations="int8")
+    for model in (loaded, from_pretrained(saved(loaded, folder))):
+        assert {model.get_submodule(name).activations for name in STACKS} == {"int8"}
     with pytest.raises(fm.ArgumentError, match="float8_e4m3fn weight does not take"):
         GroupedLinear(fm.stack([fm.quantize(np.ones((32, 32)), "float8_e4m3fn")]), activations="int8")
 

@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import FormatError
 from ..formats.table import FLOATS
 from ..formats.weights import QuantizedWeight
+from ..operators.epilogue import HALF_MULTIPLE
 from .configs import nested
 from .layers import is_large
 from .source import CONFIGS, Checkpoint
@@ -21,6 +22,15 @@ from .source import CONFIGS, Checkpoint
 GATE_UP, UP, DOWN = STACKS = "gate_up_proj", "up_proj", "down_proj"
 """The names that transformers gives to stacks."""
 _IN_A_STACK = re.compile(r"((?:.*\.)?experts\.\w+_proj)\.(\d+)(\.t)?\.weight")
+_OF_ONE_EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d+)\.(\w+)\.weight")
+_LAYERS_OF_A_STACK = (
+    (GATE_UP, ("gate_proj", "up_proj")),
+    (GATE_UP, ("w1", "w3")),
+    (UP, ("up_proj",)),
+    (DOWN, ("down_proj",)),
+    (DOWN, ("w2",)),
+)
+"""The usual names of an expert's layers, and the stack that transformers joins them into."""
 _NO_INTERFACE = ("llama4_text",)
 """Their stacks have the usual names, but their experts' module cannot be given another implementation."""
 
@@ -44,6 +54,20 @@ def without_stacks(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
         if sorted(each) != list(range(len(each))) or len({weight.shape for weight in each.values()}) > 1:
             raise FormatError(f"{name} lacks some experts, or they differ in shape. Convert the model again.")
     return others, {name: ([each[e] for e in sorted(each)], k_first) for (name, k_first), each in found.items()}
+
+
+def stacks_of_layers(tensors: Mapping[str, Any]) -> dict[str, list[list[QuantizedWeight]]]:
+    """For experts that have layers of their own: the stacks that they will be, with each expert's parts."""
+    modules = defaultdict[str, dict[str, dict[str, Any]]](lambda: defaultdict(dict))
+    for key, value in tensors.items():
+        if isinstance(value, QuantizedWeight) and (parts := _OF_ONE_EXPERT.fullmatch(key)):
+            modules[parts[1]][parts[2]][parts[3]] = value
+    stacks = {}
+    for module, experts in modules.items():
+        for stack, names in _LAYERS_OF_A_STACK:
+            if all(name in layers for layers in experts.values() for name in names):
+                stacks[f"{module}.{stack}"] = [[layers.pop(name) for name in names] for layers in experts.values()]
+    return stacks
 
 
 def dense_stacks(checkpoint: Checkpoint) -> dict[str, bool | None]:
@@ -70,4 +94,4 @@ def pairing(columns: int, undo: bool = False) -> np.ndarray:
 
 def can_fuse_gate(columns: int) -> bool:
     """Whether an epilogue can pair so many columns of gate and up."""
-    return columns % 64 == 0
+    return columns % (2 * HALF_MULTIPLE) == 0

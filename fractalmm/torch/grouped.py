@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..formats.weights import StackedWeight
+from ..formats.stacked import StackedWeight
 from ..operators.weight_quant import check_activations
 from . import ops
 from .layers import _autocast, _PackedLinear
@@ -51,7 +51,7 @@ class GroupedLinear(_PackedLinear):
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """x's rows are in order of expert, and `counts[e]` of them are e's."""
-        x, bias = _autocast(x).contiguous(), self.bias
+        x, bias = _autocast(x), self.bias
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.float()
         return ops.grouped_matmul(x, self.packed, self.scale, self.offset, bias, counts, self._values, self.epilogue)

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..checkpoints.experts import pairing
 from ..formats.columns import columns_of, joined, why_not_joinable
 from ..formats.quantize import quantize
-from ..formats.weights import QuantizedWeight, StackedWeight, stack
+from ..formats.stacked import StackedWeight, stack
+from ..formats.weights import QuantizedWeight
 from ..runtime.arrays import as_array, to_host
 from .tensors import StandIn, aten
 

@@ -45,7 +45,7 @@ def test_int4_in_groups_eagerly_and_compiled(transposed, dtype):
     def multiply(x, stack, totals):
         return npu.npu_grouped_matmul([x], [stack], **factors, group_list=totals, split_item=3, group_type=0)[0]
 
-    for function in (multiply, torch.compile(multiply, fullgraph=True, backend="aot_eager")):
+    for function in (multiply, torch.compile(multiply, fullgraph=True, dynamic=True, backend="aot_eager")):
         assert all(torch.equal(function(x, stack, COUNTS.cumsum(0)), torch.cat(ys)) for stack in carriers)
 
 

@@ -1,5 +1,6 @@
 """torch_npu's `npu_grouped_matmul`, for the modes in which only the weight is quantised."""
 
+from operator import index
 from typing import Any
 
 import torch
@@ -144,5 +145,7 @@ def _one_group(x: Tensor, weight: Tensor, scale: Tensor, offset: Any, bias: Any,
 
 def _in_one_launch(x: Tensor, weight: Tensor, scale: Tensor, offset: Any, bias: Any, counts: Tensor, label: Any) -> Any:
     data, (dtype, k, n, transposed) = tiled_stack("weight", weight, label)
-    values = dtype, k, n, transposed, _group_size(k, scale.shape[1:]), None
+    # A kernel has these sizes built in, so a compiler must not keep them symbolic.
+    k, n, group = index(k), index(n), index(_group_size(k, scale.shape[1:]))
+    values = dtype, k, n, transposed, group, None
     return ops.grouped_matmul(x, data, scale, offset, bias, counts, values)

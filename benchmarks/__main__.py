@@ -118,6 +118,17 @@ def quantizers() -> None:
 
 
 @main.command()
+@click.option("--shape", type=(int, int), default=(4096, 4096), show_default=True, metavar="K N")
+@click.option("-m", "rows", type=int, multiple=True)
+@click.option("--seconds", default=40.0, show_default=True, help="Of MetaSchedule's search, for each m.")
+def relax(shape: tuple[int, int], rows: Any, seconds: float) -> None:
+    """A library from the Relax pass, beside TVM's own schedules for the same dequantise and matmul."""
+    from . import relax as suite
+
+    _record("relax", suite.run(*shape, rows or suite.ROWS, seconds))
+
+
+@main.command()
 def estimates() -> None:
     """llvm-mca's cycles for the inner loops of AMX and Arm kernels."""
     from . import estimates as suite

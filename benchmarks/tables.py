@@ -271,11 +271,22 @@ def model(rows: list[Row]) -> str:
     return _table(["", *names], lines)
 
 
+def relax(rows: list[Row]) -> str:
+    names = dict.fromkeys(name for row in rows for name in row["ms"])
+    lines = [
+        [f"{name}, ms", *(_number(row["ms"][name]) if name in row["ms"] else "" for row in rows)] for name in names
+    ]
+    lines.append(["MetaSchedule's trials", *(str(row["trials"]) for row in rows)])
+    lines.append(["speed over the best of dlight and MetaSchedule", *(f"{row['over automatic']:.1f}x" for row in rows)])
+    lines.append(["speed over the best of all", *(f"{row['speedup']:.1f}x" for row in rows)])
+    return _table([f"{rows[0]['k']} x {rows[0]['n']}", *(f"m = {row['m']}" for row in rows)], lines)
+
+
 _TABLES = {
     table.__name__: table
     for table in (
         *(sweep, cliffs, values, loading, weight_quant, weight_quant_int8),
-        *(epilogues, experts),
+        *(epilogues, experts, relax),
         *(balance, estimates, all_gather, quantizers, slow_link, costs, model, tuning, optimisers),
     )
 }

@@ -1,8 +1,6 @@
 """The weight-quantised matmul through its public call, beside its peers and the machine's floor."""
 
-import statistics
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from typing import Any
@@ -13,6 +11,7 @@ import fractalmm as fm
 from fractalmm.tuning.measure import Call, Floor, cold_copies, median_seconds, rotation
 
 from .goal import check_peer, verdict
+from .turns import LONG_SECONDS, race_apart, warm
 from .weight_quant_peers import Peer, peers_for, use_threads
 
 WEIGHTS = ("int4", "int8", "mxfp4")
@@ -22,11 +21,6 @@ ROWS = (1, 2, 4, 8, 16, 64, 512, 2048)
 
 _CHECKED_ROWS = 16
 _SCREENED_ROWS = 64
-_ROUNDS = 5
-_TURN_SECONDS = 0.02
-_LONG_SECONDS = 0.15
-_HOPELESS = 2.5
-"""A peer this much slower than the best rival in the first round runs no more rounds."""
 
 
 def _in_the_running(peers: list[Peer], x: np.ndarray, n: int) -> list[Peer]:
@@ -36,40 +30,7 @@ def _in_the_running(peers: list[Peer], x: np.ndarray, n: int) -> list[Peer]:
     calls = [peer.bind(x[:_SCREENED_ROWS]) for peer in peers]
     times = [min(median_seconds(call, 0) for _ in range(2)) * len(x) / _SCREENED_ROWS for call in calls]
     best = min(seconds for peer, seconds in zip(peers, times, strict=True) if peer.exact)
-    return [peer for peer, seconds in zip(peers, times, strict=True) if seconds < max(5 * best, _LONG_SECONDS)]
-
-
-def _wait_for_quiet() -> None:
-    """Each library's threads spin for a while after a call, which would slow the next library."""
-    for _ in range(200):
-        before = time.process_time()
-        time.sleep(0.004)
-        if time.process_time() - before < 0.001:
-            return
-
-
-def _race(ours: Mapping[str, Call], peers: Mapping[str, Call], rivals: list[str]) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in (*ours, *peers)}
-    for turn in range(_ROUNDS):
-        for group in (ours, *({name: call} for name, call in peers.items())):
-            _wait_for_quiet()
-            for name, call in group.items():
-                if turn and min(times[name]) < _LONG_SECONDS:
-                    call()  # it wakes the threads, and faults in memory that the last library had the allocator return
-                times[name].append(median_seconds(call, _TURN_SECONDS))
-        best = min(min(times[name]) for name in rivals)
-        peers = {name: call for name, call in peers.items() if min(times[name]) < _HOPELESS * best}
-        if turn == 2 and best > _LONG_SECONDS:
-            break
-    return {name: statistics.median(found) for name, found in times.items()}
-
-
-def warm(call: Call, copies: int) -> None:
-    """Lets every copy build its kernel for this shape, where that is quick."""
-    deadline = time.perf_counter() + 0.2
-    for _ in range(copies):
-        if time.perf_counter() < deadline:
-            call()
+    return [peer for peer, seconds in zip(peers, times, strict=True) if seconds < max(5 * best, LONG_SECONDS)]
 
 
 class Field:
@@ -89,7 +50,7 @@ class Field:
             check_peer(name, call(), expected)
         for call in (*theirs.values(), ours, *others.values()):
             warm(call, cold_copies(self._bytes))
-        times = _race({"fractalmm": ours} | others | floor.probes, theirs, rivals)
+        times = race_apart({"fractalmm": ours} | others | floor.probes, theirs, rivals)
         least, best = floor.seconds(len(x), self._bytes, times), min(times[name] for name in rivals)
         return {
             "ms": {name: 1e3 * times[name] for name in ("fractalmm", *others, *theirs)} | {"floor": 1e3 * least},

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..errors import CompileError
 _NATIVE = Path(errors.__file__).with_name("runtime") / "native"
 _SUPPORT_SOURCES = ("threads.c", "quota.c", "machine.c", "transport.c", "transport.h")
 _ENTRY_SOURCES = ("entry.c", "known_answers.c", "cuda.c", "entry.h", "interface.h", "launcher.h", "transport.h")
+_CHOOSING_SOURCES = ("two_phases.c", "two_phases.h")
 _RUNTIME_SOURCES = (*_ENTRY_SOURCES, "cache.c", "python.c", "torch.c", "cache.h", "limited_api.h")
 _OPENMP = "libgomp.so.1"
 _SHARED_MEMORY = "/dev/shm"
@@ -72,8 +73,8 @@ def _run_compiler(architecture: str, *arguments: str, folder: Path) -> str:
     return run_tool([*compiler(architecture), *arguments], folder)
 
 
-def link_files(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> bytes:
-    """A shared library made of these sources, objects and libraries. It looks for those libraries beside itself."""
+@contextmanager
+def _linked(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> Iterator[Path]:
     with scratch_folder() as folder:
         for name, data in inputs.items():
             (folder / name).write_bytes(data)
@@ -81,9 +82,22 @@ def link_files(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> b
         names = sorted(
             (name for name in inputs if not name.endswith((".h", ".bin"))), key=lambda name: name.endswith(".so")
         )
-        shared = "-O2", "-fPIC", "-shared", "-Wl,-rpath,$ORIGIN", "-Wl,-Bsymbolic"
-        _run_compiler(architecture, *shared, *names, *flags, "-o", "output", folder=folder)
-        return (folder / "output").read_bytes()
+        _run_compiler(architecture, "-O2", "-fPIC", *names, *flags, "-o", "output", folder=folder)
+        yield folder / "output"
+
+
+def link_files(architecture: str, inputs: Mapping[str, bytes], *flags: str) -> bytes:
+    """A shared library made of these sources, objects and libraries. It looks for those libraries beside itself."""
+    with _linked(architecture, inputs, "-shared", "-Wl,-rpath,$ORIGIN", "-Wl,-Bsymbolic", *flags) as output:
+        return output.read_bytes()
+
+
+def link_object(architecture: str, inputs: Mapping[str, bytes], public: Iterable[str], *flags: str) -> bytes:
+    """One object file, for another's linker. Only the `public` symbols can meet those of its other inputs."""
+    with _linked(architecture, inputs, "-r", "-nostdlib", "-Wl,--force-group-allocation", *flags) as output:
+        objcopy = _run_compiler(architecture, "-print-prog-name=objcopy", folder=output.parent).strip()
+        run_tool([objcopy, *(f"--keep-global-symbol={name}" for name in public), output.name], output.parent)
+        return output.read_bytes()
 
 
 def sources(*names: str) -> dict[str, bytes]:
@@ -104,8 +118,16 @@ def runtime_library(architecture: str) -> bytes:
 
 def link_interface(architecture: str, soname: str, wrappers: bytes, libraries: Mapping[str, bytes]) -> bytes:
     """The native entry for an export's C interface."""
-    inputs = {**libraries, **sources(*_ENTRY_SOURCES, "two_phases.c", "two_phases.h"), "wrappers.c": wrappers}
+    inputs = {**libraries, **sources(*_ENTRY_SOURCES, *_CHOOSING_SOURCES), "wrappers.c": wrappers}
     return link_files(architecture, inputs, "-fvisibility=hidden", "-ldl", "-lpthread", "-s", f"-Wl,-soname,{soname}")
+
+
+def link_packed(architecture: str, wrappers: bytes, objects: list[bytes], public: Iterable[str], *flags: str) -> bytes:
+    """An object file with the kernels, their threads and the native entry, behind functions in tvm-ffi's convention."""
+    glue = sources(*_ENTRY_SOURCES, *_SUPPORT_SOURCES, *_CHOOSING_SOURCES, "slots.c", "packed.c", "packed.h")
+    inputs = glue | {"wrappers.c": wrappers} | {f"{number}.o": code for number, code in enumerate(objects)}
+    # Given to the driver itself, -fopenmp would also link OpenMP's static library, which no shared one can hold.
+    return link_object(architecture, inputs, public, "-Wp,-fopenmp", *flags)
 
 
 def link_kernels(architecture: str, objects: list[bytes], *flags: str) -> bytes:

@@ -87,7 +87,8 @@ def _gpu_row(variant: GpuVariant) -> str:
     return f'{{"{variant.library}", "{kernels}", {least}, {least if variant.target.warpgroups else "INT32_MAX"}}}'
 
 
-def _functions(function: str, op: Operator, variants: Sequence[Any]) -> str:
+def definition(name: str, op: Operator, variants: Sequence[Any]) -> str:
+    """two_phases.h's `Operator`, as a variable."""
     cpus = [each for each in variants if isinstance(each, CpuVariant)]
     gpus = [each for each in variants if isinstance(each, GpuVariant)]
     heights = sorted(
@@ -106,14 +107,18 @@ def _functions(function: str, op: Operator, variants: Sequence[Any]) -> str:
         _array("GpuVariant", [*map(_gpu_row, gpus), "{0}"]),
         "fmm_features",
     )
+    functions = (f"int32_t {v.symbol}_workspace(int64_t, int64_t *);\nvoid {v.symbol}_run(void);" for v in cpus)
+    return "\n".join([*functions, f"static Operator {name} = {{{', '.join(fields)}}};"])
+
+
+def _functions(function: str, op: Operator, variants: Sequence[Any]) -> str:
     arrays = ", ".join(f"{{(char *){each.name if each in op.public_parameters else 0}}}" for each in op.PARAMETERS)
     call = (
         f"&(Call){{m, {'ranks, rank, chunk_rows, transport' if op.is_collective() else '1'}, .arrays = {{{arrays}}}}}"
     )
     first, second = _prototypes(function, op)
     lines = (
-        *(f"int32_t {v.symbol}_workspace(int64_t, int64_t *);\nvoid {v.symbol}_run(void);" for v in cpus),
-        f"static Operator fmm_{function} = {{{', '.join(fields)}}};",
+        definition(f"fmm_{function}", op, variants),
         f"{first} {{ return fmm_first_phase(&fmm_{function}, {call}, workspace_size, executor); }}",
         f"{second} {{ return fmm_second_phase(&fmm_{function}, workspace, workspace_size, executor, stream); }}",
     )

@@ -80,11 +80,11 @@ def package_files(
     for architecture in architectures:
         toolchain.compiler(architecture)  # fail before the long part
     schedules = {(op, cpu): scheduler(op, cpu) for op in dict.fromkeys(operators.values()) for cpu in targets}
-    variants, code = _compile(name, schedules, progress)
+    variants, code = compile_variants(name, schedules, progress)
     files, libraries, runtimes = _python_files(operators), {}, {}
     files[f"include/{name}.h"] = c_interface.header(name, operators).encode()
-    for architecture in dict.fromkeys(map(_architecture, targets)):
-        own = {op: [v for v in each if _architecture(v.target) == architecture] for op, each in variants.items()}
+    for architecture in dict.fromkeys(map(architecture_of, targets)):
+        own = {op: [v for v in each if architecture_of(v.target) == architecture] for op, each in variants.items()}
         found = _cpu_libraries(name, architecture, own, code) if architecture in architectures else {}
         if found:
             roles = zip(("support", "kernels"), found, strict=True)
@@ -110,16 +110,21 @@ def package_files(
     }
 
 
-def _architecture(target: Cpu | Gpu) -> str:
+def architecture_of(target: Cpu | Gpu) -> str:
     """A GPU's host code is for this machine's."""
     return (target if isinstance(target, Cpu) else PORTABLE).machine
 
 
-def _cpu_libraries(name: str, architecture: str, variants: Variants, objects: Mapping[str, bytes]) -> dict[str, bytes]:
-    """The support library and the kernels, by their files' names."""
+def cpu_objects(variants: Variants, objects: Mapping[str, bytes]) -> list[bytes]:
+    """In the order to link them in."""
     # Each object has a weak copy of TVM's float16 helpers. The linker keeps the first, which must run anywhere.
     for_cpus = [variant for each in variants.values() for variant in each if isinstance(variant, CpuVariant)]
-    code = [objects[variant.symbol] for variant in sorted(for_cpus, key=lambda variant: len(variant.target.features))]
+    return [objects[variant.symbol] for variant in sorted(for_cpus, key=lambda variant: len(variant.target.features))]
+
+
+def _cpu_libraries(name: str, architecture: str, variants: Variants, objects: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The support library and the kernels, by their files' names."""
+    code = cpu_objects(variants, objects)
     # The loader knows a library by its name, so a new export in the old place needs a new one.
     kernels = f"lib{name}_kernels_{package.digest_of(b''.join(code))[:12]}.so"
     return {
@@ -128,7 +133,7 @@ def _cpu_libraries(name: str, architecture: str, variants: Variants, objects: Ma
     }
 
 
-def _compile(name: str, schedules: Schedules, progress: Progress) -> tuple[Variants, dict[str, bytes]]:
+def compile_variants(name: str, schedules: Schedules, progress: Progress) -> tuple[Variants, dict[str, bytes]]:
     """Each operator's variants; and each CPU's object code by its symbol, and each GPU's library by its name."""
 
     def same_as_base(op: Operator, cpu: Cpu) -> bool:
@@ -167,7 +172,7 @@ def _record(op: Operator, variants: list[CpuVariant | GpuVariant], schedules: Sc
         found = (s.gathering for (other, each), s in schedules.items() if other == op and type(each) is type(target))
         gathering = dataclasses.asdict(next((tuned for tuned in found if tuned != default), default))
         calling = Convention.of(op)._asdict() | {"gathering": gathering}
-        return {"target": target.name, "architecture": _architecture(target), **own, **calling}
+        return {"target": target.name, "architecture": architecture_of(target), **own, **calling}
 
     cpus = [
         described(v.target, features=v.target.features, symbol=v.symbol, checked_rows=v.checked_rows)

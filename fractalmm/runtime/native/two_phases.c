@@ -37,8 +37,9 @@ static int choose_for_gpu(const Operator *op, Kernel *kernel, int device) {
   return status;
 }
 
-static const Kernel *kernel_on(Operator *op, int device) {
+const Kernel *fmm_kernel_on(Operator *op, int device) {
   static pthread_mutex_t choosing = PTHREAD_MUTEX_INITIALIZER;
+  if (device >= MOST_GPUS) return fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "only the first %d GPUs can be used", MOST_GPUS), NULL;
   Kernel *_Atomic *chosen = &op->kernels[1 + device];
   if (*chosen) return *chosen;
   pthread_mutex_lock(&choosing);
@@ -75,8 +76,7 @@ int32_t fmm_first_phase(Operator *op, Call *call, uint64_t *workspace_size, frac
   }
   int status = fmm_check(signature, device, call, signature->count);
   if (status) return status;
-  if (device >= MOST_GPUS) return fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "only the first %d GPUs can be used", MOST_GPUS);
-  if (!(executor->kernel = kernel_on(op, device))) return FRACTALMM_ERR_RUNTIME_ERROR;
+  if (!(executor->kernel = fmm_kernel_on(op, device))) return FRACTALMM_ERR_RUNTIME_ERROR;
   return *workspace_size = fmm_workspace_size(executor->kernel, call), FRACTALMM_SUCCESS;
 }
 

@@ -13,5 +13,7 @@ typedef struct {
   Kernel *_Atomic kernels[1 + MOST_GPUS]; /* the CPU's, and then each GPU's */
 } Operator;
 
+/* The best variant that runs there, and gives known answers if it must; or null, and `fmm_message` says why. */
+const Kernel *fmm_kernel_on(Operator *op, int device);
 int32_t fmm_first_phase(Operator *op, Call *call, uint64_t *workspace_size, fractalmm_executor *executor);
 int32_t fmm_second_phase(Operator *op, void *workspace, uint64_t workspace_size, fractalmm_executor *executor, void *stream);

@@ -93,7 +93,10 @@ def run(k: int, n: int, rows: Iterable[int], seconds: float) -> Iterator[dict[st
         times = race_apart({"fractalmm": ours}, theirs, automatic)
         over_automatic = min(times[name] for name in automatic) / times["fractalmm"]
         yield {
-            **{"k": k, "n": n, "m": m, "ms": {name: 1e3 * each for name, each in times.items()}},
+            "k": k,
+            "n": n,
+            "m": m,
+            "ms": {name: 1e3 * each for name, each in times.items()},
             "trials": found["MetaSchedule"][1],
             "over automatic": over_automatic,
             "speedup": min(times[name] for name in theirs) / times["fractalmm"],

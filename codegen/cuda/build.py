@@ -20,20 +20,20 @@ from .source import cuda_source, device_module
 
 _DATA = """
     .section .rodata
-    .globl kernel_image, kernel_description
+    .globl {name}_image, {name}_description
     .balign 16
-kernel_image: .incbin "image.bin"
-kernel_description: .incbin "description.bin"
+{name}_image: .incbin "image.bin"
+{name}_description: .incbin "description.bin"
     .byte 0
     .section .note.GNU-stack, "", %progbits
 """
 
 
 class GpuBuild:
-    """`op` for `gpu`."""
+    """`op` for `gpu`. `name` prefixes its symbols."""
 
-    def __init__(self, op: Operator, gpu: Gpu, schedule: Schedule | None = None) -> None:
-        self.target, self._op, computation = gpu, op, op.computation()
+    def __init__(self, op: Operator, gpu: Gpu, schedule: Schedule | None = None, name: str = "kernel") -> None:
+        self.target, self.name, self._op, computation = gpu, name, op, op.computation()
         self.schedule = schedule or default_schedule(computation, gpu)
         if isinstance(computation, Quantization):
             self._driver: GpuDriver | GpuQuantizerDriver | None = GpuQuantizerDriver(computation)
@@ -44,7 +44,7 @@ class GpuBuild:
     def _modules(self) -> tuple[Any, Any]:
         """The host's and the device's."""
         with running_passes():
-            host = kernel_module(self._op, self._driver, "kernel", on_gpu=True)
+            host = kernel_module(self._op, self._driver, self.name, on_gpu=True)
         kernels = self._driver.kernels if self._driver else {}
         return host, device_module({name: kernel.func for name, kernel in kernels.items()}, self.target)
 
@@ -74,14 +74,21 @@ class GpuBuild:
             "tile_rows": [tiling.task_rows for tiling in self.schedule.tilings],
         }
 
-    def library(self) -> bytes:
-        inputs = host_toolchain.sources("transport.c", "transport.h", "launcher.c", "launcher.h") | {
+    def _inputs(self) -> dict[str, bytes]:
+        return host_toolchain.sources("transport.c", "transport.h", "launcher.c", "launcher.h") | {
             "host.o": object_code(to_llvm(self._modules[0], PORTABLE)),
-            "data.s": _DATA.encode(),
+            "data.s": _DATA.format(name=self.name).encode(),
             "image.bin": self.image,
             "description.bin": json.dumps(self.description()).encode(),
         }
-        return host_toolchain.link_files(PORTABLE.machine, inputs, "-s")
+
+    def library(self) -> bytes:
+        return host_toolchain.link_files(PORTABLE.machine, self._inputs(), "-s")
+
+    def object_code(self) -> bytes:
+        """For a library that has other kernels too."""
+        public = (f"{self.name}_{part}" for part in ("workspace", "run", "image"))
+        return host_toolchain.link_object(PORTABLE.machine, self._inputs(), public)
 
     def source(self, stage: str) -> str:
         return self.cuda if stage == "cuda" else toolchain.disassembly(self.image)

@@ -46,8 +46,9 @@ class CpuVariant:
 class GpuVariant:
     target: Gpu
     library: str
-    """The file's name."""
+    """The file's name, or what its symbols start with if it is linked in."""
     description: Mapping[str, Any]
+    is_linked_in: bool = False
 
 
 def _prototypes(function: str, op: Operator) -> tuple[str, str]:
@@ -84,7 +85,9 @@ def _array(kind: str, items: Iterable[object]) -> str:
 
 def _gpu_row(variant: GpuVariant) -> str:
     least, kernels = variant.target.capability, kernel_list(variant.description["kernels"])
-    return f'{{"{variant.library}", "{kernels}", {least}, {least if variant.target.warpgroups else "INT32_MAX"}}}'
+    most = least if variant.target.warpgroups else "INT32_MAX"
+    parts = "".join(f", {variant.library}_{part}" for part in ("workspace", "run", "image") if variant.is_linked_in)
+    return f'{{"{variant.library}", "{kernels}", {least}, {most}{parts}}}'
 
 
 def definition(name: str, op: Operator, variants: Sequence[Any]) -> str:
@@ -107,8 +110,11 @@ def definition(name: str, op: Operator, variants: Sequence[Any]) -> str:
         _array("GpuVariant", [*map(_gpu_row, gpus), "{0}"]),
         "fmm_features",
     )
-    functions = (f"int32_t {v.symbol}_workspace(int64_t, int64_t *);\nvoid {v.symbol}_run(void);" for v in cpus)
-    return "\n".join([*functions, f"static Operator {name} = {{{', '.join(fields)}}};"])
+    linked_in = [v.library for v in gpus if v.is_linked_in]
+    symbols = [*(v.symbol for v in cpus), *linked_in]
+    declarations = [f"int32_t {each}_workspace(int64_t, int64_t *);\nvoid {each}_run(void);" for each in symbols]
+    declarations += [f"extern const char {each}_image[];" for each in linked_in]
+    return "\n".join([*declarations, f"static Operator {name} = {{{', '.join(fields)}}};"])
 
 
 def _functions(function: str, op: Operator, variants: Sequence[Any]) -> str:

@@ -133,8 +133,13 @@ def _cpu_libraries(name: str, architecture: str, variants: Variants, objects: Ma
     }
 
 
-def compile_variants(name: str, schedules: Schedules, progress: Progress) -> tuple[Variants, dict[str, bytes]]:
-    """Each operator's variants; and each CPU's object code by its symbol, and each GPU's library by its name."""
+def compile_variants(
+    name: str, schedules: Schedules, progress: Progress, link_in: bool = False
+) -> tuple[Variants, dict[str, bytes]]:
+    """Each operator's variants; and each CPU's object code by its symbol, and each GPU's library by its name.
+
+    With `link_in`, a GPU's is object code too.
+    """
 
     def same_as_base(op: Operator, cpu: Cpu) -> bool:
         computation = op.computation()
@@ -148,6 +153,9 @@ def compile_variants(name: str, schedules: Schedules, progress: Progress) -> tup
         if isinstance(target, Cpu):
             code = (on_cpu := Build(op, target, schedules[op, target], symbol)).object_code()
             return CpuVariant(target, symbol, on_cpu.checked_rows), symbol, code
+        if link_in:
+            code = (built := GpuBuild(op, target, schedules[op, target], symbol)).object_code()
+            return GpuVariant(target, symbol, built.description(), is_linked_in=True), symbol, code
         library = (built := GpuBuild(op, target, schedules[op, target])).library()
         file = f"lib{name}_{target.architecture}_{package.digest_of(library)[:12]}.so"
         return GpuVariant(target, file, built.description()), file, library

@@ -1,8 +1,6 @@
 """Relax's elementwise operators, in the words of an epilogue."""
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import tvm
 
@@ -23,8 +21,10 @@ _ON_FLOATS = {
     "rsqrt": "1.0 / sqrt({0})",
     "nn.relu": "max({0}, 0.0)",
     "nn.silu": "{0} * sigmoid({0})",
-    "nn.gelu": f"0.5 * {{0}} * (1.0 + erf({{0}} * {math.sqrt(0.5)}))",
-    "nn.gelu_tanh": f"0.5 * {{0}} * (1.0 + tanh({math.sqrt(2 / math.pi)} * ({{0}} + 0.044715 * {{0}} * {{0}} * {{0}})))",
+    "nn.gelu": "0.5 * {0} * (1.0 + erf({0} * 0.70710678))",
+    "nn.gelu_tanh": "0.5 * {0} * (1.0 + tanh(0.79788456 * ({0} + 0.044715 * {0} * {0} * {0})))",
+    + str(math.sqrt(2 / math.pi))
+    + " * ({0} + 0.044715 * {0} * {0} * {0})))",
     "less": "{0} < {1}",
     "less_equal": "{0} <= {1}",
     "greater": "{0} > {1}",
@@ -34,22 +34,6 @@ _ON_FLOATS = {
 }
 _ON_CONDITIONS = {"logical_and": "{0} and {1}", "logical_or": "{0} or {1}", "logical_not": "not {0}"}
 _POWERS = {1.0: "{0}", 2.0: "{0} * {0}", 3.0: "{0} * {0} * {0}"}
-
-
-def literal(number: float) -> str:
-    return f"({number})" if math.copysign(1, number) < 0 else str(number)
-
-
-def _clip(low: Any, high: Any) -> str | None:
-    text = "{0}"
-    for function, bound, unbounded in (("max", low, -math.inf), ("min", high, math.inf)):
-        if not isinstance(bound, tvm.tirx.IntImm | tvm.tirx.FloatImm):
-            return None
-        if math.isfinite(bound.value):
-            text = f"{function}({text}, {literal(float(bound.value))})"
-        elif bound.value != unbounded:
-            return None
-    return text
 
 
 def formula(call: Expr, number: Callable[[Expr], float | None]) -> tuple[str, list[Expr]] | None:
@@ -63,11 +47,12 @@ def formula(call: Expr, number: Callable[[Expr], float | None]) -> tuple[str, li
     elif name == "where":
         template, allowed[0] = "where({0}, {1}, {2})", ("bool",)
     elif name == "clip":
-        template, tensors = _clip(*tensors[1:]), tensors[:1]
+        bounds = [float(each.value) for each in tensors[1:] if isinstance(each, tvm.tirx.IntImm | tvm.tirx.FloatImm)]
+        template, tensors = f"min(max({{0}}, {bounds[0]}), {bounds[1]})" if len(bounds) == 2 else None, tensors[:1]
     elif name == "power":
         template, tensors = _POWERS.get(number(tensors[1]) or 0), tensors[:1]
     elif name == "nn.leakyrelu":
-        template = f"where({{0}} > 0.0, {{0}}, {{0}} * {literal(float(call.attrs.alpha))})"
+        template = f"where({{0}} > 0.0, {{0}}, {{0}} * {float(call.attrs.alpha)})"
     elif name == "astype" and dtype_of(call) not in FLOATS:
         return None
     fits = all(dtype_of(tensor) in dtypes for tensor, dtypes in zip(tensors, allowed, strict=False))

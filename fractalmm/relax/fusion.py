@@ -1,17 +1,17 @@
 """Finds the matmuls by constants, and how much of what follows each can go into its kernel."""
 
-import math
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
 import numpy as np
 from tvm import relax
 
+from ..errors import ArgumentError
+from ..formats.formula import MOST_OPERANDS, parse
 from ..formats.table import FLOATS
-from .elementwise import formula, literal
+from .elementwise import formula
 from .graph import Expr, Graph, Var, dtype_of, operation, same_rows, shape_of, width_of
 
-_MOST_OPERANDS = 4
 _PAIRED_MULTIPLE = 32
 """With two parts, y's width must be a multiple of this."""
 
@@ -77,23 +77,28 @@ class _Search:
     """Follows one matmul, or a pair, through the variables in `free`."""
 
     def __init__(self, graph: Graph, free: list[Var], matmuls: list[Var]) -> None:
-        self._graph, self._free, self._is_free, self._matmuls = graph, free, set(free), matmuls
+        self._graph, self._free, self._matmuls = graph, set(free), matmuls
         self._steps: dict[Var, _Step] = {}
         self._biases = [self._start(matmul, f"t{part}") for part, matmul in enumerate(matmuls)]
+        self._order: list[Var] = []
+        reached: set[Var | None] = set()
         for var in free:
-            if var not in self._steps and (step := self._step(var)):
+            if var in reached and var not in self._steps and (step := self._step(var)):
                 self._steps[var] = step
+            if var in self._steps:
+                self._order.append(var)
+                reached |= graph.users[var]
 
     def largest(self) -> Fusion | None:
         """For a pair, None unless the two meet."""
-        results = (var for var in reversed(self._free) if var in self._steps and dtype_of(var) in FLOATS)
+        results = (var for var in reversed(self._order) if dtype_of(var) in FLOATS)
         return next(filter(None, map(self._ending_at, results)), None)
 
     def _start(self, matmul: Var, total: str) -> np.ndarray | None:
         """Takes the views and the bias after a matmul, and any cut into halves. It gives that bias."""
         graph, last, bias = self._graph, matmul, None
         self._steps[matmul] = _Step(total, ())
-        while len(graph.users[last]) == 1 and graph.users[last] <= self._is_free:
+        while len(graph.users[last]) == 1 and graph.users[last] <= self._free:
             (user,) = graph.users[last]
             if graph.viewed(user) is None and (bias is not None or (bias := self._bias(user, last)) is None):
                 break
@@ -114,11 +119,11 @@ class _Search:
         """If all that is done with `whole` is to take its halves, they are the two totals."""
         graph, width = self._graph, width_of(whole) or 0
         users = graph.users[whole]
-        if width % (2 * _PAIRED_MULTIPLE) or not users <= self._is_free:
+        if width % (2 * _PAIRED_MULTIPLE) or not users <= self._free:
             return
         splits = {user for user in users if operation(graph.values[user]) == "split"}
         pieces = {piece for user in users for piece in (graph.users[user] if user in splits else [user])}
-        parts = {piece: _half(graph, piece, whole) for piece in pieces if piece in self._is_free}
+        parts = {piece: _half(graph, piece, whole) for piece in pieces if piece in self._free}
         if len(parts) == len(pieces) and set(parts.values()) == {0, 1}:
             self._steps |= {split: _Step("t0", (whole,)) for split in splits}
             for piece, part in parts.items():
@@ -126,12 +131,10 @@ class _Search:
 
     def _number(self, value: Expr) -> float | None:
         array = self._graph.constant(value) if _is_single(shape_of(value)) and dtype_of(value) in FLOATS else None
-        return float(array.item()) if array is not None and math.isfinite(array.item()) else None
+        return None if array is None else float(array.item())
 
     def _step(self, var: Var) -> _Step | None:
         graph, value = self._graph, self._graph.values[var]
-        if not any(each in self._steps for each in relax.analysis.free_vars(value)):
-            return None
         viewed = graph.viewed(var)
         if not (found := formula(value, self._number) if viewed is None else ("{0}", [viewed])):
             return None
@@ -148,12 +151,12 @@ class _Search:
     def _ending_at(self, result: Var) -> Fusion | None:
         """None if a value on the way to `result` is needed elsewhere, or if no kernel can compute it."""
         needed = {result}
-        for var in reversed(self._free):
+        for var in reversed(self._order):
             if var in needed:
                 needed.update(each for each in self._steps[var].inputs if each in self._steps)
         if not needed >= set(self._matmuls) or not all(self._graph.users[var] <= needed for var in needed - {result}):
             return None
-        members = [var for var in self._free if var in needed]
+        members = [var for var in self._order if var in needed]
         fusion = Fusion(self._matmuls, self._biases, members)
         names: dict[Var, str] = {}
         lines: dict[str, str] = {}
@@ -165,13 +168,21 @@ class _Search:
         if lines:
             *earlier, last = lines
             fusion.epilogue = "; ".join([*(f"{lines[text]} = {text}" for text in earlier), last])
-        return fusion if len(fusion.operands) <= _MOST_OPERANDS else None
+        return fusion if _fits_a_kernel(fusion) else None
 
     def _input(self, fusion: Fusion, value: Expr, user: Var) -> str:
         if (number := self._number(value)) is not None:
-            return literal(number)
+            return str(number)
         fusion.operands.setdefault(value, f"{_kind(value, user)} {dtype_of(value)}")
         return f"a{[each.same_as(value) for each in fusion.operands].index(True)}"
+
+
+def _fits_a_kernel(fusion: Fusion) -> bool:
+    try:
+        parse(fusion.epilogue or "t0")
+    except ArgumentError:  # it is too long
+        return False
+    return len(fusion.operands) <= MOST_OPERANDS
 
 
 def _is_single(shape: list[Expr] | None) -> bool:

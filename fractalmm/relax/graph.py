@@ -44,10 +44,14 @@ def same_rows(a: Expr, b: Expr) -> bool:
     return bool(tvm.sym.Analyzer().can_prove_equal(*rows))
 
 
+def _may_write(value: Expr) -> bool:
+    return operation(value) in ("call_tir_inplace", "call_inplace_packed") or relax.analysis.contains_impure_call(value)
+
+
 class Graph:
     def __init__(self, function: Any) -> None:
         self.blocks: list[list[Var]] = []
-        """The variables of each block of bindings, in order."""
+        """The variables of each block of bindings, in order. A call that may write to a tensor ends a block."""
         self.values: dict[Var, Expr] = {}
         self.users: defaultdict[Var, set[Var | None]] = defaultdict(set)
         """None stands for a result, or a `match_cast`."""
@@ -64,9 +68,7 @@ class Graph:
                 if user is not None:
                     self.values[user] = binding.value
                     self.blocks[-1].append(user)
-                if relax.analysis.contains_impure_call(
-                    binding.value
-                ):  # it may write to a tensor, so nothing moves past
+                if _may_write(binding.value):
                     self.blocks.append([])
         self._note(node.body, None)
 

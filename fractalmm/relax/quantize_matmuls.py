@@ -14,7 +14,7 @@ from ..formats.quantize import checked_options
 from ..operators import Operator, WeightQuantMatmul
 from ..operators.weight_quant import check_activations
 from ..packaging.contents import architecture_of
-from ..targets import Gpu, for_export
+from ..targets import for_export
 from ..tuning.database import Database
 from ..tuning.lookup import schedule_anywhere
 from .fusion import fusions, obstacle
@@ -53,8 +53,6 @@ class QuantizeMatmuls:
         self._activations = check_activations(activations, self._options["dtype"])
         self._skip, self._database = patterns_of("skip", skip), database
         self._targets = for_export([targets] if isinstance(targets, str) else targets)
-        if any(isinstance(target, Gpu) for target in self._targets):
-            raise ArgumentError(f"targets is {targets!r}, but the pass has kernels only for CPUs. Use ['cpu'].")
         if len(architectures := sorted({*map(architecture_of, self._targets)})) > 1:
             raise ArgumentError(
                 f"targets are for {' and '.join(architectures)}, but a library has one architecture. Name those of one."

@@ -50,10 +50,9 @@ def rewritten(function: Any, graph: Graph, calls: Mapping[Fusion, tuple[str, lis
     gone = {var for fusion in calls for var in fusion.members}
     # What only they used goes too, such as a dense weight's transpose. The user's own unused calls stay.
     for var in reversed(graph.values):
-        is_view = graph.viewed(var) is not None
-        if var not in still_read and graph.users[var] and graph.users[var] <= gone:
-            if is_view or graph.constant(var) is not None:
-                gone.add(var)
+        is_orphan = var not in still_read and graph.users[var] and graph.users[var] <= gone
+        if is_orphan and (graph.viewed(var) is not None or graph.constant(var) is not None):
+            gone.add(var)
     return _Rewriter(results, gone).visit_expr(function)
 
 

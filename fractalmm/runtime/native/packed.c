@@ -2,6 +2,11 @@
 
 #include <dlfcn.h>
 #include <stdio.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+/* TVM's loader fills these in. A GPU's workspace comes from TVM's pool, as those of its own kernels do. */
+__attribute__((weak)) void *(*__TVMBackendAllocWorkspace)(int device_type, int device, uint64_t bytes, int code, int bits);
+__attribute__((weak)) int (*__TVMBackendFreeWorkspace)(int device_type, int device, void *data);
 
 /* OpenMP's idle threads would crash if it were unloaded with this library. */
 __attribute__((constructor)) static void keep_openmp(void) { dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE); }
@@ -24,7 +29,16 @@ static Array array_of(const DLTensor *tensor) {
   for (int axis = tensor->ndim - 1; axis >= 0; elements *= tensor->shape[axis--])
     has_gaps |= tensor->strides && tensor->shape[axis] > 1 && tensor->strides[axis] != elements;
   int64_t bytes = has_gaps && elements ? -1 : elements * tensor->dtype.bits / 8;
-  return (Array){(char *)tensor->data + tensor->byte_offset, bytes, ON_CPU, true};
+  int device = tensor->device.device_type == kDLCUDA ? tensor->device.device_id : ON_CPU;
+  return (Array){(char *)tensor->data + tensor->byte_offset, bytes, device, true};
+}
+
+static int enter_on_gpu(const Kernel *kernel, const Call *call) {
+  Array workspace = {NULL, fmm_workspace_size(kernel, call), kernel->device, true};
+  if (workspace.bytes) workspace.data = __TVMBackendAllocWorkspace(kDLCUDA, kernel->device, workspace.bytes, kDLUInt, 8);
+  int status = fmm_enter(kernel, call, &workspace, TVMFFIEnvGetStream(kDLCUDA, kernel->device));
+  if (workspace.data) __TVMBackendFreeWorkspace(kDLCUDA, kernel->device, workspace.data);
+  return status;
 }
 
 static int enter(Operator *op, const TVMFFIAny *arguments, int32_t count) {
@@ -34,12 +48,18 @@ static int enter(Operator *op, const TVMFFIAny *arguments, int32_t count) {
     if (signature->parameters[i].role == ABSENT) continue;
     const DLTensor *tensor = next < count ? tensor_of(&arguments[next++]) : NULL;
     if (!tensor) return fmm_fail(FRACTALMM_ERR_PARAM_INVALID, "an argument is missing, or is no tensor");
-    if (tensor->device.device_type != kDLCPU) return fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "it is for CPUs, and a tensor is on another device");
+    if (tensor->device.device_type != kDLCPU && tensor->device.device_type != kDLCUDA)
+      return fmm_fail(FRACTALMM_ERR_PARAM_INVALID, "a tensor is neither on the CPU nor on an NVIDIA GPU");
     call.arrays[i] = array_of(tensor);
   }
-  call.m = call.arrays[signature->y].bytes / signature->parameters[signature->y].bytes;
-  const Kernel *kernel = fmm_kernel_on(op, ON_CPU);
-  return kernel ? fmm_enter(kernel, &call, NULL, NULL) : FRACTALMM_ERR_RUNTIME_ERROR;
+  const Array *y = &call.arrays[signature->y];
+  call.m = y->bytes / signature->parameters[signature->y].bytes;
+  if (y->device == ON_CPU ? !op->cpus->run : !op->gpus->library)
+    return fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "the tensors are on %s, which was not among the pass's targets",
+                    y->device == ON_CPU ? "the CPU" : "a GPU");
+  const Kernel *kernel = fmm_kernel_on(op, y->device);
+  if (!kernel) return FRACTALMM_ERR_RUNTIME_ERROR;
+  return kernel->device == ON_CPU ? fmm_enter(kernel, &call, NULL, NULL) : enter_on_gpu(kernel, &call);
 }
 
 int fmm_packed(Operator *op, const TVMFFIAny *arguments, int32_t count) {

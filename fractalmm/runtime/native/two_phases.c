@@ -29,10 +29,11 @@ static int choose_for_gpu(const Operator *op, Kernel *kernel, int device) {
   status = fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "the package has no kernel that it runs: %s", gpu.name);
   for (const GpuVariant *variant = op->gpus; variant->library && status && status != NO_MEMORY; variant++) {
     bool fits = variant->least_capability <= gpu.capability && gpu.capability <= variant->most_capability;
-    void *library = fits ? dlopen(variant->library, RTLD_NOW) : NULL;
-    if (!library) continue;
-    kernel->workspace_size = dlsym(library, "kernel_workspace"), kernel->run = dlsym(library, "kernel_run");
-    status = fmm_load_on_gpu(kernel, device, dlsym(library, "kernel_image"), variant->kernels, op->known_answers);
+    void *library = fits && !variant->run ? dlopen(variant->library, RTLD_NOW) : NULL;
+    if (!fits || !(variant->run || library)) continue;
+#define PART(field, name) (library ? dlsym(library, "kernel_" name) : (void *)variant->field)
+    kernel->workspace_size = PART(workspace_size, "workspace"), kernel->run = PART(run, "run");
+    status = fmm_load_on_gpu(kernel, device, PART(image, "image"), variant->kernels, op->known_answers);
   }
   return status;
 }

@@ -3,7 +3,13 @@
 
 /* Both lists are best first, and end with an item of zeros. */
 typedef struct { const char *features; WorkspaceSize workspace_size; Run run; bool unproven; } CpuVariant;
-typedef struct { const char *library, *kernels; int least_capability, most_capability; } GpuVariant;
+typedef struct {
+  const char *library, *kernels;
+  int least_capability, most_capability;
+  WorkspaceSize workspace_size; /* these three are null unless it is linked in */
+  Run run;
+  const void *image;
+} GpuVariant;
 typedef struct {
   const int64_t *signature, *known_answers;
   bool collective;

@@ -267,6 +267,7 @@ def test_what_is_fused_computes_the_same(name, monkeypatch):
     check_same(run, mod, shapes)
 
 
+@pytest.mark.thorough
 def test_a_chain_too_long_for_one_epilogue_is_cut(monkeypatch):
     mod = module(lambda x: functools.reduce(lambda t, i: emit(t + number(i / 64)), range(120), linear(x)))
     result, _, run = by_reference(mod, monkeypatch)
@@ -277,7 +278,7 @@ def test_a_chain_too_long_for_one_epilogue_is_cut(monkeypatch):
 def test_nothing_moves_past_a_call_with_effects(uncompiled):
     def body(x):
         t = linear(x)
-        emit(R.call_packed("overwrite", x, ty_args=relax.TupleType([])))
+        emit(tvm.ir.Call(relax.extern("overwrite"), [x], ty_args=[relax.TupleType([])]))
         return R.nn.relu(t)
 
     x, builder = relax.Var("x", relax.TensorType((4, K), "float32")), relax.BlockBuilder()

@@ -9,11 +9,9 @@ from tvm import relax
 from ..errors import ArgumentError
 from ..formats.formula import MOST_OPERANDS, parse
 from ..formats.table import FLOATS
+from ..operators.epilogue import HALF_MULTIPLE
 from .elementwise import formula
 from .graph import Expr, Graph, Var, dtype_of, operation, same_rows, shape_of, width_of
-
-_PAIRED_MULTIPLE = 32
-"""With two parts, y's width must be a multiple of this."""
 
 
 @dataclass(eq=False)
@@ -62,7 +60,7 @@ def fusions(graph: Graph, matmuls: Set[Var]) -> Iterator[Fusion]:
 def _can_pair(graph: Graph, first: Var, second: Var) -> bool:
     x, other = (graph.origin(graph.values[matmul].args[0]) for matmul in (first, second))
     width = width_of(first)
-    return x.same_as(other) and width == width_of(second) and width is not None and width % _PAIRED_MULTIPLE == 0
+    return x.same_as(other) and width == width_of(second) and width is not None and width % HALF_MULTIPLE == 0
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ class _Search:
         """If all that is done with `whole` is to take its halves, they are the two totals."""
         graph, width = self._graph, width_of(whole) or 0
         users = graph.users[whole]
-        if width % (2 * _PAIRED_MULTIPLE) or not users <= self._free:
+        if width % (2 * HALF_MULTIPLE) or not users <= self._free:
             return
         splits = {user for user in users if operation(graph.values[user]) == "split"}
         pieces = {piece for user in users for piece in (graph.users[user] if user in splits else [user])}

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from ..checkpoints.layers import SKIPPED, LayerReport, patterns_of, skipped
-from ..errors import ArgumentError
+from ..errors import ArgumentError, CompileError, FormatError
 from ..formats.files import PathLike
 from ..formats.quantize import checked_options
 from ..operators import Operator, WeightQuantMatmul
@@ -25,6 +26,9 @@ from .rewriting import kernel_call, rewritten
 _CLAIMED = "Primitive", "Composite", "Codegen"
 """A function with one of these attributes is to become one kernel, of TVM's or of another library's."""
 _GATHERED = "our AllGather takes no quantised weight, so the matmul after it is a call of its own"
+
+for _error in (ArgumentError, CompileError, FormatError):  # or TVM's pass manager would make each a RuntimeError
+    tvm_ffi.register_error(_error)
 
 
 @tvm.transform.module_pass(opt_level=0, name="QuantizeMatmuls")

@@ -443,7 +443,7 @@ def test_a_library_for_arm_links(tmp_path):
     if not shutil.which("aarch64-linux-gnu-gcc"):
         pytest.skip("there is no cross compiler")
     result, _ = rewrite(module(linear), targets="aarch64")
-    executable = tvm.compile(result, {"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
+    executable = tvm.compile(result, tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"}))
     executable.export_library(tmp_path / "arm.so", cc="aarch64-linux-gnu-gcc")
     header = subprocess.run(["readelf", "-hd", tmp_path / "arm.so"], capture_output=True, text=True).stdout
     assert "AArch64" in header and "libgomp" in header

@@ -76,4 +76,6 @@ def test_language_model(tmp_path):
 
 
 def test_fused_mlp(tmp_path):
-    assert "a0 + 0.5 * t0 of ('element float32',)" in output_of("fused_mlp.py", tmp_path, "1")
+    output = output_of("fused_mlp.py", tmp_path, "1")
+    assert "a0 + 0.5 * t0 of ('element float32',)" in output and output.count("call_dps_packed") == 2
+    assert float(re.search(r"within (\S+) of PyTorch", output)[1]) < 1e-3

@@ -55,7 +55,8 @@ class QuantizeMatmuls:
     ) -> None:
         self._options = checked_options(dtype, group_size, offset, scale_dtype, transposed)
         self._activations = check_activations(activations, self._options["dtype"])
-        self._skip, self._database = patterns_of("skip", skip), database
+        self._skip = patterns_of("skip", skip)
+        self._scheduler = partial(schedule_anywhere, [] if database is None else Database(database).choices())
         self._targets = for_export([targets] if isinstance(targets, str) else targets)
         if len(architectures := sorted({*map(architecture_of, self._targets)})) > 1:
             raise ArgumentError(
@@ -85,8 +86,7 @@ class QuantizeMatmuls:
             if calls:
                 result[name] = rewritten(functions[name], graph, calls)
         if kernels:
-            scheduler = partial(schedule_anywhere, [] if self._database is None else Database(self._database).choices())
-            modules = external_modules(prefix, kernels, self._targets, scheduler)
+            modules = external_modules(prefix, kernels, self._targets, self._scheduler)
             result = result.with_attr("external_mods", [*earlier, *modules])
         self.report, self.operators = report, operators
         return result

@@ -78,7 +78,7 @@ class Graph:
 
     def viewed(self, var: Var) -> Expr | None:
         """The tensor that `var` is another name for, or a reshape of with the same rows."""
-        value = self.values.get(var)
+        value: Expr = self.values.get(var)
         if isinstance(value, relax.Var):
             return value
         if operation(value) in ("reshape", "expand_dims", "squeeze") and width_of(var) is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tvm
 import tvm_ffi
@@ -65,6 +65,11 @@ class QuantizeMatmuls:
         self.report = LayerReport()
         self.operators: dict[str, WeightQuantMatmul] = {}
 
+    if TYPE_CHECKING:
+
+        def __call__(self, mod: Any) -> Any:
+            """`module_pass` adds it."""
+
     def transform_module(self, mod: Any, context: Any) -> Any:
         functions = {name: each for name, each in mod.functions_items() if isinstance(each, relax.Function)}
         graphs = {name: Graph(function) for name, function in functions.items()}
@@ -72,7 +77,7 @@ class QuantizeMatmuls:
         skip = skipped((label for each in labels.values() for label in each.values()), self._skip)
         earlier = list(mod.attrs.get("external_mods", ())) if mod.attrs else []
         prefix, kernels = f"fractalmm{len(earlier) or ''}", dict[Operator, str]()
-        report, operators, result = LayerReport(), {}, mod.clone()
+        report, operators, result = LayerReport(), dict[str, WeightQuantMatmul](), mod.clone()
         for name, graph in graphs.items():
             calls = {}
             for fusion in fusions(graph, _chosen(functions[name], graph, labels[name], skip, report)):

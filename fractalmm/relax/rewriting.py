@@ -23,7 +23,7 @@ def kernel_call(
     if any(each is not None for each in fusion.biases):
         zeros = np.zeros(dense[0].shape[1], np.float32)
         bias = np.concatenate([zeros if each is None else each for each in fusion.biases])
-    fields = dict(w.traits) | {"n": w.shape[1] // fusion.parts}
+    fields: dict[str, Any] = dict(w.traits) | {"n": w.shape[1] // fusion.parts}
     op = WeightQuantMatmul(
         **fields,
         x=dtype_of(x),

@@ -25,7 +25,7 @@ from .rewriting import kernel_call, rewritten
 
 _CLAIMED = "Primitive", "Composite", "Codegen"
 """A function with one of these attributes is to become one kernel, of TVM's or of another library's."""
-_GATHERED = "our AllGather takes no quantised weight, so the matmul after it is a call of its own"
+_GATHERED = "our collective runs from Python, not from a library, so the matmul after it is a call of its own"
 
 for _error in (ArgumentError, CompileError, FormatError):  # or TVM's pass manager would make each a RuntimeError
     tvm_ffi.register_error(_error)

@@ -208,6 +208,7 @@ def test_a_version_1_package_still_launches(monkeypatch, tmp_path):
     assert y.shape == (3, 64) and (y == 512).all()
 
 
+@pytest.mark.thorough
 def test_tuning(monkeypatch, tmp_path):
     start = "import emulation; emulation.start(); from fractalmm.tuning import gpu_timing; gpu_timing._PROBE_SIDE = 64"
     monkeypatch.setattr(

@@ -180,6 +180,7 @@ def test_what_cannot_be_an_epilogue_says_what_to_write(function, message):
         ({"epilogue": "t0 +"}, "invalid syntax"),
         ({"epilogue": "t0" + " + t0" * 300}, "over 200 steps"),
         ({"epilogue": "t0 + a0"}, "List it in operands"),
+        ({"operands": ["row float32"]}, "no epilogue reads them"),
         ({"epilogue": SWIGLU}, "Set parts to 2"),
         ({"epilogue": SWIGLU, "parts": 2}, "multiple of 32"),
         ({"epilogue": fm.epilogues.silu()}, r"\.like\(x, w, epilogue"),

@@ -30,6 +30,7 @@ OP = fm.WeightQuantMatmul(64, 16, "float16", "int4")
 TOML = (Path(__file__).parents[1] / "tutorials" / "ops.toml").read_bytes()
 
 
+@pytest.mark.thorough
 def test_memory_stays_flat_over_many_calls():
     code = """
         import numpy as np, torch, fractalmm as fm

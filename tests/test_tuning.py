@@ -129,6 +129,7 @@ def start_job():
             job.kill()
 
 
+@pytest.mark.thorough
 def test_two_runs_share_a_database_and_a_kill_or_ctrl_c_loses_nothing(tmp_path, start_job):
     trials = tmp_path / "tuning" / "trials.jsonl"
     environment = {**os.environ, "TMPDIR": str(tmp_path)}

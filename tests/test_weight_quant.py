@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from support import (
     BF16,
     E8M0,
-    FLOAT_TARGETS,
     FP4,
     HOST_TARGETS,
     bits,
@@ -59,7 +58,7 @@ def calls(draw):
     return rng.standard_normal((max(ROWS), k)).astype(x), w, optional
 
 
-@pytest.mark.parametrize("target", [thorough(name) if name == "x86-64-v4" else name for name in FLOAT_TARGETS])
+@every_float_target
 @examples(5)
 @given(calls(), st.booleans())
 def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
@@ -82,7 +81,8 @@ def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
 @every_float_target
 @pytest.mark.parametrize("dtype", ["int8", "int4", FP4])
 @pytest.mark.parametrize(
-    ("x_type", "transposed"), [("bfloat16", False), ("bfloat16", True), ("float32", False), thorough("float32", True)]
+    ("x_type", "transposed"),
+    [("bfloat16", False), ("bfloat16", True), thorough("float32", False), thorough("float32", True)],
 )
 def test_every_code_is_decoded_exactly(target, dtype, x_type, transposed):
     codes = random_codes(np.random.default_rng(0), dtype, (70, 90))

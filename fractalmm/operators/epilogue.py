@@ -68,6 +68,8 @@ def checked_fields(op: Any, default_y: str) -> dict[str, Any]:
         raise ArgumentError(f"epilogue reads {max(lacking)}, which the operator does not have. {way_out}.")
     if not formula.inputs >= {*("t0", "t1")[:parts]}:
         raise ArgumentError(f"epilogue is {formula.text!r}, which ignores a total. It must use each of its {parts}.")
+    if operands and formula.text == "t0":
+        raise ArgumentError(f"operands is {list(operands)}, but no epilogue reads them. Write one, such as 't0 + a0'.")
     if parts == 2 and op.n % HALF_MULTIPLE:
         raise ArgumentError(
             f"parts is 2, so y's {op.n} columns must be a multiple of {HALF_MULTIPLE}. Pad each half of the weight."

@@ -18,7 +18,7 @@ _DLPACK_CPU = 1
 
 
 def _is_torch(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def as_numpy(argument: str, value: Any, *, constant: bool = False) -> np.ndarray:

@@ -24,7 +24,7 @@ def transport_for(comm: Any, timeout: Any) -> Transport:
     """The transport over a local rank, an mpi4py communicator or a torch process group. It is made once for each."""
     if hasattr(comm, "abandon"):  # an exported package has its own copy of the Transport class
         return comm
-    if "mpi4py.MPI" in sys.modules and isinstance(comm, sys.modules["mpi4py.MPI"].Comm):
+    if isinstance(comm, getattr(sys.modules.get("mpi4py.MPI"), "Comm", ())):
         return _module("mpi").transport_for(comm, seconds_of(timeout) or DEFAULT_TIMEOUT)
     if isinstance(comm, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
         return _module("gloo").transport_for(comm)

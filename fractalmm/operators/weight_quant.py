@@ -19,7 +19,7 @@ from ..runtime.call import Bound, call
 from ..runtime.entry import Source
 from . import epilogue as epilogue_rules
 from .base import Arguments, Operator, own_packed
-from .epilogue import NO_OPERANDS, OPERAND_PARAMETERS, bind_epilogue, in_table_order, key_parts
+from .epilogue import OPERAND_PARAMETERS, bind_epilogue, in_table_order, key_parts
 from .rules import QUANT_SCALE_TYPES, check_bias, optional_dtype
 from .table import Parameter, Tensor
 
@@ -339,9 +339,11 @@ class WeightQuantMatmul(Operator):
         ) -> Any:
             if order is not None:  # the one rule that depends on values
                 order = check_order(order, self.k)
-            parts = self.weight_key(weight, scale, offset, order)
-            form, *operands = (parts[0], *NO_OPERANDS) if epilogue is None else key_parts(parts[0], epilogue, None, x)
-            key = form, x, *parts[1:], bias, quant_scale, quant_offset, *operands, out
+            form, codes, scales, offsets, indices = self.weight_key(weight, scale, offset, order)
+            a0 = a1 = a2 = a3 = None  # by name, since unpacking into the key would add a fifth to a tiny call
+            if epilogue is not None:
+                form, a0, a1, a2, a3 = key_parts(form, epilogue, None, x)
+            key = form, x, codes, scales, offsets, indices, bias, quant_scale, quant_offset, a0, a1, a2, a3, out
             return call(
                 source, key, bind, x, weight, scale, offset, order, bias, quant_scale, quant_offset, None, epilogue
             )

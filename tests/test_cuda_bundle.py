@@ -47,7 +47,8 @@ def test_a_dry_run(gpu, tmp_path):
     assert {"fractalmm", "cuBLAS bfloat16"} <= timing["us"].keys() == timing["eager"].keys()
     assert [name[:9] for name in tilings["us"]] == ["GpuTiling"] * 2
 
-    for library in (bundle / "checked/sm_90a/int4/lib").rglob("*.so"):
+    # Not the first package, through which every case asks the driver about the GPU.
+    for library in (bundle / "checked/sm_80/int4/lib").rglob("*.so"):
         library.unlink()
     done, rows = run("streams")
     assert done.returncode == 1 and sorted(row["outcome"][:6] for row in rows) == ["FAILED", "passed"]

@@ -170,7 +170,10 @@ def test_a_kill_just_before_the_end_leaves_what_was_stored(stored, call):
     code = f"""
         import os, fractalmm as fm
         from fractalmm.packaging import publish
-        os.replace = publish._swap = lambda *paths: os.kill(os.getpid(), 9)
+        replace, kill = os.replace, lambda *paths: os.kill(os.getpid(), 9)
+        # The cache replaces its own files too, unless an earlier test has filled it.
+        os.replace = lambda new, old: (kill if old.parent.samefile(".") else replace)(new, old)
+        publish._swap = kill
         {call}
     """
     assert subprocess.run(python_command(code), cwd=stored).returncode == -signal.SIGKILL

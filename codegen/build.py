@@ -10,7 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import CompileError
-from ..ir.collective import gather_and_multiply
+from ..ir.collective import with_collective
+from ..ir.finish import sum_of_parts
 from ..ir.quantizer import Quantization
 from ..operators import Operator
 from ..runtime.known_answers import checked_rows
@@ -52,7 +53,10 @@ def object_code(llvm: Any) -> bytes:
 
 @running_passes()
 def te_module(op: Operator, driver: Driver | None) -> Any:
-    stages = {"all_gather_matmul": gather_and_multiply(op.computation())} if op.is_collective() else {}
+    stages, matmul = {}, op.computation()
+    if op.is_collective():
+        stages["matmul_reduce" if matmul.reduction else "all_gather_matmul"] = with_collective(matmul)
+        stages |= {"sum_of_parts": sum_of_parts(matmul.reduction)} if matmul.reduction else {}
     stages |= driver.stages() if driver else {}
     return module_of((name, func.with_attr("global_symbol", name)) for name, func in stages.items())
 

@@ -1,7 +1,6 @@
-"""The pass that lowers AllGather, and the matmul that consumes it, into transfers overlapped with arithmetic.
+"""The pass that lowers a collective, and the matmul beside it, into transfers overlapped with arithmetic.
 
-Transfers go through the three functions that `transport.h` describes. After one of them fails, the rest do nothing,
-and no more rows are multiplied.
+After a transfer has failed, no more rows are multiplied.
 """
 
 from collections.abc import Callable
@@ -11,25 +10,12 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
-from ..ir.collective import ALL_GATHER, MATMUL
+from ..ir.collective import ALL_GATHER, MATMUL, REDUCE
 from ..ir.decode import Expr
-from ..ir.matmul import Ranks
 from ..ir.tensors import index
+from .pipeline import Pipeline
 from .rewriting import missing
 from .routines import Stmt, serial
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """What the lowered code is told at each call."""
-
-    ranks: Ranks
-    rank: Expr
-    chunk_rows: Expr
-    """The rows of a shard that travel together. With 0, nothing overlaps, and the weights are read once."""
-    transport: Expr
-    launcher: Expr = None
-    """On a GPU, what queues copies and kernels on the caller's stream."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +26,13 @@ class _Gather:
     row_bytes: int
 
 
-def _call(name: str, *arguments: Expr) -> Expr:
-    return tirx.call_extern("int32", name, *arguments)
-
-
 def _arguments_of(statement: Stmt, name: str) -> list[Expr] | None:
     arguments = getattr(statement.value, "args", None)
     return list(arguments)[1:] if arguments and getattr(arguments[0], "value", None) == name else None
 
 
-def lower_all_gather(pipeline: Pipeline, multiply: Callable[[Expr, Expr], Stmt]) -> Any:
-    """`multiply(first, count)` gives the matmul on a range of gathered rows."""
+def lower_collective(pipeline: Pipeline, multiply: Callable[[Expr, Expr], Stmt], reduced: Stmt = None) -> Any:
+    """`multiply(first, count)` gives the matmul on a range of rows. `reduced` is the matmul with the sum after it."""
 
     def transform(func: Any, module: Any, context: Any) -> Any:
         gathers: list[_Gather] = []
@@ -62,8 +44,13 @@ def lower_all_gather(pipeline: Pipeline, multiply: Callable[[Expr, Expr], Stmt])
                 gathers.append(_Gather(shard, gathered, found[2], int(found[3])))
                 own = tirx.handle_add_byte_offset(gathered, pipeline.rank * found[2])
                 copy = ("fmm_copy",) if pipeline.launcher is None else ("fmm_queue_copy", pipeline.launcher)
-                return tirx.Evaluate(_call(*copy, own, shard, found[2]))
+                return tirx.Evaluate(tirx.call_extern("int32", *copy, own, shard, found[2]))
+            if _arguments_of(statement, REDUCE):
+                consumers.append(statement)
+                return reduced
             if found := _arguments_of(statement, MATMUL):
+                if reduced is not None:
+                    return tirx.Evaluate(0)
                 if not gathers:
                     raise missing(f"a call of {ALL_GATHER} before the matmul")
                 consumers.append(statement)
@@ -73,25 +60,21 @@ def lower_all_gather(pipeline: Pipeline, multiply: Callable[[Expr, Expr], Stmt])
 
         body = tvm_ffi.structural_map(func.body, (tirx.Evaluate, rewrite))
         if not consumers:
-            raise missing(f"a call of {MATMUL}")
+            raise missing(f"a call of {MATMUL if reduced is None else REDUCE}")
         return func.with_body(body)
 
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="LowerAllGather")
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="LowerCollective")
 
 
 def _start(pipeline: Pipeline, chunk: Expr, gather: _Gather, first_byte: Expr, size: Expr) -> Stmt:
     piece = tirx.handle_add_byte_offset(gather.gathered, first_byte)
-    return tirx.Evaluate(_call("fmm_gather_start", pipeline.transport, chunk, piece, gather.shard_bytes, size))
-
-
-def _wait(pipeline: Pipeline, chunk: Expr) -> Expr:
-    return tirx.call_extern("int64", "fmm_gather_wait", pipeline.transport, chunk)
+    return pipeline.call("fmm_gather_start", chunk, piece, gather.shard_bytes, size)
 
 
 def _plain(pipeline: Pipeline, gathers: list[_Gather], multiply: Stmt) -> Stmt:
     starts = [_start(pipeline, index(0), gather, index(0), gather.shard_bytes) for gather in gathers]
     arrived = tirx.decl_buffer((1,), "int64", "arrived", scope="local", layout=None)
-    gather = tirx.SeqStmt([*starts, tirx.BufferStore(arrived, _wait(pipeline, index(0)), [0])])
+    gather = tirx.SeqStmt([*starts, tirx.BufferStore(arrived, pipeline.wait(index(0)), [0])])
     return tirx.SeqStmt(
         [
             tirx.AllocBuffer(arrived),
@@ -124,14 +107,14 @@ def _overlapped(pipeline: Pipeline, gathers: list[_Gather], multiply: Callable[[
         [multiply(index(0), rank * rows), multiply((rank + 1) * rows, (ranks - 1 - rank) * rows)]
     )
     on_arrival = [
-        tirx.Bind(arrived, _wait(pipeline, done[0])),
+        tirx.Bind(arrived, pipeline.wait(done[0])),
         tirx.IfThenElse(arrived > 0, tirx.IfThenElse(count == rows, either_side, each_peer), None),
         tirx.BufferStore(done, tirx.Select(arrived > 0, arrived, chunks), [0]),
     ]
     return tirx.SeqStmt(
         [
             *map(start, gathers),
-            tirx.IfThenElse(_call("fmm_gather_overlap", pipeline.transport) == 0, multiply(rank * rows, rows), None),
+            pipeline.overlapping(multiply(rank * rows, rows)),
             tirx.AllocBuffer(done),
             tirx.BufferStore(done, index(0), [0]),
             tirx.While(done[0] < chunks, tirx.SeqStmt(on_arrival)),

@@ -8,9 +8,10 @@ from ..errors import ArgumentError
 from ..formats.table import round_up
 from ..ir.decode import Expr
 from ..ir.definition import Definition
-from ..ir.matmul import WIDE, Matmul
+from ..ir.matmul import WIDE, Matmul, Reduction
 from ..ir.tensors import PrimFunc, index
 from ..schedules.cpu import schedule_find_nan, schedule_multiply, schedule_prepare
+from ..schedules.reduction import schedule_sum
 from ..schedules.settings import TALLEST_TILE, Schedule, Tiling
 from ..targets.cpu import WIDE_FMA, Cpu
 from . import experts
@@ -117,6 +118,9 @@ class CpuDriver:
             given["transport"] = pointer("transport")
             body = experts.unless_refused(self.matmul, given, rows, body)
         return routines.add("matmul", [first, rows, *given.values()], tirx.IfThenElse(rows > 0, body, None))
+
+    def add_sum(self, routines: Routines, reduction: Reduction) -> Routine:
+        return routines.add_lowered("sum_of_parts", lower(schedule_sum(reduction)))
 
     def _multiply(self, routines: Routines, arguments: dict[str, Expr], rows: Expr) -> Stmt:
         """A call of the first loop nest that serves `rows` rows."""

@@ -19,7 +19,8 @@ _NATIVE = Path(errors.__file__).with_name("runtime") / "native"
 _SUPPORT_SOURCES = ("threads.c", "quota.c", "machine.c", "transport.c", "transport.h")
 _ENTRY_SOURCES = ("entry.c", "known_answers.c", "cuda.c", "entry.h", "interface.h", "launcher.h", "transport.h")
 _CHOOSING_SOURCES = ("two_phases.c", "two_phases.h")
-_RUNTIME_SOURCES = (*_ENTRY_SOURCES, "cache.c", "python.c", "torch.c", "cache.h", "limited_api.h")
+_EXCHANGE_SOURCES = ("exchange.c", "mpi.c", "python_wire.c", "exchange.h")
+_RUNTIME_SOURCES = (*_ENTRY_SOURCES, *_EXCHANGE_SOURCES, "cache.c", "python.c", "torch.c", "cache.h", "limited_api.h")
 _OPENMP = "libgomp.so.1"
 _SHARED_MEMORY = "/dev/shm"
 

@@ -13,8 +13,16 @@ from .formats.scale_words import trans_quant_param
 from .formats.stacked import StackedWeight, stack
 from .formats.weight_files import load_weights, save_weights
 from .formats.weights import QuantizedWeight
-from .functions import all_gather_matmul, grouped_matmul, weight_quant_matmul
-from .operators import AllGatherMatmul, AllGatherWeightQuantMatmul, GroupedMatmul, QuantizeX1, WeightQuantMatmul
+from .functions import all_gather_matmul, grouped_matmul, matmul_all_reduce, matmul_reduce_scatter, weight_quant_matmul
+from .operators import (
+    AllGatherMatmul,
+    AllGatherWeightQuantMatmul,
+    GroupedMatmul,
+    MatmulReduce,
+    QuantizeX1,
+    WeightQuantMatmul,
+    WeightQuantMatmulReduce,
+)
 from .packaging.compiler import Kernel, compile
 from .packaging.export import export
 from .packaging.sources import get_num_threads, load, set_num_threads, use
@@ -50,6 +58,7 @@ __all__ = [
     "Gathering",
     "GroupedMatmul",
     "Kernel",
+    "MatmulReduce",
     "MismatchError",
     "Packed",
     "QuantizeX1",
@@ -57,6 +66,7 @@ __all__ = [
     "StackedWeight",
     "TuningWarning",
     "WeightQuantMatmul",
+    "WeightQuantMatmulReduce",
     "all_gather_matmul",
     "compile",
     "convert",
@@ -67,6 +77,8 @@ __all__ = [
     "grouped_matmul",
     "load",
     "load_weights",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
     "pack",
     "quantize",
     "quantize_x1",

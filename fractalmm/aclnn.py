@@ -281,7 +281,7 @@ def all_gather_matmul_v2_get_workspace_size(
     reserved = quant_scale, block_size, gather_index, comm_turn, stream_mode, group_size, comm_mode, amax_out
     arrays = x1, x2, bias, x1_scale, x2_scale, output
     form = f"aclnn {reserved[1:-1]!r}" if quant_scale is None and amax_out is None else None
-    given, bind = (form, *arrays), partial(_bind_all_gather, group, reserved, *arrays)
+    key, bind = call_key(form, *arrays), partial(_bind_all_gather, group, reserved, *arrays)
 
     def storage() -> Any:
         return (
@@ -292,14 +292,16 @@ def all_gather_matmul_v2_get_workspace_size(
 
     def run(workspace: Any) -> None:
         into = storage()
-        _, gathered = call_collective(IN_USE, given, bind, None, group, into is not None, None, workspace)
+        _, gathered = call_collective(
+            IN_USE, key, lambda *ranks: bind(), None, group, None, into is not None, workspace=workspace
+        )
         if gathered:
             into[...] = gathered.data.view(into.dtype).reshape(into.shape)
             mark_written(into)
 
     try:
         _required(x1=x1, x2=x2, output=output)
-        executor = Executor(call_key(*given), bind, size_of_group(group), run)
+        executor = Executor(key, bind, size_of_group(group), run)
         storage()
     except _FAILURES as error:
         return _status_of(error), 0, None

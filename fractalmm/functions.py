@@ -1,16 +1,21 @@
 """The operators as plain functions, which compile a kernel the first time that they see a signature."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from .errors import ArgumentError
 from .formats.files import PathLike
 from .formats.stacked import StackedWeight
 from .formats.weights import QuantizedWeight
-from .operators import AllGatherMatmul, AllGatherWeightQuantMatmul, GroupedMatmul, WeightQuantMatmul
+from .operators import (
+    AllGatherMatmul,
+    AllGatherWeightQuantMatmul,
+    GroupedMatmul,
+    MatmulReduce,
+    WeightQuantMatmul,
+    WeightQuantMatmulReduce,
+)
 from .packaging.sources import IN_USE, source_with
 from .runtime.communicators.exchange import Exchange
-
-_WEIGHT_ONLY = "activations and epilogue need x2 to be a QuantizedWeight, which takes neither x1_scale nor x2_scale."
 
 
 def weight_quant_matmul(
@@ -86,8 +91,74 @@ def all_gather_matmul(
             source, x1, x2, comm, bias, out_dtype, gather_out, timeout, activations=activations, epilogue=epilogue
         )
     if isinstance(x2, QuantizedWeight) or activations is not None or epilogue is not None:
-        with Exchange(comm, timeout) as exchange:
-            exchange.refuse(ArgumentError(_WEIGHT_ONLY))
+        _refuse(comm, timeout, "activations and epilogue need")
     return AllGatherMatmul.call(
         source, x1, x2, comm, bias, x1_scale, x2_scale, out_dtype, gather_out, timeout, fast_accumulate=fast_accumulate
     )
+
+
+def _sum_across_ranks(scatter: bool) -> Any:
+    def function(
+        x1: Any,
+        x2: Any,
+        comm: Any,
+        bias: Any = None,
+        x1_scale: Any = None,
+        x2_scale: Any = None,
+        out_dtype: Any = None,
+        timeout: float | None = None,
+        *,
+        database: PathLike | None = None,
+        fast_accumulate: bool = False,
+        activations: Any = None,
+        epilogue: Any = None,
+    ) -> Any:
+        source = IN_USE if database is None else source_with(database)
+        if isinstance(x2, QuantizedWeight) and x1_scale is None and x2_scale is None:
+            return WeightQuantMatmulReduce.call(
+                source,
+                x1,
+                x2,
+                comm,
+                bias,
+                out_dtype,
+                timeout,
+                activations=activations,
+                epilogue=epilogue,
+                scatter=scatter,
+            )
+        if isinstance(x2, QuantizedWeight) or activations is not None:
+            _refuse(comm, timeout, "activations needs")
+        return MatmulReduce.call(
+            source,
+            x1,
+            x2,
+            comm,
+            bias,
+            x1_scale,
+            x2_scale,
+            out_dtype,
+            timeout,
+            fast_accumulate=fast_accumulate,
+            epilogue=epilogue,
+            scatter=scatter,
+        )
+
+    function.__name__ = function.__qualname__ = "matmul_reduce_scatter" if scatter else "matmul_all_reduce"
+    return function
+
+
+matmul_all_reduce, matmul_reduce_scatter = map(_sum_across_ranks, (False, True))
+matmul_all_reduce.__doc__ = """The sum of every rank's `x1 @ x2`, plus `bias`, on every rank.
+
+Each passes its own part of k. The parts are added in float32, in order of rank, and rounded once. All ranks pass the
+same `bias` and `epilogue`, which follow the sum. The other arguments are `all_gather_matmul`'s.
+"""
+matmul_reduce_scatter.__doc__ = """`matmul_all_reduce`, but each rank gets only `np.array_split(y, ranks)[rank]`."""
+
+
+def _refuse(comm: Any, timeout: Any, subject: str) -> NoReturn:
+    with Exchange(comm, timeout) as exchange:
+        exchange.refuse(
+            ArgumentError(f"{subject} x2 to be a QuantizedWeight, which takes neither x1_scale nor x2_scale.")
+        )

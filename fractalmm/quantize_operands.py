@@ -11,8 +11,8 @@ from .formats.lines import scaled_codes, unscaled_codes, value_range
 from .formats.packing import Packed, as_matrix, pack_codes
 from .formats.table import FLOATS, FORMATS, FP8, Format, cdiv
 from .operators import QuantizeX1
-from .operators.all_gather import OPERAND_TYPES, SCALE_BLOCK, check_mode
 from .operators.quantizer import UNSCALED, as_x1, blocks_of, in_scale_shape
+from .operators.scaled import OPERAND_TYPES, SCALE_BLOCK, check_mode
 from .packaging.sources import IN_USE, has_cpu_kernel
 from .runtime.arrays import as_array, like, moved, to_host
 from .runtime.communicators.exchange import Exchange
@@ -38,7 +38,7 @@ def quantize_x1(
                 own = _extent(_as_floats(x))
             except Exception as error:
                 exchange.refuse(error)
-            extents = exchange.agree((("call", "quantize_x1"), ("x1", format.name), ("mode", mode)), own)
+            extents = exchange.agree((("the call", "quantize_x1"), ("x1", format.name), ("mode", mode)), own)
         extent = max(extents) if mode == "per_tensor" else None
     if mode in UNSCALED:
         return as_x1(pack_codes(unscaled_codes(x, format), format, "nd", False).data, format, x.shape, dense), None

@@ -28,10 +28,9 @@ class Expected:
     ends: np.ndarray | None = None
     """After an epilogue, the least and the greatest value. If only the greatest is NaN, any result will do."""
 
-    def rows(self, count: int) -> "Expected":
-        return Expected(
-            self.value[:count], self.slack[:count], self.dtype, None if self.ends is None else self.ends[:, :count]
-        )
+    def rows(self, which: slice) -> "Expected":
+        ends = None if self.ends is None else self.ends[:, which]
+        return Expected(self.value[which], self.slack[which], self.dtype, ends)
 
     @property
     def unbounded(self) -> np.ndarray:
@@ -146,7 +145,7 @@ def _rounding_errors(magnitudes: np.ndarray, group: int) -> np.ndarray:
     return np.maximum.reduceat(magnitudes, np.arange(0, k, size), -1).repeat(size, -1)[..., :k] / 253
 
 
-def _after(epilogue: Any, totals: list[Expected], n: int, columns: np.ndarray, dtype: Any) -> Expected:
+def after_epilogue(epilogue: Any, totals: list[Expected], n: int, columns: np.ndarray, dtype: Any) -> Expected:
     operands = (_per_column(_real(np.atleast_1d(each)), n, columns) for each in epilogue.operands)
     exact = {f"a{number}": (values, values) for number, values in enumerate(operands)}
     ends = intervals.evaluate(parse(epilogue.formula), exact | {f"t{i}": t.interval for i, t in enumerate(totals)})
@@ -170,7 +169,7 @@ def weight_quant_matmul(
         totals = (
             weight_quant_matmul(x, w, bias, None, None, own + half * n, activations) for half in range(epilogue.parts)
         )
-        return _after(epilogue, list(totals), n, own, out_dtype or x.dtype)
+        return after_epilogue(epilogue, list(totals), n, own, out_dtype or x.dtype)
     (k, n), x = w.shape, x if w.order is None else x[..., w.order]
     group, codes = np.arange(k) // (w.group_size or k), elements(w.packed, columns)
     scales = w.scale.repeat(w.group_size, 1)[:, :n] if w.group_size and w.scale.shape[1] < n else w.scale
@@ -253,6 +252,15 @@ def all_gather_matmul(
             factor = by_row * _per_column(second.reshape(-1), n, columns)
             return product(np.concatenate(parts), b, added, factor, out_dtype)
     return product(np.concatenate(parts), b, added, 1.0, out_dtype)
+
+
+def sum_of(parts: list[Expected], bias: np.ndarray | None, columns: Columns, dtype: Any) -> Expected:
+    """The ranks' float32 `parts`, added up. Each addition rounds once."""
+    added = 0.0 if bias is None else _real(bias).reshape(-1)[columns]
+    with np.errstate(all="ignore"):
+        value, slack = (np.sum([getattr(part, name) for part in parts], 0) for name in ("value", "slack"))
+        magnitude = np.sum([np.abs(part.value) for part in parts], 0) + slack + np.abs(added)
+        return Expected(value + added, slack + (len(parts) + 1) * 2.0**-24 * magnitude, np.dtype(dtype))
 
 
 def _e8m0_if_bytes(scale: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .operators import AllGatherMatmul, GroupedMatmul, Operator, QuantizeX1, WeightQuantMatmul
-from .operators.all_gather import MODES
+from .operators.scaled import MODES
 from .runtime.arrays import as_array, moved, to_host
 from .runtime.communicators.local import run_local
 
@@ -46,9 +46,10 @@ def verify(op: Operator, function: Callable[..., Any], gpu: Any = None) -> None:
     rng = np.random.default_rng(0)
     if op.is_collective() and gpu is None:
         for m in ROWS[::2] + ROWS[-1:]:
-            each = [op.random_arguments(m, rng) for _ in range(2)]
+            each = op.random_for_ranks(m, 2, rng)
             results = run_local(2, lambda comm: op.on_rank(function, each[comm.rank], comm))  # noqa: B023
-            op.expected(each, 1).check(results[1][0])
+            for rank, y in enumerate(results):
+                op.expected(each, rank).check(y)
         return
     weights = op.random_weights(rng)
     for m in ROWS if gpu is None else GPU_ROWS:

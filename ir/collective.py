@@ -1,4 +1,4 @@
-"""AllGather as an op in TE, feeding the matmul. `codegen.collective` lowers the two together."""
+"""The collectives as ops in TE, before or after the matmul. `codegen.collective` lowers the two together."""
 
 from tvm import te, tirx
 
@@ -9,7 +9,9 @@ from .tensors import PrimFunc, Tensor, index
 ALL_GATHER = "fractalmm.all_gather"
 """Its arguments: the shard, where the shards go, a shard's bytes, and a row's bytes (0 if rows have no fixed share)."""
 MATMUL = "fractalmm.matmul"
-"""The rest of the operator, as `definition` states it, on all the gathered rows. Its arguments: their number."""
+"""The rest of the operator, as `definition` states it, on all its rows. Its arguments: their number."""
+REDUCE = "fractalmm.reduce"
+"""`finish.sum_of_parts` of every rank's result. Its arguments: this rank's result."""
 
 
 def all_gather(shard: Tensor, ranks: Expr, row_units: int = 0) -> Tensor:
@@ -25,7 +27,25 @@ def all_gather(shard: Tensor, ranks: Expr, row_units: int = 0) -> Tensor:
     return te.extern((ranks * size,), [shard], call, name=name, dtype=str(shard.dtype))
 
 
-def gather_and_multiply(matmul: Matmul) -> PrimFunc:
+def with_collective(matmul: Matmul) -> PrimFunc:
+    return _multiply_and_reduce(matmul) if matmul.reduction else _gather_and_multiply(matmul)
+
+
+def _multiply_and_reduce(matmul: Matmul) -> PrimFunc:
+    assert matmul.ranks and matmul.reduction
+    shape = matmul.ranks.rows, index(matmul.n)
+    part = te.extern(shape, [], lambda *_: tirx.call_extern("int32", MATMUL, shape[0]), name="part", dtype="float32")
+    y = te.extern(
+        shape,
+        [part],
+        lambda inputs, outputs: tirx.call_extern("int32", REDUCE, inputs[0].data),
+        name="y",
+        dtype=matmul.reduction.out.storage,
+    )
+    return te.create_prim_func([matmul.ranks.count, matmul.ranks.rows, part, y])
+
+
+def _gather_and_multiply(matmul: Matmul) -> PrimFunc:
     """A travels in its own narrow type, and so do its scales, unless one scale serves every row."""
     assert matmul.ranks
     ranks, rows = matmul.ranks.count, matmul.ranks.rows

@@ -12,11 +12,12 @@ from tvm import te, tirx
 from ..formats.table import E8M0, FP8, cdiv, round_up
 from . import decode
 from .decode import Expr, cast, times
-from .functions import Builder
+from .finish import finish_element
+from .inputs import Inputs
 from .layout import PANEL, WeightLayout
 from .matmul import WIDE, Arithmetic, Factor, Matmul
-from .rounding import nearest_byte, rounded
-from .tensors import PrimFunc, Tensor, block_maxima, compute, index, placeholder, reduce_axis, zero_unless
+from .rounding import nearest_byte
+from .tensors import PrimFunc, Tensor, block_maxima, compute, index, reduce_axis, zero_unless
 
 PRESCALE = 2.0**64
 """A CPU computes this multiple of each sum, so that even a subnormal activation's products are normal float32s.
@@ -72,28 +73,6 @@ class Padding:
     blocks: int = 1
 
 
-class _Inputs:
-    """The tensors that a function reads, declared at their first use."""
-
-    def __init__(self, real: str) -> None:
-        self.real = real
-        self.tensors: dict[str, Tensor] = {}
-
-    def declare(self, name: str, shape: tuple[Expr, ...], dtype: str) -> Tensor:
-        if name not in self.tensors:
-            self.tensors[name] = placeholder(name, shape, dtype)
-        return self.tensors[name]
-
-    def code(self, factor: Factor, depth: Expr, position: Expr) -> Expr:
-        return self.declare(factor.argument, (factor.size,), factor.storage)[factor.index(depth, position)]
-
-    def value(self, factor: Factor, code: Expr) -> Expr:
-        return cast(decode.RULES[factor.rule](code), self.real)
-
-    def read(self, factor: Factor, depth: Expr, position: Expr) -> Expr:
-        return self.value(factor, self.code(factor, depth, position))
-
-
 class Definition:
     """`matmul` in the given arithmetic, for the `rows` rows of A that start at row `first`.
 
@@ -109,8 +88,8 @@ class Definition:
         self.blocks: int = cdiv(matmul.k, self.block)
         self.rounds = arithmetic.rounds(matmul)
         self._gain, self._bias = decode.BYTES.get(arithmetic.b, (1, 0))
-        # A power of two scales A exactly, once, instead of every block sum.
-        self._row_scale_folded = matmul.row_scale is not None and matmul.row_scale.rule == E8M0
+        # A power of two scales A exactly, once, instead of every block sum. Rounded rows are restored, like any x.
+        self._row_scale_folded = bool(matmul.rounded_from or (matmul.row_scale and matmul.row_scale.rule == E8M0))
         # An offset times the row's sum would turn one infinite term into NaN.
         self._offset_folded = arithmetic is WIDE
         self._checks_range = self.can_overflow and on_gpu
@@ -162,17 +141,17 @@ class Definition:
 
     def prepare(self) -> PrimFunc:
         """Rows of A as operands, with what else depends on the row alone."""
-        inputs = _Inputs(self.arithmetic.real)
+        inputs = Inputs(self.arithmetic.real)
         return self._function(inputs, self._prepare(inputs).values())
 
     def whole(self) -> PrimFunc:
         """`prepare` and `multiply` as one function."""
-        inputs = _Inputs(self.arithmetic.real)
+        inputs = Inputs(self.arithmetic.real)
         return self._function(inputs, [self._multiply(inputs, self._prepare(inputs), Padding())])
 
     def find_nan(self) -> PrimFunc:
         """`has_nan` marks the rows that hold NaN, or whose scales do. All their results are NaN in any arithmetic."""
-        matmul, inputs = self.matmul, _Inputs("float32")
+        matmul, inputs = self.matmul, Inputs("float32")
 
         def is_nan(i: Expr, depth: Expr) -> Expr:
             number = cast(self._element(inputs, i, depth), "float32")
@@ -185,7 +164,7 @@ class Definition:
         lanes = compute("lane_nan", (self.rows, PANEL), lambda i, c: te.max(nan[i, part * PANEL + c], axis=part))
         return self._function(inputs, [compute("has_nan", (self.rows,), lambda i: te.max(lanes[i, lane], axis=lane))])
 
-    def _function(self, inputs: _Inputs, outputs: Iterable[Tensor]) -> PrimFunc:
+    def _function(self, inputs: Inputs, outputs: Iterable[Tensor]) -> PrimFunc:
         return te.create_prim_func([*self.sizes, *inputs.tensors.values(), *outputs])
 
     def _nan_if_unsafe(self, number: Expr) -> Expr:
@@ -198,7 +177,7 @@ class Definition:
         """`factor`, or infinity if it is large enough to undo the prescale and expose an earlier underflow."""
         return factor if self._prescale == 1 else factor * self._prescale * (1 / self._prescale)
 
-    def _element(self, inputs: _Inputs, i: Expr, depth: Expr) -> Expr:
+    def _element(self, inputs: Inputs, i: Expr, depth: Expr) -> Expr:
         """A[i, depth], without its scales."""
         matmul = self.matmul
         x = inputs.declare("x", (self.rows, matmul.row_units), matmul.a.storage)
@@ -209,7 +188,7 @@ class Definition:
         number = decode.element(x[i, cast(tirx.min(source, last), "int64")], matmul.a.name, depth)
         return decode.select(source > last, math.nan, number)
 
-    def _prepare(self, inputs: _Inputs) -> dict[str, Tensor]:
+    def _prepare(self, inputs: Inputs) -> dict[str, Tensor]:
         matmul, arithmetic, rows, block = self.matmul, self.arithmetic, self.rows, self.block
         x = inputs.declare("x", (rows, matmul.row_units), matmul.a.storage)
         out: dict[str, Tensor] = {}
@@ -260,7 +239,7 @@ class Definition:
                 lambda i, b, c: te.sum(times(operand(i, b * block + part * PANEL + c), self._gain), axis=part),
             )
             output("row_sum", lambda i, b: te.sum(lane_sum[i, b, lane], axis=lane))
-        if matmul.row_scale:
+        if matmul.row_scale and not self._row_scale_folded:
             output("row_scale", reader(matmul.row_scale, self._prescale))
         if matmul.row_factor:
             output("row_factor", reader(matmul.row_factor, 1))
@@ -299,7 +278,7 @@ class Definition:
 
     def multiply(self, padding: Padding = Padding()) -> PrimFunc:
         """From prepared rows, B and the columns' factors to y."""
-        inputs, rows = _Inputs(self.arithmetic.real), round_up(self.rows, padding.rows)
+        inputs, rows = Inputs(self.arithmetic.real), round_up(self.rows, padding.rows)
         row = {name: inputs.declare(name, (rows, *shape), dtype) for name, (shape, dtype) in self.prepared.items()}
         y = self._multiply(inputs, row, padding)
         return te.create_prim_func([self.rows, *inputs.tensors.values(), y])
@@ -311,7 +290,7 @@ class Definition:
             return lambda half: tensor
         return partial(_Half, compute(name, (2, *shape), body))
 
-    def _multiply(self, inputs: _Inputs, row: dict[str, Tensor], padding: Padding) -> Tensor:
+    def _multiply(self, inputs: Inputs, row: dict[str, Tensor], padding: Padding) -> Tensor:
         matmul, arithmetic, block, n = self.matmul, self.arithmetic, self.block, self.matmul.n
         rows, columns = round_up(self.rows, padding.rows), round_up(n, padding.columns)
         blocks, depth = round_up(self.blocks, padding.blocks), arithmetic.depth
@@ -378,21 +357,13 @@ class Definition:
                 value = value * (self._infinite_if_huge(factor) if matmul.row_factor and matmul.bias else factor)
             return times(value, 1 / self._prescale) if matmul.row_factor else value
 
-        return compute("y", (self.rows, n), lambda i, j: self._epilogue(inputs, finished, i, j))
+        return compute(
+            "y",
+            (self.rows, n),
+            lambda i, j: finish_element(inputs, matmul.epilogue, matmul.out, (self.rows, n), finished, i, j),
+        )
 
-    def _epilogue(self, inputs: _Inputs, total: Callable[[int, Expr, Expr], Expr], i: Expr, j: Expr) -> Expr:
-        """Unless there is no more to do than round them, the totals get the first names, where passes find them."""
-        epilogue, out, builder = self.matmul.epilogue, self.matmul.out.name, Builder(self.arithmetic.real)
-        if len(epilogue.formula.steps) == 1:
-            return rounded(total(0, i, j), out)
-        values = {f"t{half}": builder.name(total(half, i, j)) for half in range(epilogue.halves)}
-        for number, each in enumerate(epilogue.operands):
-            array = inputs.declare(each.argument, (self.rows if each.by_row else 1, each.width), each.storage)
-            code = array[i if each.by_row else 0, j if each.width > 1 else 0]
-            values[f"a{number}"] = builder.name(cast(decode.RULES[each.rule](code), inputs.real))
-        return builder.closed(rounded(builder.evaluate(epilogue.formula, values), out))
-
-    def _weight(self, inputs: _Inputs, k: int, columns: int) -> Callable[[Expr], Any]:
+    def _weight(self, inputs: Inputs, k: int, columns: int) -> Callable[[Expr], Any]:
         """B as operands, with the `depth` values that one lane multiplies side by side."""
         layout, depth, operand_type, n = self.matmul.b, self.arithmetic.depth, self.arithmetic.b, self.matmul.n
         stored = inputs.declare("w", layout.shape, layout.format.storage)

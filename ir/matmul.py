@@ -85,7 +85,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Ranks:
-    """The sizes of an AllGather, as variables."""
+    """The sizes of a collective, as variables."""
 
     count: Expr
     rows: Expr
@@ -94,6 +94,17 @@ class Ranks:
     @staticmethod
     def variables() -> Ranks:
         return Ranks(te.var("ranks", "int64"), te.var("shard_rows", "int64"))
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """What follows the matmul where each rank has a part of k: y = round(epilogue(the sum of their results + bias))."""
+
+    scatter: bool
+    """Whether each rank gets only its share of the rows."""
+    out: Format
+    bias: Factor | None = None
+    epilogue: Epilogue = field(default_factory=Epilogue)
 
 
 @dataclass(frozen=True)
@@ -113,7 +124,10 @@ class Matmul:
     order: Factor | None = None
     """If set, A[i, p] is x[i, order[p]]."""
     ranks: Ranks | None = None
-    """Set if A is the AllGather of each rank's rows."""
+    """Set for a collective. Unless there is a `reduction`, A is the AllGather of each rank's rows."""
+    reduction: Reduction | None = None
+    rounded_from: Format | None = None
+    """If set, each rank first rounds its rows from that format to A and `row_scale`, in `rounding_block`s."""
     experts: Experts | None = None
     """Set if there are several B, each with its own factors and its own run of rows."""
     fast_accumulate: bool = False

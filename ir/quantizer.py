@@ -28,6 +28,8 @@ class Quantization:
     """Across a row. Those past k hold zeros."""
     step: str | None = None
     """Where all the rows share a scale: only "extents", or only "codes" from the greatest of those."""
+    symmetric: bool = False
+    """Whether an integer format's lowest code goes unused. Rounding the result again then changes no code."""
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -64,7 +66,7 @@ class Quantizer:
 
     def _whole(self) -> PrimFunc:
         q = self.quantization
-        if q.out.integer:  # it reaches one further below zero than above
+        if q.out.integer and not q.symmetric:  # it reaches one further below zero than above
             sign = -1 << q.x.bits - 1
             high = self._largest("highest", lambda bits: bits)
             low = self._largest("lowest", lambda bits: bits ^ constant(sign, bits))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..formats.table import FP8, Format
+from ..formats.table import FORMATS, FP8, Format
 from ..ir.decode import Expr
 from ..ir.matmul import WIDE, Arithmetic, Matmul
 from .matrix import MatrixDot
@@ -84,10 +84,11 @@ class Cpu:
         for dot in self.rounding_dots if matmul.rounding_block else ():
             if dot.suits(matmul) and dot.exact_for(matmul.b.format):
                 return dot
+        a = FORMATS["float32"] if matmul.rounded_from else matmul.a  # its scales are folded into it
         return next(
             dot
             for dot in (*self.dots, _FMA_E4M3, FMA)
-            if dot.suits(matmul) and dot.exact_for(matmul.a) and dot.exact_for(matmul.b.format)
+            if dot.suits(matmul) and dot.exact_for(a) and dot.exact_for(matmul.b.format)
         )
 
     def adds_nothing_for(self, matmul: Matmul) -> bool:

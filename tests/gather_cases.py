@@ -7,7 +7,7 @@ from support import FP4, bits
 
 import fractalmm as fm
 from fractalmm.formats.random import random_operand
-from fractalmm.operators.all_gather import MODES, scale_shapes
+from fractalmm.operators.scaled import MODES, scale_shapes
 
 MODE_TYPES = [(mode, dtype) for mode, dtypes in MODES.items() for dtype in dtypes]
 

@@ -1,6 +1,7 @@
 """What each process does in test_launchers.py: `rank_program.py LAUNCHER SCENARIO`."""
 
 import os
+import signal
 import sys
 import time
 
@@ -9,7 +10,6 @@ import pytest
 from gather_cases import Case
 
 import fractalmm as fm
-from fractalmm.runtime.communicators.exchange import Exchange
 
 launcher, scenario = sys.argv[1:]
 if launcher == "mpiexec":
@@ -46,26 +46,36 @@ def disagreements():
         fm.all_gather_matmul(x1, x2.astype(float) if rank == 1 else x2, comm)
 
 
-def progress():
-    """A large message arrives while this thread makes no call to the transport."""
-    piece = 8 << 20
-    gathered = np.zeros(size * piece, np.uint8)
-    gathered[rank * piece :][:piece] = 1
-    with Exchange(comm, None) as exchange:
-        exchange.agree(())
-        exchange.start(0, gathered, 0, piece, piece)
-        exchange.watch()
-        deadline = time.monotonic() + 60
-        while not gathered.all():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        exchange.wait(0)
+def sums():
+    for scatter in (False, True):
+        op = fm.WeightQuantMatmulReduce(64, 4100, "float16", "int8", bias=True, scatter=scatter)
+        kernel = fm.compile(op)
+        for m in (0, 1, 1, 7, 7, 300):
+            each = op.random_for_ranks(m, size, np.random.default_rng(m))
+            op.expected(each, rank).check(op.on_rank(kernel, each[rank], comm))
+
+
+def interrupted():
+    """Ctrl-C ends a wait for a rank that never comes."""
+    own = comm.Dup()
+    fm.all_gather_matmul(x1, x2, own)
+    if rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            fm.all_gather_matmul(x1, x2, own)
+        with pytest.raises(fm.CollectiveError, match="rank 0 was interrupted"):
+            fm.all_gather_matmul(x1, x2, own)
 
 
 if scenario == "works":
-    results(), disagreements(), progress()
+    results(), sums(), disagreements()
 assert (fm.all_gather_matmul(x1, x2, comm)[0] == 256).all()
-if scenario != "works":
+if scenario == "is interrupted":
+    interrupted()
+    say(f"rank {rank} goes on")
+    comm.Barrier()
+elif scenario != "works":
     if rank == 2:
         print(f"rank 2 {scenario}", flush=True)
         time.sleep(0 if scenario == "dies" else 250)

@@ -12,7 +12,7 @@ import fractalmm as fm
 from fractalmm import aclnn
 from fractalmm.formats.packing import storage_shape
 from fractalmm.formats.table import FORMATS
-from fractalmm.operators.all_gather import MODES
+from fractalmm.operators.scaled import MODES
 from fractalmm.runtime.communicators.local import only_rank
 
 INVALID, NULL = aclnn.ACLNN_ERR_PARAM_INVALID, aclnn.ACLNN_ERR_PARAM_NULLPTR

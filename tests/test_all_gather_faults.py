@@ -96,7 +96,7 @@ def test_a_lost_rank_is_named_and_the_buffers_are_freed(fault):
     others_are_done, buffers = threading.Barrier(4), []
 
     def rank(comm):
-        buffers.append(weakref.ref(fm.all_gather_matmul(X1, X2, comm)[1].base))
+        buffers.append(weakref.ref(fm.all_gather_matmul(X1, X2, comm)[1]))
         message = None
         if comm.rank != 2:
             with pytest.raises(fm.CollectiveError) as caught:
@@ -115,12 +115,12 @@ def test_a_lost_rank_is_named_and_the_buffers_are_freed(fault):
     assert [buffer() for buffer in buffers] == [None] * 4
 
 
-@pytest.mark.parametrize("m", [4, 128])
+@pytest.mark.parametrize("m", [4, 128, 200])
 def test_a_rank_that_fails_during_the_transfer_gives_nobody_a_result(m, monkeypatch):
     send = LocalRank.send
 
     def breaking(self, peer, tag, data):
-        if self.rank == 1 and tag > 1:
+        if self.rank == 1 and data.size > 100:  # more than an empty envelope
             raise KeyboardInterrupt
         return send(self, peer, tag, data)
 

@@ -32,6 +32,16 @@ RANK = """
         waits = [(caller, "waits for", event) for event in events]
         assert log == [(second, "waits for", caller), *((second, "records", event) for event in events), *waits]
 
+    w = fm.QuantizedWeight(fm.pack(np.ones((64, 40)), "int8"), np.ones(40, "float16")).to(x2)
+    for scatter in (False, True):
+        op = fm.WeightQuantMatmulReduce(64, 40, "float16", "int8", scatter=scatter)
+        summing = fm.compile(op, "cuda", schedule=Schedule((GpuTiling(0, 8, 2),), Gathering(8, 4, 3)))
+        for m in (1, 27):
+            log.clear()
+            y = summing(rows(m) * torch.arange(m).half()[:, None].cuda(), w, group)
+            assert y[:, -1].tolist() == np.array_split(192 * np.arange(m), 1 + scatter)[rank * scatter].tolist()
+            assert log[-1] == (caller, "waits for", [event for _, what, event in log if what == "records"][-1])
+
     with pytest.raises(fm.MismatchError, match="m is 4 on rank 0 but 5 on rank 1"):
         kernel(rows(4 + rank), x2, group)
     with pytest.raises(fm.ArgumentError, match="no back end for the CPU"):

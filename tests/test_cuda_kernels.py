@@ -11,7 +11,7 @@ from support import BF16, FP4, bits, constant_weight, examples, random_weight, t
 import fractalmm as fm
 from fractalmm import reference, verification
 from fractalmm.formats.table import E8M0, FORMATS, FP8
-from fractalmm.operators.all_gather import MODES
+from fractalmm.operators.scaled import MODES
 from fractalmm.runtime.arrays import as_array, to_host
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.cuda.tiling import GpuTiling

@@ -11,6 +11,7 @@ from support import BF16, E8M0, FP4, bits, random_weight, thorough
 import fractalmm as fm
 from benchmarks.gpu.on_device.from_c import CFunction
 from fractalmm import verification
+from fractalmm.runtime.communicators.channel import channel_for
 from fractalmm.runtime.communicators.local import only_rank
 
 OP = fm.AllGatherWeightQuantMatmul(
@@ -36,6 +37,23 @@ def test_it_has_the_bits_of_the_matmul_on_the_gathered_rows(activations):
         for own, (y, gathered) in zip(weights, fm.run_local(3, rank), strict=True):
             assert np.array_equal(bits(y), bits(fm.weight_quant_matmul(whole["x"], own["w"], own["bias"], **options)))
             assert np.array_equal(gathered, whole["x"])
+
+
+def test_rows_that_are_not_asked_for_travel_as_int8():
+    op, rng = fm.WeightQuantMatmul(1000, 40, "bfloat16", "int4", 128, offset=True), np.random.default_rng(0)
+    w, x = op.random_weights(rng)["w"], rng.standard_normal((210, 1000)).astype(BF16)
+    x[3, 5], x[4], x[5] = np.nan, 0, x[5] * 2.0**100
+
+    def rank(comm):
+        y, _ = fm.all_gather_matmul(np.split(x, comm.size)[comm.rank], w, comm, gather_out=False, activations="int8")
+        return y, channel_for(comm).sent()[1]
+
+    (alone, _), (y, sent) = fm.run_local(1, rank)[0], fm.run_local(3, rank)[0]
+    fm.reference.weight_quant_matmul(x, w, activations="int8").check(y)
+    assert np.array_equal(bits(y), bits(alone)) and sent < 0.54 * 2 * x.nbytes / 3
+    kernel = fm.compile(fm.AllGatherWeightQuantMatmul.like(x, w, activations="int8", gather_out=False))
+    with pytest.raises(fm.ArgumentError, match="Pass gather_out=False"):
+        kernel(x, w, only_rank())
 
 
 def test_an_export_on_two_ranks_on_a_gpu_and_from_c(tmp_path, gpu):

@@ -11,7 +11,7 @@ PROGRAM = Path(__file__).with_name("rank_program.py")
 
 @pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
 @pytest.mark.parametrize("ranks", [thorough(2), 3, thorough(4)])
-def test_results_disagreements_and_progress(launcher, ranks):
+def test_results_and_disagreements(launcher, ranks):
     job = launch(launcher, ranks, PROGRAM, launcher, "works")
     assert job.returncode == 0, job.stderr
     assert sorted(job.stdout.splitlines()) == [f"rank {rank} of {ranks} is done" for rank in range(ranks)]
@@ -23,6 +23,11 @@ def test_a_stalled_rank_is_named_and_the_job_ends(launcher):
     assert job.returncode != 0 and "is done" not in job.stdout
     for rank in (0, 1, 3):
         assert f"rank {rank} gave up: rank 2 did not answer within 2 s." in job.stdout, job.stdout + job.stderr
+
+
+def test_ctrl_c_ends_a_native_wait():
+    job = launch("mpiexec", 2, PROGRAM, "mpiexec", "is interrupted")
+    assert "rank 0 goes on" in job.stdout, job.stderr
 
 
 @pytest.mark.parametrize("launcher", ["mpiexec", thorough("torchrun")])

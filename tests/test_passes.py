@@ -310,15 +310,15 @@ def gathering(*names):
     ranks, rows, rank, chunk_rows = (tirx.Var(name, "int64") for name in ("ranks", "rows", "rank", "chunk_rows"))
     ops = {ALL_GATHER: do(ALL_GATHER, shard, gathered, rows * 8, index(8)), MATMUL: do(MATMUL, ranks * rows)}
     pipeline = collective.Pipeline(Ranks(ranks, rows), rank, chunk_rows, transport)
-    lowering = collective.lower_all_gather(pipeline, lambda first, count: do("multiply", first, count))
+    lowering = collective.lower_collective(pipeline, lambda first, count: do("multiply", first, count))
     return run_passes(function([], *map(ops.get, names)), lowering).body
 
 
 def test_collective_multiplies_its_own_rows_before_it_waits():
     copy, either = gathering(ALL_GATHER, MATMUL).seq
     assert calls(copy) == ["fmm_copy"]
-    assert calls(either.then_case)[:4] == ["fmm_gather_start", "fmm_gather_overlap", "multiply", "fmm_gather_wait"]
-    assert calls(either.else_case) == ["fmm_gather_start", "fmm_gather_wait", "multiply"]
+    assert calls(either.then_case)[:4] == ["fmm_gather_start", "fmm_overlap", "multiply", "fmm_wait"]
+    assert calls(either.else_case) == ["fmm_gather_start", "fmm_wait", "multiply"]
 
 
 @pytest.mark.parametrize(("present", "what"), [(ALL_GATHER, MATMUL), (MATMUL, ALL_GATHER)])

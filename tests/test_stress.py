@@ -21,7 +21,7 @@ import fractalmm as fm
 from fractalmm import reference
 from fractalmm.cli.operator_files import read_operators
 from fractalmm.formats.table import FORMATS
-from fractalmm.operators.all_gather import MODES
+from fractalmm.operators.scaled import MODES
 from fractalmm.schedules.settings import Override, Tiling
 from fractalmm.tuning.database import Choice, Database
 from fractalmm.tuning.lookup import key_here

@@ -13,7 +13,7 @@ from typing import Any
 import fractalmm as fm
 from fractalmm.formats.table import FP4, FP8
 from fractalmm.operators import Operator
-from fractalmm.operators.all_gather import MODES
+from fractalmm.operators.scaled import MODES
 from fractalmm.packaging.contents import package_files
 from fractalmm.runtime.communicators.gathering import Gathering
 from fractalmm.schedules.cuda.space import GpuSpace

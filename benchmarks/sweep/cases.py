@@ -8,7 +8,7 @@ from typing import Any
 import fractalmm as fm
 from fractalmm.formats.table import FLOATS, FORMATS, FP4, FP8, round_up
 from fractalmm.operators import Operator
-from fractalmm.operators.all_gather import MODES
+from fractalmm.operators.scaled import MODES
 
 _MOST_WEIGHTS = 1 << 26
 _MOST_PRODUCTS = 1 << 33

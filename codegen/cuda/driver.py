@@ -7,7 +7,8 @@ from tvm import tirx
 from ...errors import ArgumentError
 from ...formats.table import round_up
 from ...ir.decode import Expr
-from ...ir.matmul import Matmul
+from ...ir.finish import SUM_SIZES
+from ...ir.matmul import Matmul, Reduction
 from ...ir.tensors import PrimFunc, index
 from ...schedules.cuda.tiling import GpuTiling, Plan
 from ...schedules.settings import Schedule
@@ -15,7 +16,7 @@ from ...targets.cuda import Gpu
 from ..dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
 from ..rewriting import substitute
 from ..routines import Routine, Routines, Stmt, pointer
-from .lower import Kernel, kernels_of
+from .lower import Kernel, kernels_of, sum_kernel
 from .memory import PARTIAL_SUMS
 from .task import ROW_MAP, row_source
 
@@ -36,6 +37,8 @@ class GpuDriver:
     def __init__(self, matmul: Matmul, gpu: Gpu, schedule: Schedule) -> None:
         if not all(isinstance(tiling, GpuTiling) for tiling in schedule.tilings):
             raise ArgumentError(f"schedule has a CPU's tilings, but {gpu.name} needs GpuTiling.")
+        if matmul.rounded_from:
+            raise ArgumentError("rounds_first is set, but a GPU multiplies x as it is. Drop it.")
         self._matmul, self.plans = matmul, [Plan(matmul, gpu, tiling) for tiling in schedule.tilings]
         for plan in self.plans:
             if plan.obstacle:
@@ -68,6 +71,15 @@ class GpuDriver:
             calls.append((plan.tiling.up_to, tirx.SeqStmt(launches)))
         body = tirx.IfThenElse(rows > 0, by_rows(rows, calls), None)
         return routines.add("matmul", [first, rows, *given.values()], body)
+
+    def add_sum(self, routines: Routines, reduction: Reduction) -> Routine:
+        kernel = sum_kernel(reduction)
+        own = {str(each.name): each for each in kernel.func.params}
+        given = {name: tirx.Var(name, "int64") if name in SUM_SIZES else pointer(name) for name in (*own, "launcher")}
+        blocks = substitute(substitute(kernel.blocks, own["rows"], given["rows"]), own["width"], given["width"])
+        launches = launch(len(self.kernels), kernel, blocks, given)
+        self.kernels["finish_sum"] = kernel
+        return routines.add("sum_of_parts", list(given.values()), tirx.SeqStmt(launches))
 
 
 def launch(

@@ -9,9 +9,12 @@ from tvm import tirx
 
 from ...formats.table import cdiv
 from ...ir.decode import Expr
+from ...ir.finish import SUM_SIZES
+from ...ir.matmul import Reduction
 from ...ir.tensors import PrimFunc
 from ...schedules.cuda.nests import Nest, schedule_multiply, schedule_prepare
 from ...schedules.cuda.tiling import Plan
+from ...schedules.reduction import schedule_sum_on_gpu
 from ...targets.cuda.instructions import do
 from ...targets.declaration import Stmt
 from ..rewriting import map_loops, rebuilt
@@ -53,8 +56,8 @@ class Threads:
         return tirx.PrimFunc([*self.sizes, *memory.pointers.values()], body).with_attr(attributes)
 
 
-def _elementwise(plan: Plan, memory: Memory, loops: list[Stmt]) -> Kernel:
-    threads, early = Threads(plan.definition.sizes, ELEMENTWISE_THREADS), plan.tiling.warpgroups
+def _elementwise(sizes: Sequence[Expr], memory: Memory, loops: list[Stmt], early: bool = False) -> Kernel:
+    threads = Threads(sizes, ELEMENTWISE_THREADS)
     item = threads.block.astype("int64") * threads.count + threads.thread.astype("int64")
     body = [do("fmm_wait_for_earlier_kernels")] * early
     body += [only_if(item < loop.extent, as_threads(loop, {loop.loop_var: item})) for loop in loops]
@@ -72,7 +75,14 @@ def _prepare(plan: Plan) -> dict[str, Kernel]:
     if scheduled.total is not None:
         memory.in_registers(scheduled.total, 16, lambda i, b, lane: lane)
     body = memory.with_wide_runs(body, scheduled.runs, plan.definition.rows)
-    return {"prepare": _elementwise(plan, memory, [find_loop(body, item) for item in scheduled.items])}
+    loops = [find_loop(body, item) for item in scheduled.items]
+    return {"prepare": _elementwise(plan.definition.sizes, memory, loops, plan.tiling.warpgroups)}
+
+
+def sum_kernel(reduction: Reduction) -> Kernel:
+    func, item = schedule_sum_on_gpu(reduction)
+    loop = find_loop(plain_loops(func), item)
+    return _elementwise(func.params[: len(SUM_SIZES)], Memory(loop), [loop])
 
 
 def _multiply(plan: Plan, nest: Nest, tasks: Stmt) -> Kernel:
@@ -97,5 +107,6 @@ def kernels_of(plan: Plan) -> dict[str, Kernel]:
         memory, (summing, store) = Memory(loop, nest.partial_sums), loop.body.seq
         memory.for_each_half(nest.sum_of_parts, plan.matmul.halves)
         store = with_float64_fallback(plan, memory, store, nest.sum_of_parts)
-        kernels["finish"] = _elementwise(plan, memory, [rebuilt(loop, body=tirx.SeqStmt([summing, store]))])
+        loops = [rebuilt(loop, body=tirx.SeqStmt([summing, store]))]
+        kernels["finish"] = _elementwise(plan.definition.sizes, memory, loops, plan.tiling.warpgroups)
     return kernels

@@ -19,7 +19,7 @@ from ..formats.table import FLOATS
 from ..formats.weight_files import load_weights
 from ..formats.weights import QuantizedWeight
 from ..operators import GroupedMatmul, Operator, WeightQuantMatmul
-from ..operators.all_gather import SCALE_BLOCK
+from ..operators.scaled import SCALE_BLOCK
 from .configs import nested
 from .experts import GATE_UP, can_fuse_gate, stacks_of_layers, without_stacks
 from .source import CONFIGS

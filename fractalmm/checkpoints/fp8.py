@@ -10,7 +10,7 @@ from ..errors import FormatError
 from ..formats.packing import pack_codes
 from ..formats.table import E8M0, FLOATS, FORMATS, FP8, cdiv
 from ..formats.weights import QuantizedWeight
-from ..operators.all_gather import SCALE_BLOCK
+from ..operators.scaled import SCALE_BLOCK
 from .gptq import check_no_overrides
 from .importing import Importer, Layer, Weights, by_suffix, check_known, checked_group, checked_tensor, one_of
 from .source import Checkpoint

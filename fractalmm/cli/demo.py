@@ -42,7 +42,7 @@ def run(source: str | None, weight: str, x_type: str) -> Iterator[dict[str, Any]
         compile_seconds = time.perf_counter() - start
         expected = reference.weight_quant_matmul(x[:_CHECKED_ROWS], w)
         for m in ROWS:
-            expected.rows(m).check(kernel(x[:m], w)[:_CHECKED_ROWS])
+            expected.rows(slice(m)).check(kernel(x[:m], w)[:_CHECKED_ROWS])
         cold, cold_dense, x_dense = rotation(w, w.nbytes), rotation(dense, dense.nbytes), x.astype(np.float32)
         # One library after the other, with a pause: each one's threads spin for a while after its last call.
         time.sleep(_SECONDS)

@@ -5,6 +5,8 @@ from .base import Operator
 from .gathered import AllGatherWeightQuantMatmul
 from .grouped import GroupedMatmul
 from .quantizer import QuantizeX1
+from .reduce_scaled import MatmulReduce
+from .reduce_weight_quant import WeightQuantMatmulReduce
 from .weight_quant import WeightQuantMatmul
 
 __all__ = [
@@ -12,9 +14,11 @@ __all__ = [
     "AllGatherMatmul",
     "AllGatherWeightQuantMatmul",
     "GroupedMatmul",
+    "MatmulReduce",
     "Operator",
     "QuantizeX1",
     "WeightQuantMatmul",
+    "WeightQuantMatmulReduce",
 ]
 
 KINDS: dict[str, type[Operator]] = {
@@ -23,6 +27,8 @@ KINDS: dict[str, type[Operator]] = {
         WeightQuantMatmul,
         AllGatherMatmul,
         AllGatherWeightQuantMatmul,
+        WeightQuantMatmulReduce,
+        MatmulReduce,
         GroupedMatmul,
         QuantizeX1,
     )

@@ -16,9 +16,10 @@ from ..formats.random import random_factors, random_operand
 from ..reference import Columns, Expected
 from ..runtime.arrays import as_array, common_device
 from ..runtime.call import Bound, call, form_and_memory
+from ..runtime.communicators.gathering import Gathering
 from ..runtime.communicators.local import only_rank
 from ..runtime.entry import Source
-from .table import Parameter, Tensor
+from .table import Parameter, Tensor, Whose, rows_for
 
 Arguments = dict[str, Any]
 """By name, as `call` and `bind` take them."""
@@ -65,6 +66,29 @@ class Operator(ABC):
     def is_collective(cls) -> bool:
         return any(parameter.gathers for parameter in cls.PARAMETERS)
 
+    @property
+    def rows_of_y(self) -> Whose:
+        return "all" if self.is_collective() else "own"
+
+    def whose_rows(self, parameter: Parameter) -> Whose:
+        like_y = parameter.role != "input" or (parameter.has_rows_of_y and self.tensors[parameter.name].rows)
+        return self.rows_of_y if like_y else "own"
+
+    def row_shape_of_y(self, row_shape: tuple[int, ...], ranks: int, rank: int) -> tuple[int, ...]:
+        return rows_for(self.rows_of_y, ranks, rank, row_shape)
+
+    def rows_per_chunk(self, gathering: Gathering, m: int, ranks: int) -> int:
+        """For a collective on `m` rows of x. With 0, nothing overlaps."""
+        return gathering.rows_per_chunk(m, ranks)
+
+    def rows_at_once(self, gathering: Gathering, m: int, ranks: int) -> int:
+        """Those that a loop nest is given."""
+        return m if self.rows_per_chunk(gathering, m, ranks) else m * ranks
+
+    def travelling_bytes(self, m: int) -> int:
+        """What a collective sends, roughly."""
+        return sum(each.bytes_for(m) for each in self.gathered if each)
+
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         """Those that it has, in the table's order."""
@@ -80,7 +104,7 @@ class Operator(ABC):
         """The computation's name for each tensor. An input that is gathered is a shard of what has its name there."""
         symbols = {name: name for name in self.tensors} | dict(zip(self.inputs(), "xw", strict=False))
         for each in self.PARAMETERS:
-            if each.gathers and each.name in self.tensors:
+            if each.gathers and each.name in self.tensors and not symbols[each.gathers].endswith("_shard"):
                 symbols[each.name], symbols[each.gathers] = symbols[each.gathers], f"{symbols[each.gathers]}_shard"
         return symbols
 
@@ -92,7 +116,7 @@ class Operator(ABC):
         lines = [self.summary(), ""]
         for each in self.public_parameters:
             is_result = each.role != "input"
-            rows = "ranks * m" if (is_result or each.of_all_ranks) and self.is_collective() else "m"
+            rows = {"own": "m", "all": "ranks * m", "share": "share of m"}[self.whose_rows(each)]
             lines.append(f"{each.name}{' (result)' * is_result}: {self.tensors[each.name].description(rows)}")
         return "\n".join(lines)
 
@@ -161,13 +185,13 @@ class Operator(ABC):
     def alone(self, function: Callable[..., Any], arguments: Arguments, comm: Any = None) -> Any:
         """The y of a kernel or an exported operator, as `expected` has it. A collective has one rank by default."""
         if self.is_collective():
-            return self.on_rank(function, arguments, comm or only_rank(), gather_out=False)[0]
+            return self.on_rank(function, arguments, comm or only_rank())
         named, (rows, weight, *_) = dict(arguments), self.inputs()
         return function(named.pop(rows), named.pop("w" if "w" in named else weight), **named)
 
-    def on_rank(self, function: Callable[..., Any], arguments: Arguments, comm: Any, **options: Any) -> Any:
-        """One rank's call of a collective, on a sample of arguments."""
-        return function(**arguments, comm=comm, **options)
+    def on_rank(self, function: Callable[..., Any], arguments: Arguments, comm: Any) -> Any:
+        """One rank's y from a collective, on a sample of arguments."""
+        return function(**arguments, comm=comm, gather_out=False)[0]
 
     def _random(self, with_rows: bool, m: int, rng: np.random.Generator) -> Arguments:
         return {
@@ -187,6 +211,9 @@ class Operator(ABC):
 
     def random_arguments(self, m: int, rng: np.random.Generator) -> Arguments:
         return self.random_rows(m, rng) | self.random_weights(rng)
+
+    def random_for_ranks(self, m: int, ranks: int, rng: np.random.Generator) -> list[Arguments]:
+        return [self.random_arguments(m, rng) for _ in range(ranks)]
 
 
 @cache

@@ -1,6 +1,6 @@
 """The rules for an operator's epilogue: its formula, and the operands that the formula reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from ..errors import ArgumentError
 from ..formats.formula import MOST_OPERANDS, parse
 from ..formats.random import random_factors
 from ..formats.table import FLOATS
-from ..runtime.arrays import as_array, empty_beside, moved
+from ..runtime.arrays import as_array, empty_beside, moved, to_host
 from .table import Parameter, Tensor
 
 if TYPE_CHECKING:
@@ -49,7 +49,9 @@ def _tensor(number: int, op: Any) -> Tensor | None:
     return Tensor(dtype, (op.n if kind in ("element", "column") else 1,), rows=int(kind in ("element", "row")))
 
 
-OPERAND_PARAMETERS = tuple(Parameter(f"operand_{number}", partial(_tensor, number)) for number in range(MOST_OPERANDS))
+OPERAND_PARAMETERS = tuple(
+    Parameter(f"operand_{number}", partial(_tensor, number), has_rows_of_y=True) for number in range(MOST_OPERANDS)
+)
 
 
 def checked_fields(op: Any, default_y: str) -> dict[str, Any]:
@@ -97,6 +99,8 @@ def check_epilogue(epilogue: Any, compiled: Any) -> BoundEpilogue:
 
 def key_parts(form: str, epilogue: Any, out_dtype: Any, x: Any) -> tuple[Any, ...]:
     """For a call's key: the `form` with these added, and then an array or None for each of the table's operands."""
+    if epilogue is None:
+        return form if out_dtype is None else f"{form} {out_dtype}", *NO_OPERANDS
     text, operands = (
         (f"{epilogue.formula} {epilogue.parts}", epilogue.operands) if hasattr(epilogue, "operands") else ("", epilogue)
     )
@@ -183,3 +187,12 @@ def random_epilogue(op: Any, m: int, rng: np.random.Generator) -> dict[str, Boun
     tensors = (op.tensors[each.name] for each in OPERAND_PARAMETERS[: len(op.operands)])
     operands = tuple(random_factors(rng, each.dtype, each.shape_for(m), 2) for each in tensors)
     return {"epilogue": BoundEpilogue(op.epilogue, op.parts, operands)} if op.epilogue else {}
+
+
+def with_rows(op: Any, arguments: dict[str, Any], change: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
+    """A sample of `arguments`, in which each operand that has rows is changed."""
+    if "epilogue" not in arguments:
+        return dict(arguments)
+    pairs = zip(arguments["epilogue"].operands, OPERAND_PARAMETERS, strict=False)
+    changed = (moved(change(to_host(a)), a) if op.tensors[each.name].rows else a for a, each in pairs)
+    return arguments | {"epilogue": replace(arguments["epilogue"], operands=tuple(changed))}

@@ -1,48 +1,55 @@
 """AllGather + the weight-quantised matmul."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import reference
+from .. import checks, reference
 from ..errors import ArgumentError
-from ..formats.table import FORMATS
-from ..formats.weights import QuantizedWeight
-from ..runtime.arrays import as_array, like, moved, to_host
+from ..formats.table import FORMATS, cdiv
+from ..runtime.arrays import like
 from ..runtime.call import Bound
-from ..runtime.collective import call_collective
+from ..runtime.collective import Gathered, call_collective
 from ..runtime.communicators import transport_for
 from ..runtime.entry import Source
 from .base import Arguments
-from .epilogue import NO_OPERANDS, OPERAND_PARAMETERS, key_parts
-from .table import Parameter
+from .epilogue import with_rows
+from .table import Parameter, Tensor, rows_for
+from .weight_collective import WeightQuantCollective
 from .weight_quant import WeightQuantMatmul, check_weight
 
 if TYPE_CHECKING:
     from ..ir.matmul import Matmul
 
-_ALONE = {parameter.name: parameter for parameter in WeightQuantMatmul.PARAMETERS}
+
+def _scales(op: "AllGatherWeightQuantMatmul") -> Tensor | None:
+    return Tensor("float32", (cdiv(op.k, op.rounding_block),), rows=1) if op.rounds_first else None
 
 
 @dataclass(frozen=True)
-class AllGatherWeightQuantMatmul(WeightQuantMatmul):
-    """`WeightQuantMatmul` on every rank's rows of x. An operand with rows has them all. It takes no quant_scale."""
+class AllGatherWeightQuantMatmul(WeightQuantCollective):
+    """`WeightQuantMatmul` on every rank's rows of x. An operand with rows has them all. It takes no quant_scale.
+
+    With `rounds_first`, which needs `activations`, rows travel as int8, and there are no gathered rows to give.
+    """
 
     kind = "all_gather_weight_quant_matmul"
     PARAMETERS = (
-        *(_ALONE[name] for name in ("x", "weight", "scale", "offset", "order", "bias")),
-        *(replace(parameter, of_all_ranks=True) for parameter in OPERAND_PARAMETERS),
-        _ALONE["y"],
-        Parameter("gathered", _ALONE["x"].tensor, gathers="x"),
+        *WeightQuantCollective.INPUTS,
+        WeightQuantMatmul.PARAMETERS[-1],
+        Parameter("gathered", lambda op: Tensor("int8" if op.rounds_first else op.x, (op.k,), rows=1), gathers="x"),
+        Parameter("gathered_scale", _scales, gathers="x", is_public=False),
     )
+
+    rounds_first: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.quant_scale:
-            raise ArgumentError("quant_scale is set, which AllGather does not take. For int8 y, use an epilogue.")
+        if checks.flag("rounds_first", self.rounds_first) and (self.order or not self.activations):
+            raise ArgumentError("rounds_first is set, which needs activations='int8', and a weight with no order.")
 
     @classmethod
     def like(cls, x: Any, w: Any, bias: Any = None, ranks: int = 1, **options: Any) -> Any:  # type: ignore[override]
@@ -50,16 +57,23 @@ class AllGatherWeightQuantMatmul(WeightQuantMatmul):
         return cls.bind(None, x, w, bias, ranks=ranks, **options).op
 
     def summary(self) -> str:
-        return f"With x gathered from every rank, {super().summary()}"
+        return f"With x {'rounded and then ' * self.rounds_first}gathered from every rank, {super().summary()}"
 
     @cached_property
     def shared_facts(self) -> tuple[tuple[str, Any], ...]:
-        return ("k", self.k), ("x1", self.x), ("mode", "weight-only")
+        x = f"{self.x}, rounded to int8 in blocks of {self.rounding_block}" if self.rounds_first else self.x
+        return ("the call", "all_gather_matmul"), ("k", self.k), ("x1", x), ("mode", "weight-only")
 
     def computation(self) -> "Matmul":
-        from ..ir.matmul import Ranks
+        from ..ir.matmul import Factor, Ranks
 
-        return replace(super().computation(), ranks=Ranks.variables())
+        matmul = replace(super().computation(), ranks=(ranks := Ranks.variables()))
+        if not self.rounds_first:
+            return matmul
+        size, along = self.rounding_block, cdiv(self.k, self.rounding_block)
+        own = ranks.rows * along
+        scale = Factor("gathered_scale", "float32", ranks.count * own, lambda depth, i: i * along + depth // size, own)
+        return replace(matmul, a=FORMATS["int8"], row_scale=scale, rounded_from=matmul.a)
 
     @classmethod
     def bind(  # type: ignore[override]
@@ -72,16 +86,16 @@ class AllGatherWeightQuantMatmul(WeightQuantMatmul):
         epilogue: Any = None,
         out_dtype: Any = None,
         ranks: int = 1,
+        gather_out: Any = None,
     ) -> Bound:
-        if (shape := as_array("x1", x).shape) and len(shape) < 2:
-            raise ArgumentError(f"x1 has shape {shape}, but must be (m, k). Give it an axis of rows.")
-        # Each rank has its own weight's order, so the kernel must apply it: x cannot be reordered before it travels.
-        ordered = compiled and replace(compiled, order=w.order is not None)
-        op, rows, inputs = WeightQuantMatmul.bind(
-            ordered, x, w, bias, None, None, activations, epilogue, out_dtype, ranks
-        )
-        own = cls(**{field.name: getattr(op, field.name) for field in fields(op)})
-        return Bound(own, rows, (*inputs[:6], *inputs[-len(NO_OPERANDS) :]))
+        """x is rounded first if that is allowed, and `gather_out` is False."""
+        rows_of_y = partial(rows_for, "all", ranks, 0)
+        fields, bound = cls.bind_alone(compiled, rows_of_y, x, w, bias, activations, epilogue, out_dtype)
+        if compiled and compiled.rounds_first and gather_out:
+            raise ArgumentError("gather_out is set, but the kernel rounds x before it travels. Pass gather_out=False.")
+        may_round = bool(fields["activations"]) and not fields["order"] and bound.inputs[0].device == "cpu"
+        rounds_first = compiled.rounds_first if compiled else may_round and gather_out is False
+        return bound._replace(op=cls(**fields, rounds_first=rounds_first))
 
     @classmethod
     def call(  # type: ignore[override]
@@ -98,12 +112,11 @@ class AllGatherWeightQuantMatmul(WeightQuantMatmul):
         activations: Any = None,
         epilogue: Any = None,
     ) -> tuple[Any, Any]:
-        def bind(ranks: int) -> Bound:
-            return cls.bind(source.op, x, check_weight(w), bias, activations, epilogue, out_dtype, ranks)
+        def bind(ranks: int, rank: int) -> Bound:
+            return cls.bind(source.op, x, check_weight(w), bias, activations, epilogue, out_dtype, ranks, gather_out)
 
-        form, *arrays = w.call_key if isinstance(w, QuantizedWeight) else ("", *[None] * 4)
-        form, *operands = key_parts(f"{form} {activations!r}", epilogue or (), out_dtype, x)
-        return _call(source, (form, x, *arrays, bias, *operands), bind, comm, gather_out, timeout)
+        key = cls.call_key(f"gathered {activations!r} {gather_out is False}", x, w, bias, epilogue, out_dtype)
+        return call_collective(source, key, bind, x, comm, timeout, gather_out, partial(_like, x))
 
     def exported(self, source: Source) -> Callable[..., Any]:
         def function(
@@ -113,56 +126,35 @@ class AllGatherWeightQuantMatmul(WeightQuantMatmul):
             scale: Any = None,
             offset: Any = None,
             bias: Any = None,
-            gather_out: bool = True,
+            gather_out: bool = not self.rounds_first,
             timeout: float | None = None,
             order: Any = None,
             epilogue: Any = None,
         ) -> tuple[Any, Any]:
-            def bind(ranks: int) -> Bound:
-                return self.bind(
-                    self, x, self.weight_from(weight, scale, offset, order), bias, None, epilogue, None, ranks
-                )
+            def bind(ranks: int, rank: int) -> Bound:
+                w = self.weight_from(weight, scale, offset, order)
+                return self.bind(self, x, w, bias, None, epilogue, None, ranks, gather_out)
 
-            form, *arrays = self.weight_key(weight, scale, offset, order)
-            form, *operands = key_parts(form, epilogue or (), None, x)
-            # An order is checked by its values, so such a call is not cached.
-            given = form if order is None else None, x, *arrays, bias, *operands
-            return _call(source, given, bind, comm, gather_out, timeout)
+            form, *arrays = self.exported_key(x, weight, scale, offset, order, bias, epilogue)
+            key = form and f"{form} {gather_out is False}", *arrays
+            return call_collective(source, key, bind, x, comm, timeout, gather_out, partial(_like, x))
 
         return function
 
-    def on_rank(self, function: Callable[..., Any], arguments: Arguments, comm: Any, **options: Any) -> Any:
-        named, ranks = dict(arguments), transport_for(comm, None).size
-        if "epilogue" in named:
-            named["epilogue"] = self._for_all_ranks(named["epilogue"], ranks)
-        return function(named.pop("x"), named.pop("w"), comm, **named, **options)
+    def on_rank(self, function: Callable[..., Any], arguments: Arguments, comm: Any) -> Any:
+        named = self._for_all_ranks(arguments, transport_for(comm, None).size)
+        return function(named.pop("x"), named.pop("w"), comm, **named, gather_out=False)[0]
 
-    def _for_all_ranks(self, epilogue: Any, ranks: int) -> Any:
+    def _for_all_ranks(self, arguments: Arguments, ranks: int) -> Arguments:
         """A sample's operands have one rank's rows, and repeat them for the others'."""
-        tensors = (self.tensors[each.name] for each in OPERAND_PARAMETERS)
-        pairs = zip(epilogue.operands, tensors, strict=False)
-        repeated = (moved(np.tile(to_host(a), (ranks, 1)), a) if t.rows and ranks > 1 else a for a, t in pairs)
-        return replace(epilogue, operands=tuple(repeated))
-
-    def random_weights(self, rng: np.random.Generator) -> Arguments:
-        return {name: value for name, value in super().random_weights(rng).items() if name in ("w", "bias")}
+        return with_rows(self, arguments, lambda rows: np.tile(rows, (ranks, 1))) if ranks > 1 else dict(arguments)
 
     def expected(
         self, arguments: list[Arguments], rank: int = 0, columns: reference.Columns = slice(None)
     ) -> reference.Expected:
-        own = arguments[rank] | {"x": np.concatenate([each["x"] for each in arguments])}
-        if "epilogue" in own:
-            own["epilogue"] = self._for_all_ranks(own["epilogue"], len(arguments))
-        return super().expected([own], 0, columns)
+        own = self._for_all_ranks(arguments[rank], len(arguments))
+        return super().expected([own | {"x": np.concatenate([each["x"] for each in arguments])}], 0, columns)
 
 
-def _call(
-    source: Source, given: tuple[Any, ...], bind: Callable[[int], Bound], comm: Any, gather_out: Any, timeout: Any
-) -> tuple[Any, Any]:
-    """`given` is a form and the inputs."""
-    ranks, (form, x, *others) = transport_for(comm, timeout).size, given
-    key = form and f"gathered from {ranks}: {form}", x, *others, None
-    y, gathered = call_collective(source, key, partial(bind, ranks), x, comm, gather_out, timeout)
-    if gathered is None:
-        return y, None
-    return y, like(gathered.data.view(FORMATS[gathered.op.x].dtype).reshape(*gathered.row_shape, gathered.op.k), x)
+def _like(x: Any, rows: Gathered) -> Any:
+    return like(rows.data.view(FORMATS[rows.op.x].dtype).reshape(*rows.row_shape, rows.op.k), x)

@@ -15,7 +15,7 @@ from ..runtime.call import Bound, call
 from ..runtime.entry import Source
 from . import epilogue as epilogue_rules
 from .base import Arguments
-from .epilogue import NO_OPERANDS, OPERAND_PARAMETERS, bind_epilogue, in_table_order, key_parts
+from .epilogue import OPERAND_PARAMETERS, bind_epilogue, in_table_order, key_parts
 from .table import Parameter, Tensor
 from .weight_quant import WeightQuantMatmul
 
@@ -134,7 +134,7 @@ class GroupedMatmul(WeightQuantMatmul):
         out_dtype: Any = None,
     ) -> Any:
         form, *arrays = check_stacked(w).call_key
-        form, *operands = key_parts(f"{form} {activations!r}", () if epilogue is None else epilogue, out_dtype, x)
+        form, *operands = key_parts(f"{form} {activations!r}", epilogue, out_dtype, x)
         key = form, x, *arrays, bias, counts, *operands, out
         return call(source, key, cls.bind, source.op, x, w, counts, bias, activations, epilogue, out_dtype)
 
@@ -158,7 +158,7 @@ class GroupedMatmul(WeightQuantMatmul):
                 )
                 return self.bind(self, x, w, counts, bias, None, epilogue)
 
-            form, *operands = ("bytes", *NO_OPERANDS) if epilogue is None else key_parts("bytes", epilogue, None, x)
+            form, *operands = key_parts("bytes", epilogue, None, x)
             return call(source, (form, x, weight, scale, offset, bias, counts, *operands, out), bind)
 
         return function

@@ -16,8 +16,8 @@ from ..formats.weights import MX_GROUP
 from ..runtime import native
 from ..runtime.arrays import as_array, dense, empty_beside, like
 from ..runtime.entry import Source
-from .all_gather import OPERAND_TYPES, SCALE_BLOCK, check_mode
 from .base import Arguments, Operator
+from .scaled import OPERAND_TYPES, SCALE_BLOCK, check_mode
 from .table import Parameter, Tensor
 
 if TYPE_CHECKING:

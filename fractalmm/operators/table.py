@@ -8,8 +8,28 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..errors import ArgumentError
 from ..formats.packing import storage_shape
+from ..formats.sharding import bounds_of
 from ..formats.table import FORMATS, cdiv
+
+Whose = Literal["own", "all", "share"]
+"""An array's rows: the call's own, as many from each rank, or this rank's share of the call's."""
+
+
+def rows_for(whose: Whose, ranks: int, rank: int, row_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """From the axes of x before k."""
+    if whose == "own":
+        return row_shape
+    if not row_shape:
+        raise ArgumentError("x1 has one axis, but must be (m, k). Give it an axis of rows.")
+    first, *others = row_shape
+    if whose == "share" and others and first % ranks:
+        raise ArgumentError(
+            f"x1's first axis has {first} items, which {ranks} ranks cannot share evenly. Reshape it to (m, k)."
+        )
+    share = bounds_of(first, 1, rank, ranks)
+    return first * ranks if whose == "all" else share.stop - share.start, *others
 
 
 @dataclass(frozen=True)
@@ -73,8 +93,8 @@ class Parameter:
     """Whether C callers pass it. A gathered array that they do not is part of the workspace."""
     is_result: bool = False
     """Whether it is written, beside y."""
-    of_all_ranks: bool = False
-    """Whether an input with rows has every rank's, as results do."""
+    has_rows_of_y: bool = False
+    """Whether an input with rows has as many as y, and not as x."""
 
     @property
     def role(self) -> Literal["input", "result", "gathered"]:

@@ -6,7 +6,7 @@ from typing import Any
 from .. import checks
 from ..errors import ArgumentError
 from ..formats.weights import MX_GROUP
-from .all_gather import SCALE_BLOCK
+from .scaled import SCALE_BLOCK
 
 _GROUP_SIZES = {"per_block": (SCALE_BLOCK,) * 3, "mx": (1, 1, MX_GROUP)}
 

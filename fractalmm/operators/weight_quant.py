@@ -172,12 +172,15 @@ class WeightQuantMatmul(Operator):
         others = quant_offset is not None, w.order is not None, check_activations(activations, w.dtype)
         return _operator(w.traits, x, bias, quant_scale, *others)
 
+    @property
+    def product(self) -> str:
+        return f"{'x[:, order]' if self.order else 'x'} @ ({'(weight + offset)' if self.offset else 'weight'} * scale)"
+
     def summary(self) -> str:
-        x, weight = "x[:, order]" if self.order else "x", "(weight + offset)" if self.offset else "weight"
         rounding = ", times quant_scale and rounded to int8" * bool(self.quant_scale)
         fused = epilogue_rules.summary(self)
         inexact = " x may be rounded to int8." * bool(self.activations)
-        return f"y = {x} @ ({weight} * scale){' + bias' * bool(self.bias)}{rounding}.{fused}{inexact}"
+        return f"y = {self.product}{' + bias' * bool(self.bias)}{rounding}.{fused}{inexact}"
 
     def tuned_like(self, on_gpu: bool = False) -> "WeightQuantMatmul":
         """An order changes nothing that is tuned, and an epilogue of one part little."""
@@ -230,7 +233,7 @@ class WeightQuantMatmul(Operator):
         activations: Any = None,
         epilogue: Any = None,
         out_dtype: Any = None,
-        ranks: int = 1,
+        rows_of_y: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple,
     ) -> Bound:
         """`w` may be of another copy of its class. If `compiled` has no order, w's is applied to a copy of x."""
         rows, (k, n), order = as_array("x", x), w.shape, w.order
@@ -240,8 +243,7 @@ class WeightQuantMatmul(Operator):
                 "A PyTorch layer stores (n, k): quantise its weight.T."
             )
         by_column = {"bias": check_bias(bias, n)} | _requantising(n, quant_scale, quant_offset)
-        y_rows = tuple(extent * (ranks if axis == 0 else 1) for axis, extent in enumerate(rows.shape[:-1]))
-        fields, operands = bind_epilogue(epilogue, out_dtype, compiled, y_rows, n)
+        fields, operands = bind_epilogue(epilogue, out_dtype, compiled, rows_of_y(rows.shape[:-1]), n)
         common_device({"x": rows, "w": w.scale} | by_column | operands)
         dtypes = (None if array is None else array.dtype for array in by_column.values())
         op = cls.of(

@@ -105,14 +105,16 @@ def definition(name: str, op: Operator, variants: Sequence[Any]) -> str:
     fields = (
         _array("int64_t", signature_words(op, Convention.of(op))),
         _array("int64_t", map(hex, known)),
-        str(int(op.is_collective())),
+        "GATHERS" if op.gathered else "SUMS" if op.is_collective() else "ALONE",
         _array("CpuVariant", [*cpu_rows, "{0}"]),
         _array("GpuVariant", [*map(_gpu_row, gpus), "{0}"]),
         "fmm_features",
     )
     linked_in = [v.library for v in gpus if v.is_linked_in]
     symbols = [*(v.symbol for v in cpus), *linked_in]
-    declarations = [f"int32_t {each}_workspace(int64_t, int64_t *);\nvoid {each}_run(void);" for each in symbols]
+    declarations = [
+        f"int32_t {each}_workspace(int64_t, int64_t *, int64_t);\nvoid {each}_run(void);" for each in symbols
+    ]
     declarations += [f"extern const char {each}_image[];" for each in linked_in]
     return "\n".join([*declarations, f"static Operator {name} = {{{', '.join(fields)}}};"])
 

@@ -35,6 +35,9 @@ def load_runtime(carried: Path | None = None) -> None:
         library_cache.load(("runtime", host, platform.libc_ver()), partial(toolchain.runtime_library, host), opener)
 
 
+native.ensure_loaded = load_runtime
+
+
 def gpu_named(name: str = "cuda") -> cuda.Device:
     load_runtime()
     return cuda.device(name)

@@ -46,7 +46,7 @@ def call(source: Source, key: Key, bind: Callable[..., Bound], *arguments: Any) 
 class Launch:
     """A call that is ready for the entry: from its bound arguments, or from the `Entry` that its key is cached for."""
 
-    def __init__(self, source: Source, key: Key, found: Bound | Entry, ranks: int = 1) -> None:
+    def __init__(self, source: Source, key: Key, found: Bound | Entry, ranks: int = 1, rank: int = 0) -> None:
         self._scope, self._key, self._out, self._destination = source.scope, key, key[-1], None
         self._is_new = isinstance(found, Bound)
         if isinstance(found, Bound):
@@ -54,7 +54,7 @@ class Launch:
             self.entry, row_shape = source.entry(found.op, self.inputs[0].device), found.row_shape
         else:
             self.inputs, self.entry, row_shape = key[1:-1], found, key[1].shape[:-1]
-        self.m, self.row_shape = prod(row_shape), (ranks * row_shape[0], *row_shape[1:]) if row_shape else ()
+        self.m, self.row_shape = prod(row_shape), self.entry.op.row_shape_of_y(row_shape, ranks, rank)
         self.x = None if self.entry.device == "cpu" else on_gpu(self.inputs[0])
         self.y = self._out
         shape, dtype = (*self.row_shape, self.entry.op.n), self.entry.dtype
@@ -67,15 +67,16 @@ class Launch:
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return empty_beside(self.x, shape, dtype)
 
-    def run(self, workspace: Any = None, gathered: Sequence[Any] = (), *scalars: int) -> None:
-        """For a collective, `scalars` are the ranks, this rank, the rows of a chunk, and the transport's address."""
-        if not self.m:
-            return
+    def run(self, workspace: Any = None, gathered: Sequence[Any] = (), *scalars: Any) -> Any:
+        """For a collective, `scalars` are those that `native.launch` takes after m, and it gives the call's ending."""
+        if not (self.m or scalars):
+            return None
         arrays = *self.inputs, self.y, *gathered
-        native.launch(self.entry.handle, arrays, workspace, self.m, *scalars)
-        if self._is_new:
+        ending = native.launch(self.entry.handle, arrays, workspace, self.m, *scalars)
+        if self._is_new and self.m:
             own = *self.inputs, None if self._out is None else self.y
             native.remember(self._scope, self._key, self.entry.handle, own)
+        return ending
 
     def result(self, template: Any) -> Any:
         """`out`, or else y in the library of `template`."""

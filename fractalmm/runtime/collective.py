@@ -1,4 +1,4 @@
-"""One rank's call of a collective: the ranks agree on what they are doing, and the kernel then moves their rows."""
+"""One rank's call of a collective. A small one whose key is cached is native from end to end."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,10 +9,13 @@ from .. import checks
 from ..errors import ArgumentError
 from . import native
 from .call import Bound, Key, Launch, form_and_memory
-from .communicators import transport_for
-from .communicators.bridge import Bridge
-from .communicators.exchange import Exchange
-from .entry import Source
+from .communicators import DEFAULT_TIMEOUT, seconds_of
+from .communicators.channel import channel_for
+from .communicators.exchange import Exchange, Facts
+from .entry import Source, facts_of
+
+Binder = Callable[[int, int], Bound]
+"""An operator's rules, given the number of ranks and this one's."""
 
 
 class Gathered(NamedTuple):
@@ -29,84 +32,94 @@ def call_key(form: str | None, x1: Any, x2: Any, *others: Any) -> Key:
 
 def call_collective(
     source: Source,
-    given: Key,
-    bind: Callable[[], Bound],
+    key: Key,
+    bind: Binder,
     template: Any,
     comm: Any,
-    gather_out: Any,
     timeout: Any = None,
+    gather_out: Any = False,
+    shaped: Callable[[Gathered], Any] = lambda gathered: gathered,
     workspace: Any = None,
-) -> tuple[Any, Gathered | None]:
-    """y, in the library of `template` if there is one, and the gathered rows. `given` is for `call_key`."""
-    transport = transport_for(comm, timeout)
-    if transport.size > 1 or timeout is not None or transport.failure:
-        launch, gathered = _with_others(source, given, bind, comm, Exchange(transport, timeout), gather_out, workspace)
-    else:  # there is nobody to agree with, so it is a call like any other
-        key = call_key(*given)
-        takes_after_x = key[1] is template or (template is None and type(key[1]) is np.ndarray)
-        if (
-            takes_after_x
-            and gather_out is False
-            and key[-1] is None
-            and (y := native.call(source.scope, key)) is not None
-        ):
-            return y, None
-        launch, gathered = _prepare(source, key, bind, 1, gather_out)
-        launch.run(workspace, gathered)
-    rows = Gathered(gathered[0], launch.entry.op, launch.row_shape) if gather_out else None
+) -> tuple[Any, Any]:
+    """y, in the library of `template` if there is one; and the gathered rows, like x or as `shaped` makes them."""
+    channel, seconds = channel_for(comm, timeout), DEFAULT_TIMEOUT if timeout is None else seconds_of(timeout)
+    if key[1] is template:
+        is_native = gather_out is False or gather_out is True
+    else:
+        is_native = gather_out is False and template is None and type(key[1]) is np.ndarray
+    if is_native and seconds and key[-1] is None and channel.is_sound():
+        found = native.call_together(source.scope, key, channel.handle, seconds, gather_out)
+        if found and found[2] is None:
+            return found[0], found[1]
+        if found:
+            with Exchange(comm, timeout) as exchange:
+                exchange.arrays += found
+                launch = Launch(source, key, bind(exchange.size, exchange.rank), exchange.size, exchange.rank)
+                exchange.conclude(found[2], _facts(launch))
+    with Exchange(comm, timeout) as exchange:
+        # All that can fail on one rank alone comes before the ranks agree, so that all hear of it.
+        try:
+            launch, gathered = _prepare(source, key, bind, exchange, gather_out)
+            run = _runner(exchange, comm, launch, gathered, workspace)
+        except Exception as error:
+            exchange.refuse(error)
+        run()
+    rows = shaped(Gathered(gathered[0], launch.entry.op, launch.row_shape)) if gather_out else None
     return launch.result(launch.y if template is None else template), rows
 
 
-def _with_others(
-    source: Source,
-    given: Key,
-    bind: Callable[[], Bound],
-    comm: Any,
-    exchange: Exchange,
-    gather_out: Any,
-    workspace: Any,
-) -> tuple[Launch, list[Any]]:
-    with exchange:
-        # All that can fail on one rank alone comes before the ranks agree, so that all hear of it.
-        try:
-            launch, gathered = _prepare(source, call_key(*given), bind, exchange.size, gather_out)
-            mover = _mover(exchange, comm, launch.x)
-        except Exception as error:
-            exchange.refuse(error)
-        entry, m = launch.entry, launch.m
-        facts = ("m", m), *entry.op.shared_facts, ("the device", entry.device.partition(":")[0])
-        shard_bytes = launch.inputs[0].nbytes if mover is exchange else None
-        chunk_rows = exchange.agree_on_chunks(facts, entry.gathering.rows_per_chunk(m, exchange.size), shard_bytes)
-        if mover is None:
-            launch.run(workspace, gathered)
-        else:
-            with Bridge(mover, gathered) as address:
-                launch.run(workspace, gathered, exchange.size, exchange.rank, chunk_rows, address)
-    return launch, gathered
+def _facts(launch: Launch) -> Facts:
+    return ("m", launch.m), *facts_of(launch.entry.op, launch.entry.device)
 
 
-def _prepare(
-    source: Source, key: Key, bind: Callable[[], Bound], ranks: int, gather_out: Any
-) -> tuple[Launch, list[Any]]:
-    launch = Launch(source, key, native.find(source.scope, key, ranks)[0] or bind(), ranks)
+def _prepare(source: Source, key: Key, bind: Binder, exchange: Exchange, gather_out: Any) -> tuple[Launch, list[Any]]:
+    ranks, rank = exchange.size, exchange.rank
+    launch = Launch(source, key, native.find(source.scope, key, ranks, rank)[0] or bind(ranks, rank), ranks, rank)
     wanted, op = gather_out is not False and checks.flag("gather_out", gather_out), launch.entry.op
     if ranks == 1 and not wanted:
         return launch, [None] * len(op.gathered)
     return launch, [each and launch.empty((ranks * each.bytes_for(launch.m),), np.uint8) for each in op.gathered]
 
 
-def _mover(exchange: Exchange, comm: Any, x_on_gpu: Any) -> Any:
-    """What carries the rows between the ranks, if there are several."""
+def _runner(exchange: Exchange, comm: Any, launch: Launch, gathered: list[Any], workspace: Any) -> Callable[[], Any]:
     if exchange.size == 1:
-        return None
-    if x_on_gpu is None:
+        return lambda: launch.run(workspace, gathered)
+    entry, ranks, rank = launch.entry, exchange.size, exchange.rank
+    chunk_rows = entry.op.rows_per_chunk(entry.gathering, launch.m, ranks)
+    if launch.x is None:
         if not exchange.transport.carries_arrays:
             raise ArgumentError("comm has no back end for the CPU, but x1 is there. Use new_group(backend='gloo').")
-        return exchange
+        return lambda: _run_on_cpu(exchange, launch, gathered, workspace, chunk_rows)
     if not hasattr(comm, "get_group_store"):
         raise ArgumentError(
-            f"x1 is on {x_on_gpu.device}, so comm must be a torch process group, not a {type(comm).__name__}."
+            f"x1 is on {launch.x.device}, so comm must be a torch process group, not a {type(comm).__name__}."
         )
-    from .communicators.streams import StreamGather
+    from .communicators.streams import Streams
 
-    return StreamGather(comm, x_on_gpu)
+    if not gathered:  # a sum's parts travel from the workspace
+        workspace = launch.empty((entry.workspace_size(launch.m, ranks),), np.uint8)
+    streams = Streams(comm, launch.x, gathered or [workspace, launch.y])
+
+    def run_on_gpu() -> None:
+        proposals = exchange.agree(_facts(launch), chunk_rows)
+        with streams as transport:
+            launch.run(workspace, gathered, ranks, rank, int(proposals[0]) * all(proposals), transport)
+
+    return run_on_gpu
+
+
+def _run_on_cpu(exchange: Exchange, launch: Launch, gathered: list[Any], workspace: Any, chunk_rows: int) -> None:
+    """Rank 0 wants no chunks where it has found that so many bytes arrive too soon for overlap to pay."""
+    size = launch.entry.op.travelling_bytes(launch.m)
+    link = exchange.transport.links[size.bit_length()] if chunk_rows and exchange.rank == 0 else None
+    proposal = 0 if link and not link.overlaps() else chunk_rows
+    exchange.arrays += launch.y, workspace, *gathered
+    scalars = exchange.size, exchange.rank, proposal, 0, exchange.channel.handle, exchange.seconds
+    try:
+        ending = launch.run(workspace, gathered, *scalars)
+    except (ArgumentError, MemoryError) as error:  # nothing has been sent
+        exchange.refuse(error)
+    exchange.conclude(ending, _facts(launch))
+    agreed_rows, waited = exchange.channel.last_call()
+    if link and not agreed_rows:
+        link.took(waited)

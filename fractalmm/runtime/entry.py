@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..formats.table import FORMATS
 from . import native
+from .communicators.exchange import Facts, digest_of
 from .communicators.gathering import Gathering
 
 if TYPE_CHECKING:
@@ -17,8 +18,9 @@ if TYPE_CHECKING:
 SCALARS = "m", "ranks", "rank", "chunk_rows", "transport", "launcher", "workspace"
 _MOST_ARRAYS = 13
 _ROLES = None, "input", "result", "gathered"
+_WHOSE = "own", "all", "share"
 _ABSENT = (0,) * 6
-"""These four are as entry.h has them."""
+"""These five are as entry.h has them."""
 
 
 class Convention(NamedTuple):
@@ -41,12 +43,16 @@ def signature_words(op: "Operator", convention: Convention) -> tuple[int, ...]:
     parameters: list[int] = []
     for parameter in op.PARAMETERS:
         tensor = op.tensors.get(parameter.name)
-        shard = names.index(parameter.gathers) if parameter.gathers and convention.gathers_in_place else -1
-        by_rank = parameter.role != "input" or (parameter.of_all_ranks and bool(tensor and tensor.rows))
-        sizes = tensor and (tensor.nbytes, tensor.rows, int(by_rank), tensor.itemsize)
+        in_place = convention.gathers_in_place and tensor == op.tensors.get(parameter.gathers or "")
+        shard = names.index(parameter.gathers) if parameter.gathers and in_place else -1
+        sizes = tensor and (tensor.nbytes, tensor.rows, _WHOSE.index(op.whose_rows(parameter)), tensor.itemsize)
         parameters += (_ROLES.index(parameter.role), *sizes, shard) if sizes else _ABSENT
     arguments += [0] * (len(SCALARS) + _MOST_ARRAYS - len(arguments))
     return len(names), names.index("y"), op.n, *arguments, *parameters, *_ABSENT * (_MOST_ARRAYS - len(names))
+
+
+def facts_of(op: "Operator", device: str) -> Facts:
+    return *op.shared_facts, ("the device", device.partition(":")[0])
 
 
 def address_of(library: ctypes.CDLL, symbol: str) -> int:
@@ -68,10 +74,11 @@ class Entry:
         self.op, self.gathering, self.device = op, gathering, device
         self.dtype = FORMATS[op.out].dtype
         functions = (address_of(library, f"{symbol}_{name}") for name in ("workspace", "run"))
-        self.handle = native.new_entry(self, signature_words(op, convention), *functions, self.dtype, op.out)
+        shared = digest_of(facts_of(op, device)) if op.is_collective() else 0, gathering.overlap_from
+        self.handle = native.new_entry(self, signature_words(op, convention), *functions, self.dtype, op.out, *shared)
 
-    def workspace_size(self, rows: int) -> int:
-        return native.workspace_size(self.handle, rows)
+    def workspace_size(self, rows: int, ranks: int = 1) -> int:
+        return native.workspace_size(self.handle, rows, ranks)
 
 
 class Source:

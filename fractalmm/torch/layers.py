@@ -18,7 +18,7 @@ from ..formats.packing import Packed
 from ..formats.quantize import quantize
 from ..formats.table import E8M0
 from ..formats.weights import QuantizedWeight, check_order
-from ..operators.all_gather import MODES, SCALE_BLOCK, check_mode, mode_of
+from ..operators.scaled import MODES, SCALE_BLOCK, check_mode, mode_of
 from ..operators.weight_quant import WeightQuantMatmul, check_activations, check_weight
 from ..quantize_operands import quantize_x2
 from ..runtime.arrays import as_array, to_host

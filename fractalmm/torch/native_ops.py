@@ -64,7 +64,7 @@ def _register_kernel(name: str) -> None:
 
 
 for _kind in KINDS.values():
-    if _kind.PARAMETERS[-1].name == "y":
+    if _kind.PARAMETERS[-1].name == "y" and not _kind.is_collective():
         _name, _inputs = f"launch_{_kind.kind}", "".join(f"Tensor? {name}, " for name in _kind.inputs())
         _library.define(f"{_name}({_inputs}str form) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
         torch.library.register_fake(f"fractalmm::{_name}", fake, lib=_library)

@@ -10,7 +10,7 @@ from ..errors import ArgumentError
 from ..formats.packing import Packed, pack
 from ..formats.scale_words import SCALE_MASK, trans_quant_param
 from ..formats.table import E8M0, FORMATS, FP4
-from ..operators.all_gather import OPERAND_TYPES, mode_of
+from ..operators.scaled import OPERAND_TYPES, mode_of
 from ..operators.vendor import check_comm_mode, check_group_sizes, check_reserved
 from ..runtime.arrays import as_array, moved, to_host
 from . import ops

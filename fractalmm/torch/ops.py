@@ -19,8 +19,8 @@ from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
 from ..operators import KINDS, AllGatherMatmul, GroupedMatmul, WeightQuantMatmul
-from ..operators.all_gather import scale_shapes
 from ..operators.epilogue import NO_OPERANDS, OUTPUT_TYPES, check_epilogue
+from ..operators.scaled import scale_shapes
 from ..operators.vendor import size_of_group
 from ..packaging.sources import IN_USE
 from ..runtime import native
@@ -247,10 +247,13 @@ def _all_gather(
     """Unless `gather_out`, the gathered rows are None."""
     if size_of_group(comm) != ranks:
         raise ArgumentError(f"world_size is {ranks}, but the group has {size_of_group(comm)} ranks.")
-    given = _all_gather_form(form, out_dtype), x1, x2, *factors, None
+
+    def shaped(gathered: Any) -> Tensor:
+        return tensor_of(gathered.data).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
+
+    key = _all_gather_form(form, out_dtype), x1, x2, *factors, None
     bind = partial(_bind_all_gather, x1, x2, factors, form, out_dtype)
-    y, gathered = call_collective(IN_USE, given, bind, x1, comm, gather_out)
-    return y, gathered and tensor_of(gathered.data).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
+    return call_collective(IN_USE, key, lambda *ranks: bind(), x1, comm, None, gather_out, shaped)
 
 
 _all_gather_form = lru_cache(1024)(lambda *values: repr(values))

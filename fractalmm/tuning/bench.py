@@ -70,7 +70,7 @@ class Bench:
     def _expect(self, m: int) -> tuple[reference.Expected, np.ndarray]:
         """The reference on a sample of columns, and the default kernel's whole result."""
         arguments = [self._rows(m) | self._weights] * self._ranks.size
-        return self._op.expected(arguments, 0, self._columns), self._result(None, m)
+        return self._op.expected(arguments, self._ranks.rank, self._columns), self._result(None, m)
 
     def check(self, schedule: Schedule | None, m: int) -> None:
         """Compiles `schedule`, and raises AssertionError if it is wrong on `m` rows or on a few more."""
@@ -79,7 +79,7 @@ class Bench:
                 (expected, default), y = self._expected(rows), self._result(schedule, rows)
                 expected.check(y[:, self._columns])
                 if self._on_gpu:  # the order of its sums differs, so the default is only another result within bounds
-                    slack = 2 * expected.slack.max() + (y.dtype == np.int8)
+                    slack = 2 * expected.slack.max(initial=0) + (y.dtype == np.int8)
                     same = np.allclose(y.astype(np.float32), default.astype(np.float32), 2**-6, slack)
                 else:
                     same = y.tobytes() == default.tobytes()
@@ -115,5 +115,6 @@ class Bench:
                 times[number, sample] = self._seconds(calls[number], request.calls)
             if request.with_floor:
                 probed = {name: self._seconds(probe, 5) for name, probe in self._floor.probes.items()}
-                times[-1, sample] = self._floor.seconds(request.m * self._ranks.size, self._weight_bytes, probed)
+                rows = request.m * (self._ranks.size if self._op.gathered else 1)
+                times[-1, sample] = self._floor.seconds(rows, self._weight_bytes, probed)
         return times

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import MismatchError
-from ..runtime.communicators import transport_for
-from ..runtime.communicators.exchange import DEFAULT_TIMEOUT, Exchange
+from ..runtime.communicators import DEFAULT_TIMEOUT, transport_for
+from ..runtime.communicators.exchange import Exchange
 
-_FACTS = (("call", "tune"),)
+_FACTS = (("the call", "tune"),)
 
 
 class TuningRanks:

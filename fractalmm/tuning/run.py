@@ -71,8 +71,7 @@ class Run:
 
     def _rows_at_once(self, m: int) -> int:
         """Those that a loop nest is given when a rank has `m`."""
-        overlapped = self._baseline.gathering.rows_per_chunk(m, self._ranks.size)
-        return m * self._ranks.size if self._together and not overlapped else m
+        return self._key.op.rows_at_once(self._baseline.gathering, m, self._ranks.size) if self._together else m
 
     def finish(self) -> Report:
         schedule, timings = self._incumbent, list[Timing]()
@@ -194,7 +193,7 @@ class Run:
     def _differs(self, schedule: Schedule, m: int) -> bool:
         def at_m(whole: Schedule) -> tuple[Any, int]:
             tiling = replace(whole.tiling_for(self._rows_at_once(m)), up_to=0)
-            return tiling, whole.gathering.rows_per_chunk(m, self._ranks.size)
+            return tiling, self._key.op.rows_per_chunk(whole.gathering, m, self._ranks.size)
 
         return at_m(schedule) != at_m(self._baseline)
 

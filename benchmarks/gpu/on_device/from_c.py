@@ -55,7 +55,7 @@ class CFunction:
 
     def first_phase(self, addresses: list[c_void_p], m: int) -> tuple[c_uint64, Any]:
         """The workspace's size, and the executor. A collective has one rank, and a transport that it never calls."""
-        size, executor, self._transport = c_uint64(), (c_int64 * 19)(), (c_int64 * 6)(1, 0, 1)
+        size, executor, self._transport = c_uint64(), (c_int64 * 19)(), (c_int64 * 7)(1, 0, 1, 0, 0, 0, 1)
         more = (c_int64(1), c_int64(0), c_int64(0), self._transport) if self._op.is_collective() else ()
         self._call("kernels_run_get_workspace_size", *addresses, c_int64(m), *more, byref(size), executor)
         return size, executor

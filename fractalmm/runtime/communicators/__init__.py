@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from functools import cache
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -11,6 +11,8 @@ from .transport import Transport
 
 DEFAULT_TIMEOUT = 300.0
 _LONGEST_TIMEOUT = 7 * 86400.0
+_Finder = Callable[[Any, float], Transport]
+_finders: dict[type, _Finder] = {}
 
 
 def seconds_of(timeout: Any) -> float | None:
@@ -22,18 +24,19 @@ def seconds_of(timeout: Any) -> float | None:
 
 def transport_for(comm: Any, timeout: Any) -> Transport:
     """The transport over a local rank, an mpi4py communicator or a torch process group. It is made once for each."""
+    if (kind := type(comm)) not in _finders:
+        _finders[kind] = _finder_for(comm)
+    return _finders[kind](comm, DEFAULT_TIMEOUT if timeout is None else seconds_of(timeout) or DEFAULT_TIMEOUT)
+
+
+def _finder_for(comm: Any) -> _Finder:
     if hasattr(comm, "abandon"):  # an exported package has its own copy of the Transport class
-        return comm
+        return lambda comm, seconds: comm
     if isinstance(comm, getattr(sys.modules.get("mpi4py.MPI"), "Comm", ())):
-        return _module("mpi").transport_for(comm, seconds_of(timeout) or DEFAULT_TIMEOUT)
+        return importlib.import_module(".mpi", __name__).transport_for
     if isinstance(comm, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
-        return _module("gloo").transport_for(comm)
+        return importlib.import_module(".gloo", __name__).transport_for
     raise ArgumentError(
         f"comm is a {type(comm).__name__}, but must be a rank from run_local(), an mpi4py communicator such as "
         "MPI.COMM_WORLD, or a torch process group such as torch.distributed.group.WORLD."
     )
-
-
-@cache
-def _module(name: str) -> Any:
-    return importlib.import_module(f".{name}", __name__)

@@ -1,34 +1,32 @@
-"""One collective call over a transport: the ranks agree on what they are doing, and then gather."""
+"""A collective call that needs Python. It words the native exchange's endings, and carries small values."""
 
 import json
-import math
 import struct
-import threading
-import time
 from collections import defaultdict
 from functools import lru_cache
-from queue import SimpleQueue
+from hashlib import blake2b
 from types import TracebackType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ...errors import ArgumentError, CollectiveError, MismatchError
-from . import DEFAULT_TIMEOUT, seconds_of, transport_for
-from .transport import Link
-
-_HEADER = struct.Struct("<d1016s")
-"""A number, and JSON: facts that all ranks must share, or this rank's error."""
-_NUMBER_BYTES = 8
+from .. import native
+from . import DEFAULT_TIMEOUT, seconds_of
+from .channel import DISAGREED, LOST, STALLED, channel_for
 
 Facts = tuple[tuple[str, Any], ...]
-Message = tuple[int, Any]
-"""A peer, and the transport's request."""
+"""What must be the same on every rank."""
+
+_NUMBER = struct.Struct("<d")
+_REPORT_BYTES = 1024
+_REPORTING, _REFUSING = 0, 1
+"""They stand for a digest of facts."""
 
 
 @lru_cache(maxsize=256)
-def _encoded(facts: Facts) -> bytes:
-    return json.dumps(dict(facts)).encode()
+def digest_of(facts: Facts) -> int:
+    return int.from_bytes(blake2b(json.dumps(facts).encode(), digest_size=8).digest(), signed=True)
 
 
 def _named(ranks: list[int]) -> str:
@@ -36,28 +34,19 @@ def _named(ranks: list[int]) -> str:
 
 
 class Exchange:
-    """A context that ends when all that this rank sends has left it.
+    """A context. If an error that the other ranks have not heard of ends it, the communicator is abandoned.
 
-    Each rank first calls `agree`, or `refuse` if it cannot take part. `timeout` bounds each wait for other ranks.
+    Each rank makes the same calls, or `refuse` if it cannot take part. `timeout` bounds each wait for other ranks.
     """
 
     def __init__(self, comm: Any, timeout: Any) -> None:
-        usable = seconds_of(timeout)
-        self._timeout = usable or DEFAULT_TIMEOUT
-        self.transport = transport = transport_for(comm, timeout)
-        if transport.failure:
-            raise CollectiveError(f"an earlier call on this communicator failed ({transport.failure}). Make a new one.")
-        self.rank, self.size = transport.rank, transport.size
-        self._peers = [*range(self.rank + 1, self.size), *range(self.rank)]
-        self._tag = 0
-        self._settled = False
-        self._unsent: list[tuple[int, np.ndarray]] = []
-        self._sends: list[Message] = []
-        self._receives: defaultdict[int, list[Message]] = defaultdict(list)
-        self._watcher: threading.Thread | None = None
-        self._arrivals: SimpleQueue[Exception | None] = SimpleQueue()
-        self._arrived = 0
-        self._trial: tuple[Link, float] | None = None
+        usable, self.channel = seconds_of(timeout), channel_for(comm, timeout)
+        self.seconds, self.transport = usable or DEFAULT_TIMEOUT, self.channel.transport
+        if failure := self.transport.failure:
+            raise CollectiveError(f"an earlier call on this communicator failed ({failure}). Make a new one.")
+        self.rank, self.size, self._all_heard = self.channel.rank, self.channel.size, False
+        self.arrays: list[Any] = []
+        """Those that messages may reach. An abandoned transport keeps them."""
         if not usable:
             with self:
                 self.refuse(ArgumentError(f"timeout is {timeout!r}, but must be seconds, up to a week, or None."))
@@ -66,124 +55,68 @@ class Exchange:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        try:
-            if error is None:
-                self._settle()
-        finally:
-            if not self._settled and not self.transport.failure:
-                self._abandon(f"rank {self.rank} was interrupted")
+        if error is not None and self.size > 1 and not (self._all_heard or self.transport.failure):
+            self._abandon(f"rank {self.rank} was interrupted")
 
     def agree(self, facts: Facts, number: float = 0) -> list[float]:
         """Every rank's `number`, if all have the same `facts`."""
-        own = _HEADER.pack(number, _encoded(facts))
-        headers = self._swap(own)
-        if any(header[_NUMBER_BYTES:] != own[_NUMBER_BYTES:] for header in headers):
-            self._settle()
-            raise _explain([json.loads(header[_NUMBER_BYTES:].rstrip(b"\0")) for header in headers])
-        return [_HEADER.unpack(header)[0] for header in headers]
-
-    def agree_on_chunks(self, facts: Facts, chunk_rows: int, shard_bytes: int | None) -> int:
-        """Rank 0's `chunk_rows`, or 0 if it finds that shards of that size arrive too soon for overlap to pay."""
-        link = self.transport.links[shard_bytes.bit_length()] if chunk_rows and shard_bytes else None
-        agreed = int(self.agree(facts, 0 if link and not link.overlaps() else chunk_rows)[0])
-        if link and not agreed:
-            self._trial = link, time.monotonic()
-        return agreed
+        return [_NUMBER.unpack(piece)[0] for piece in self._checked_gather(facts, _NUMBER.pack(number))]
 
     def share(self, facts: Facts, data: bytes) -> list[bytes]:
         """Every rank's `data`, if all have the same `facts`."""
         sizes = [int(size) for size in self.agree(facts, len(data))]
-        pieces = self._swap(data.ljust(max(sizes)))
+        pieces = self._checked_gather(facts, data.ljust(max(sizes)))
         return [piece[:size] for piece, size in zip(pieces, sizes, strict=True)]
 
     def refuse(self, error: Exception) -> NoReturn:
         """Raises `error` here, and an error that quotes it on every other rank."""
         text = f"{type(error).__name__}: {error}".encode("ascii", "replace").decode()
-        while len(report := json.dumps({"error": text, "argument": isinstance(error, ArgumentError)})) > 1000:
+        while len(json.dumps(report := {"error": text, "argument": isinstance(error, ArgumentError)})) > _REPORT_BYTES:
             text = text[: len(text) * 3 // 4]
-        self._swap(_HEADER.pack(math.nan, report.encode()))
-        self._settle()
+        self._raise_unless_heard(self._gather(_REFUSING, b"")[0])
+        self._reports(report)
         raise error
 
-    def start(self, chunk: int, gathered: np.ndarray, first: int, stride: int, size: int) -> None:
-        """Begins an AllGather in place: rank r's `size` bytes belong at `first + r * stride` in `gathered`."""
-        self._tag += 1
-        own = gathered[first + self.rank * stride :][:size]
-        for peer in self._peers:
-            into = gathered[first + peer * stride :][:size]
-            self._receives[chunk].append((peer, self.transport.receive(peer, self._tag, into)))
-        self._unsent.append((self._tag, own))
+    def conclude(self, ending: Any, facts: Facts) -> None:
+        """Raises what a native call's `ending` stands for, if it is not None."""
+        self._raise_unless_heard(ending)
+        if ending == DISAGREED:
+            raise _explain(self._reports(dict(facts)))
 
-    def _send(self) -> None:
-        """Sends go after all the receives, whose notices to the peers would otherwise queue behind the data."""
-        self._sends += [(peer, self.transport.send(peer, *piece)) for piece in self._unsent for peer in self._peers]
-        self._unsent.clear()
+    def _gather(self, digest: int, own: bytes) -> tuple[Any, list[bytes]]:
+        if self.size == 1:
+            return None, [own]
+        self.arrays.append(pieces := np.frombuffer(bytearray(own * self.size), np.uint8).reshape(self.size, len(own)))
+        return native.gather_bytes(self.channel.handle, digest, self.seconds, pieces), list(map(bytes, pieces))
 
-    def watch(self) -> None:
-        """Has a thread see the started messages through while the caller computes, and note each chunk's arrival."""
+    def _checked_gather(self, facts: Facts, own: bytes) -> list[bytes]:
+        ending, pieces = self._gather(digest_of(facts), own)
+        self.conclude(ending, facts)
+        return pieces
 
-        def see_through(groups: list[list[Message]]) -> None:
-            try:
-                for messages in groups:
-                    self._complete(messages, urgent=False)
-                    self._arrivals.put(None)
-            except Exception as error:
-                self._arrivals.put(error)
+    def _reports(self, own: dict[str, Any]) -> list[dict[str, Any]]:
+        """Once the ranks have found that they disagree, each says what it has."""
+        while len(text := json.dumps(own).encode()) > _REPORT_BYTES:  # an epilogue's formula has no limit
+            own = own | {(longest := max(own, key=lambda name: len(str(own[name])))): str(own[longest])[:200]}
+        ending, pieces = self._gather(_REPORTING, text.ljust(_REPORT_BYTES))
+        self._raise_unless_heard(ending)
+        self._all_heard = True
+        return list(map(json.loads, pieces))
 
-        self._send()
-        if self.transport.allows_threads:
-            groups = [*self._receives.values(), self._sends]
-            self._watcher = threading.Thread(
-                target=see_through, args=(groups,), name="fractalmm transfers", daemon=True
-            )
-            self._watcher.start()
-
-    def wait(self, chunk: int) -> int:
-        """Waits for `chunk`, and gives how many chunks have arrived."""
-        if self._watcher is None:
-            self._send()
-            self._complete(self._receives[chunk])
-            if self._trial:
-                self._trial[0].took(time.monotonic() - self._trial[1])
-            return chunk + 1
-        while self._arrived <= chunk or not self._arrivals.empty():
-            if error := self._arrivals.get():
-                raise error
-            self._arrived += 1
-        return min(self._arrived, len(self._receives))
-
-    def _swap(self, own: bytes) -> list[bytes]:
-        pieces = bytearray(own * self.size)
-        self.start(0, np.frombuffer(pieces, np.uint8), 0, len(own), len(own))
-        self.wait(0)
-        self._receives.clear()
-        return [bytes(pieces[first : first + len(own)]) for first in range(0, len(pieces), len(own))]
-
-    def _settle(self) -> None:
-        if self._watcher:
-            self.wait(len(self._receives))  # the sends come after the last chunk
-        else:
-            self._complete(self._sends)
-        self._settled = True
-
-    def _complete(self, messages: list[Message], urgent: bool = True) -> None:
-        deadline, stalled, lost = time.monotonic() + self._timeout, set(), set()
-        for peer, request in messages:
-            try:
-                self.transport.wait(request, max(deadline - time.monotonic(), 0.001), urgent)
-            except TimeoutError:
-                stalled.add(peer)
-            except ConnectionError:
-                lost.add(peer)
-        if stalled or lost:
-            late = f"{_named(sorted(stalled))} did not answer within {self._timeout:g} s"
-            reason = " and ".join([late] * bool(stalled) + [f"{_named(sorted(lost))} left"] * bool(lost))
-            self._abandon(reason)
-            raise CollectiveError(f"rank {self.rank} gave up: {reason}.")
+    def _raise_unless_heard(self, ending: Any) -> None:
+        if isinstance(ending, BaseException):
+            raise ending
+        if ending is None or ending == DISAGREED:
+            return
+        faults = self.channel.faults()
+        endings = {STALLED: f"did not answer within {self.seconds:g} s", LOST: "left"}
+        ranks = {kind: [rank for rank, fault in enumerate(faults) if fault == kind] for kind in endings}
+        reason = " and ".join(f"{_named(ranks[kind])} {endings[kind]}" for kind in endings if ranks[kind])
+        self._abandon(reason := reason or "its kernel could not start")
+        raise CollectiveError(f"rank {self.rank} gave up: {reason}.")
 
     def _abandon(self, reason: str) -> None:
-        groups = (*self._receives.values(), self._sends)
-        self.transport.abandon(reason, [request for messages in groups for _, request in messages])
+        self.transport.abandon(reason, [self.channel, *self.arrays])
 
 
 def _explain(reports: list[dict[str, Any]]) -> CollectiveError:
@@ -191,13 +124,13 @@ def _explain(reports: list[dict[str, Any]]) -> CollectiveError:
         if "error" in report:
             kind = MismatchError if report["argument"] else CollectiveError
             return kind(f"rank {rank} could not take part. {report['error']}")
-    differences = []
+    differences = {}
     for name in dict.fromkeys(name for report in reports for name in report):
         holders = defaultdict(list)
         for rank, report in enumerate(reports):
             holders[report.get(name)].append(rank)
         if len(holders) > 1:
-            differences.append(
-                f"{name} is " + " but ".join(f"{value} on {_named(ranks)}" for value, ranks in holders.items())
-            )
-    return MismatchError(f"the ranks disagree: {'; '.join(differences)}. These must be the same on every rank.")
+            values = (f"{value} on {_named(ranks)}" for value, ranks in holders.items())
+            differences[name] = f"{name} is {' but '.join(values)}"
+    said = differences.get("the call") or "; ".join(differences.values()) or "their epilogues differ"
+    return MismatchError(f"the ranks disagree: {said}. These must be the same on every rank.")

@@ -8,10 +8,10 @@ from ...formats.table import cdiv
 
 @dataclass(frozen=True)
 class Gathering:
-    """The part of a schedule that says how x1 travels. Ranks follow rank 0's."""
+    """The part of a schedule that says how a collective's rows travel. If all ranks overlap, they follow rank 0's."""
 
     overlap_from: int = 64
-    """With fewer rows on a rank, there is one plain gather and one matmul, which reads x2 only once."""
+    """With fewer rows on a rank, there is one transfer and one matmul, which reads x2 only once."""
     chunk_rows: int = 32
     """The fewest rows in a chunk: x2 is read and decoded again for each."""
     most_chunks: int = 16

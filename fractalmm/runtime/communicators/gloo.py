@@ -9,7 +9,7 @@ import torch
 import torch.distributed
 
 from .store import StoreTransport
-from .transport import Transport
+from .transport import Messenger, Transport
 
 _FIRST_TAG = 0x464D << 16
 """Far from the tags of the caller's own messages on the same group."""
@@ -17,10 +17,9 @@ _FIRST_TAG = 0x464D << 16
 _transports: weakref.WeakKeyDictionary[Any, Transport] = weakref.WeakKeyDictionary()
 
 
-class GlooTransport(Transport):
+class GlooTransport(Messenger):
     def __init__(self, group: Any) -> None:
         self._group, self.rank, self.size = weakref.proxy(group), group.rank(), group.size()
-        self._abandoned: list[Any] = []
 
     def _start(self, call: Any, peer: int, tag: int, array: np.ndarray) -> Any:
         try:
@@ -42,12 +41,8 @@ class GlooTransport(Transport):
         except RuntimeError as error:
             raise (TimeoutError if "Timed out" in str(error) else ConnectionError) from error
 
-    def abandon(self, reason: str, requests: list[Any]) -> None:
-        super().abandon(reason, requests)
-        self._abandoned += requests  # Gloo may yet write to their tensors
 
-
-def transport_for(group: Any) -> Transport:
+def transport_for(group: Any, seconds: float) -> Transport:
     if group not in _transports:
         has_gloo = "cpu:gloo" in torch.distributed.get_backend_config(group)
         _transports[group] = GlooTransport(group) if has_gloo else StoreTransport(group)

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from ... import checks
 from ...errors import CollectiveError
-from .transport import Transport
+from .transport import Messenger
 
 MAX_RANKS = 256
 _GRACE_SECONDS = 5.0
@@ -35,6 +36,8 @@ class _Switchboard:
         self._lock = threading.Lock()
         self._waiting: defaultdict[tuple[int, int, int], deque[_Request]] = defaultdict(deque)
         self._gone: set[int] = set()
+        self.kept: list[Any] = []
+        """The memory of the ranks that have given up, which a late peer may still copy to or from."""
 
     def post(self, route: tuple[int, int, int], request: _Request) -> _Request:
         with self._lock:
@@ -46,7 +49,7 @@ class _Switchboard:
                 return request
         if other:
             sender, receiver = (request, other) if request.sending else (other, request)
-            receiver.array[:] = sender.array
+            receiver.array[: sender.array.size] = sender.array
             other.done.set()
         request.done.set()
         return request
@@ -66,7 +69,7 @@ class _Switchboard:
             self._waiting.clear()
 
 
-class LocalRank(Transport):
+class LocalRank(Messenger):
     """The communicator that `run_local` gives each rank. It has `rank` and `size`."""
 
     def __init__(self, rank: int, size: int, switchboard: _Switchboard) -> None:
@@ -84,11 +87,13 @@ class LocalRank(Transport):
         if request.lost:
             raise ConnectionError
 
-    def abandon(self, reason: str, requests: list[Any]) -> None:
-        super().abandon(reason, requests)
+    def abandon(self, reason: str, reachable: list[Any]) -> None:
+        super().abandon(reason, reachable)
+        self._switchboard.kept += reachable
         self._switchboard.disconnect(self.rank)
 
 
+@cache
 def only_rank() -> LocalRank:
     return LocalRank(0, 1, _Switchboard())
 

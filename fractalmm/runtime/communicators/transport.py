@@ -1,4 +1,4 @@
-"""What a transport must offer: messages between two ranks, which are started and later waited for."""
+"""What a transport offers: messages between two ranks, which are started and later waited for."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -12,7 +12,7 @@ _OVERLAP_SECONDS = 0.002
 
 
 class Link:
-    """Whether gathers of one size take long enough to be worth overlapping. It times a plain one, ever more rarely."""
+    """Whether transfers of one size take long enough to be worth overlapping. Now and then it times a plain one."""
 
     def __init__(self) -> None:
         self._overlaps_left = self._pause = 1
@@ -26,9 +26,7 @@ class Link:
         self._overlaps_left, self._pause = (self._pause, 8 * self._pause) if slow else (0, 1)
 
 
-class Transport(ABC):
-    """Messages with the same ranks and tag match in order. Their arrays are flat uint8 of equal size."""
-
+class Transport:
     rank: int
     size: int
     failure: str | None = None
@@ -36,12 +34,24 @@ class Transport(ABC):
     carries_arrays = True
     """Whether it is fit for more than the ranks' agreement."""
     allows_threads = True
-    """Whether another thread may do the waiting, while the caller makes no call."""
+    """Whether another thread may do the waiting, while the caller computes."""
 
     @cached_property
     def links(self) -> dict[int, Link]:
-        """By the number of bits in a shard's size."""
+        """By the number of bits in the size of what travels."""
         return defaultdict(Link)
+
+    def abandon(self, reason: str, reachable: list[Any]) -> None:
+        """Gives up on the transport. Messages under way may yet read or write what is `reachable`, so it is kept."""
+        self.failure, self._reachable = reason, reachable
+
+
+class Messenger(Transport, ABC):
+    """One whose messages go through Python. Those with the same ranks and tag match in order.
+
+    Their arrays are flat uint8, and a message may be shorter than the room for it. Packages of earlier releases call
+    these methods too, on a local rank.
+    """
 
     @abstractmethod
     def send(self, peer: int, tag: int, data: np.ndarray) -> Any:
@@ -53,11 +63,4 @@ class Transport(ABC):
 
     @abstractmethod
     def wait(self, request: Any, seconds: float, urgent: bool) -> None:
-        """Returns once the message is complete. Raises TimeoutError, or ConnectionError if the peer is gone.
-
-        Unless it is `urgent`, the core has other work to do, and must not be kept spinning.
-        """
-
-    def abandon(self, reason: str, requests: list[Any]) -> None:
-        """Gives up on these messages, and on the transport."""
-        self.failure = reason
+        """Returns once the message is complete. Raises TimeoutError, or ConnectionError if the peer is gone."""

@@ -6,9 +6,17 @@ from another's. The library is built or found with the first kernel, and its fun
 
     call(scope, key)                    y, or None if the key is new or the entry refuses the arrays as they are
     call(scope, key, workspace, hash)   the same in the caller's workspace, if the key still has that hash
-    find(scope, key, ranks)             the Entry or None, the workspace's size, and the key's hash
+    find(scope, key, ranks, rank)       the Entry or None, the workspace's size, and the key's hash
     launch(entry, arrays, workspace, m, ranks, rank, chunk_rows, transport)     on all the table's arrays, or it raises
     remember(scope, key, entry, arrays) caches the entry, if `arrays` are the key's own memory
+
+A collective on a CPU goes through an `exchange`, which is None for one rank. `launch` then takes that and the seconds
+to wait, and like these gives the call's ending: None, exchange.h's outcome, or the exception that interrupted it.
+
+    call_together(scope, key, exchange, seconds, gather_out)    None as `call` does; or y, the gathered x and the ending
+    gather_bytes(exchange, facts, seconds, pieces)              an AllGather in place, if all ranks pass those facts
+    new_exchange(rank, size, allows_threads, by_mpi, *words)    with the words of its wire
+    describe_exchange(exchange)     the ranks' faults, the last call's chunk rows and wait, and what it has sent
 """
 
 import ctypes
@@ -31,15 +39,21 @@ _DTYPES = *(format.dtype for format in FORMATS.values()), *map(np.dtype, ("int32
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 
 is_loaded = False
+ensure_loaded: Callable[[], None] = lambda: None  # noqa: E731
+"""Where there is a compiler, it sets this. An exported package loads its own copy on import."""
 _waiting: list[Callable[[], None]] = []
 call: Callable[..., Any] = lambda *arguments: None  # noqa: E731
+call_together: Callable[..., Any] = lambda *arguments: None  # noqa: E731
 find: Callable[..., Any] = lambda *arguments: (None, 0, 0)  # noqa: E731
 forget: Callable[[], None] = lambda: None  # noqa: E731
 open_torch: Callable[[type, type], bool] = lambda *types: False  # noqa: E731
-launch: Callable[..., None]
+launch: Callable[..., Any]
+gather_bytes: Callable[..., Any]
+new_exchange: Callable[..., Any]
+describe_exchange: Callable[[Any], tuple[memoryview, int, float, int, int]]
 remember: Callable[..., None]
 new_entry: Callable[..., int]
-workspace_size: Callable[[int, int], int]
+workspace_size: Callable[[int, int, int], int]
 check_answers: Callable[[int, int], None]
 load_on_gpu: Callable[..., None]
 describe_gpu: Callable[[int], tuple[int, str, int, int, int]]

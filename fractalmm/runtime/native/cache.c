@@ -53,7 +53,7 @@ void fmm_add_array(Arguments *a, const View *v) {
   a->call.arrays[a->count++] = v ? fmm_array_of(v) : (Array){NULL};
   if (first) a->library = v ? v->library : 0, a->axes = v ? v->axes : 0;
   if (!v) return add_word(a, 0);
-  if (first) memcpy(a->shape, v->shape, v->axes * sizeof *v->shape);
+  if (first) a->dtype = v->dtype, memcpy(a->shape, v->shape, v->axes * sizeof *v->shape);
   bool any_rows = first && a->any_rows && v->axes > 1 && bytes_in_order(v) > 0;
   add_word(a, v->library | any_rows << 7 | v->axes << 8 | (uint64_t)(v->device + 1) << 16 | v->dtype << 32);
   for (int64_t axis = any_rows ? v->axes - 1 : 0; axis < v->axes; axis++)

@@ -13,6 +13,8 @@ typedef struct {
   Signature signature;
   void *owner, *dtype; /* Python's: the Entry, and y's dtype */
   char dtype_name[24];
+  uint64_t facts;          /* a collective's: a digest of what the ranks must share */
+  int64_t overlap_from;    /* and the rows from which it may travel in chunks */
   _Atomic int torch_dtype; /* plus 1, once it is known */
 } Entry;
 
@@ -29,7 +31,7 @@ typedef struct {
   Call call;
   int count, library;
   bool any_rows;                  /* whether the key leaves out how many rows the first array has */
-  int64_t axes, shape[MOST_AXES]; /* of the first array */
+  int64_t dtype, axes, shape[MOST_AXES]; /* of the first array */
   size_t words;                   /* over the most, if the key is too long to keep */
   uint64_t key[MOST_KEY_WORDS];
 } Arguments;
@@ -53,8 +55,10 @@ bool fmm_open_torch(void);
 void fmm_register_torch_op(const char *name);
 bool fmm_torch_is_differentiating(void);
 bool fmm_view_of_tensor(void *object, bool written, View *view);
-/* As a Python object: y, or with a null `entry` bytes. Null if that fails. */
-void *fmm_new_tensor(Entry *entry, int device, int64_t axes, const int64_t *shape, Array *array);
+/* That of y, or with a null `entry` bytes. */
+int fmm_torch_dtype(Entry *entry);
+/* As a Python object, or null if that fails. */
+void *fmm_new_tensor(int dtype, int device, int64_t axes, const int64_t *shape, Array *array);
 void *fmm_torch_stream(int device);
 
 /* python.c. It takes the GIL, and gives y; or null, with the reason. */

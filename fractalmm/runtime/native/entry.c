@@ -22,8 +22,10 @@ int fmm_fail(int status, const char *format, ...) {
 static int64_t whole_lines(int64_t bytes) { return (bytes + CACHE_LINE - 1) & -CACHE_LINE; }
 
 int64_t fmm_bytes(const Parameter *p, const Call *call) {
-  int64_t blocks = p->rows == 1 ? call->m : p->rows ? (call->m + p->rows - 1) / p->rows : 1;
-  return blocks * p->bytes * (p->by_rank ? call->ranks : 1);
+  int64_t m = call->m;
+  if (p->whose == SHARE_OF_ROWS && call->ranks > 0) m = m / call->ranks + (call->rank < m % call->ranks);
+  int64_t blocks = p->rows == 1 ? m : p->rows ? (m + p->rows - 1) / p->rows : 1;
+  return blocks * p->bytes * (p->whose == EVERY_RANKS_ROWS ? call->ranks : 1);
 }
 
 static bool overlap(const Array *a, const Array *b) {
@@ -33,7 +35,7 @@ static bool overlap(const Array *a, const Array *b) {
 int fmm_check(const Signature *signature, int device, const Call *call, int count) {
   const Parameter *parameters = signature->parameters;
   for (int i = 0; i < count && call->m; i++)
-    if (!call->arrays[i].data && parameters[i].bytes && parameters[i].role != GATHERED)
+    if (!call->arrays[i].data && fmm_bytes(&parameters[i], call) && parameters[i].role != GATHERED)
       return fmm_fail(FRACTALMM_ERR_PARAM_NULLPTR, "an array is null");
   if (call->m < 0 || call->rank < 0 || call->rank >= call->ranks || call->chunk_rows < 0 || call->chunk_rows > INT32_MAX)
     return REFUSE("a number is out of range");
@@ -63,7 +65,7 @@ static int64_t room_for(const Kernel *kernel, const Call *call, int i) {
 
 int64_t fmm_workspace_size(const Kernel *kernel, const Call *call) {
   int64_t size = 0;
-  if (call->m) kernel->workspace_size(call->ranks * call->m, &size);
+  if (call->m) kernel->workspace_size(call->ranks * call->m, &size, call->ranks);
   for (int i = kernel->signature->y + 1; call->m && i < kernel->signature->count; i++) size += room_for(kernel, call, i);
   return size ? size + CACHE_LINE - 1 : 0;
 }
@@ -73,7 +75,7 @@ static void arrived(fractalmm_transport *self, int64_t chunk) { self->status = 0
 
 static int launch(const Kernel *kernel, const Call *call, char *workspace, void *stream) {
   const Signature *signature = kernel->signature;
-  fractalmm_transport alone = {started, NULL, arrived}, *transport = call->transport ? call->transport : &alone;
+  fractalmm_transport alone = {started, NULL, arrived}, *transport = call->transport && call->ranks > 1 ? call->transport : &alone;
   launcher queue;
   W words[SCALARS + MOST_ARRAYS] = {call->m, call->ranks, call->rank, call->chunk_rows, (W)transport, (W)&queue};
   W *unused = &words[SCALARS - 1], a[MOST_ARGUMENTS_OF_RUN];

@@ -9,13 +9,14 @@
 
 enum { MOST_ARRAYS = 13, SCALARS = 7, MOST_ARGUMENTS_OF_RUN = SCALARS + MOST_ARRAYS, ON_CPU = -1, MOST_GPUS = 64 };
 enum { ABSENT, INPUT, RESULT, GATHERED };
+enum { OWN_ROWS, EVERY_RANKS_ROWS, SHARE_OF_ROWS };
 enum { NO_MEMORY = 1, WRONG_ANSWER = 2 }; /* beside the statuses of interface.h */
 
 /* runtime/entry.py writes these two. */
 typedef struct {
   int64_t role;
   int64_t bytes, rows; /* it has `bytes` for each `rows` rows, or in all if `rows` is 0 */
-  int64_t by_rank;     /* whether it has that much from each rank */
+  int64_t whose;       /* rows: the call's own, as many from each rank, or this rank's share of the call's */
   int64_t alignment;
   int64_t shard; /* which input a gathered array is made of; -1 if the kernel needs the two apart */
 } Parameter;
@@ -25,7 +26,7 @@ typedef struct {
   Parameter parameters[MOST_ARRAYS];
 } Signature;
 
-typedef int32_t (*WorkspaceSize)(int64_t rows, int64_t *bytes);
+typedef int32_t (*WorkspaceSize)(int64_t rows, int64_t *bytes, int64_t ranks); /* the rows are every rank's */
 typedef void (*Run)(void);
 typedef struct {
   const Signature *signature;

@@ -1,4 +1,4 @@
-/* What python.c needs of CPython's stable ABI. With these it builds without Python's headers, for any architecture. */
+/* What the runtime needs of CPython's stable ABI. With these it builds without Python's headers, for any architecture. */
 #ifndef Py_PYTHON_H
 #include <sys/types.h>
 typedef struct _object PyObject;
@@ -21,6 +21,7 @@ PyObject *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *);
 #define METH_VARARGS 0x0001
 #define METH_FASTCALL 0x0080
 #define PyBUF_STRIDES 0x0018
+#define PyBUF_WRITE 0x200
 #endif
 
 void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void), PyBuffer_Release(Py_buffer *);
@@ -35,4 +36,9 @@ int PyTuple_SetItem(PyObject *, Py_ssize_t, PyObject *), PyArg_ParseTuple(PyObje
 int PyObject_GetBuffer(PyObject *, Py_buffer *, int), PyObject_IsTrue(PyObject *);
 Py_ssize_t PyTuple_Size(PyObject *);
 long long PyLong_AsLongLong(PyObject *);
+PyObject *PyCapsule_New(void *, const char *, void (*)(PyObject *)), *PyMemoryView_FromMemory(char *, Py_ssize_t, int);
+void *PyCapsule_GetPointer(PyObject *, const char *);
+PyObject *PyErr_GetRaisedException(void);
+int PyErr_CheckSignals(void);
+double PyFloat_AsDouble(PyObject *);
 const char *PyUnicode_AsUTF8AndSize(PyObject *, Py_ssize_t *);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cache.h"
+#include "exchange.h"
 #include "limited_api.h"
 
 static PyObject *hooks, *ndarray, *numpy_empty, *dtype_numbers, *tensor_types[2], *through_python, *dtype, *requires_grad;
@@ -81,10 +81,9 @@ static bool read_key(Arguments *a, PyObject *scope, PyObject *key) {
   return read_text(a, scope) && read_text(a, PyTuple_GetItem(key, 0)) && read_arrays(a, key, 1, last);
 }
 
-/* In x's library, on its device: y, or with a null `entry` bytes. */
-static PyObject *empty(const Arguments *a, PyObject *x, Entry *entry, int64_t axes, const int64_t *extents, Array *array) {
-  if (a->library == FROM_TORCH) return fmm_new_tensor(entry, a->call.arrays[0].device, axes, extents, array);
-  PyObject *shape = PyTuple_New(axes), *type = entry ? entry->dtype : Py_None, *result;
+/* In x's library, on its device. `type` is the dtype for NumPy, or None for bytes. */
+static PyObject *new_array(const Arguments *a, PyObject *x, PyObject *type, int64_t axes, const int64_t *extents, Array *array) {
+  PyObject *shape = PyTuple_New(axes), *result;
   if (!shape) return NULL;
   for (int axis = 0; axis < axes; axis++) PyTuple_SetItem(shape, axis, PyLong_FromLongLong(extents[axis]));
   if (a->library == FROM_NUMPY) result = PyObject_CallFunctionObjArgs(numpy_empty, shape, type, NULL);
@@ -95,9 +94,38 @@ static PyObject *empty(const Arguments *a, PyObject *x, Entry *entry, int64_t ax
   return Py_DecRef(result), NULL;
 }
 
+/* y, or with a null `entry` bytes. */
+static PyObject *empty(const Arguments *a, PyObject *x, Entry *entry, int64_t axes, const int64_t *extents, Array *array) {
+  if (a->library == FROM_TORCH) return fmm_new_tensor(fmm_torch_dtype(entry), a->call.arrays[0].device, axes, extents, array);
+  return new_array(a, x, entry ? entry->dtype : Py_None, axes, extents, array);
+}
+
+static PyObject *empty_like(const Arguments *a, PyObject *x, Array *array) {
+  if (a->library == FROM_TORCH) return fmm_new_tensor(a->dtype, a->call.arrays[0].device, a->axes, a->shape, array);
+  PyObject *type = PyObject_GetAttr(x, dtype), *result = type ? new_array(a, x, type, a->axes, a->shape, array) : NULL;
+  return Py_DecRef(type), result;
+}
+
+/* The other ranks of a call, and how long to wait for them. */
+typedef struct { Exchange *exchange; double seconds; } Others;
+static Exchange *exchange_in(PyObject *capsule) { return capsule == Py_None ? NULL : PyCapsule_GetPointer(capsule, NULL); }
+
+/* The GIL guards `in_use`. A second thread's call, or a signal handler's, would spoil the first one's messages. */
+static int claim(Exchange *e) {
+  if (e && e->in_use) return fmm_fail(FRACTALMM_ERR_PARAM_INVALID, "comm is in use by another call. Give each thread its own");
+  return e ? e->in_use = true, 0 : 0;
+}
+
+/* None if all went well; or else the exception that interrupted the call, or its outcome. */
+static PyObject *ending_of(Exchange *e) {
+  PyObject *error = e && e->outcome ? e->error : NULL;
+  if (error) return e->error = NULL, error;
+  return e && e->outcome ? PyLong_FromLongLong(e->outcome) : none();
+}
+
 /* On the current stream of x's library. Unless it is `given`, a GPU's workspace is from that library's pool, which hands
    it out again only to later work on the same stream. */
-static int enter(const Entry *entry, const Arguments *a, PyObject *x, PyObject *given) {
+static int enter(const Entry *entry, const Arguments *a, PyObject *x, PyObject *given, Others others) {
   Reading r;
   Array workspace = {NULL};
   PyObject *pooled = NULL;
@@ -111,10 +139,13 @@ static int enter(const Entry *entry, const Arguments *a, PyObject *x, PyObject *
     stream = a->library == FROM_TORCH ? fmm_torch_stream(device) : (void *)number_from(PyObject_CallMethod(hooks, "stream", "(O)", x));
   }
   int status = FRACTALMM_ERR_RUNTIME_ERROR;
-  if (!PyErr_Occurred()) {
+  if (!PyErr_Occurred() && !(status = claim(others.exchange))) {
     PyThreadState *thread = PyEval_SaveThread();
-    status = fmm_enter(&entry->kernel, &a->call, given != Py_None || pooled ? &workspace : NULL, stream);
+    const Array *own = given != Py_None || pooled ? &workspace : NULL;
+    status = others.exchange ? fmm_enter_together(others.exchange, entry, a->call, own, others.seconds)
+                             : fmm_enter(&entry->kernel, &a->call, own, stream);
     PyEval_RestoreThread(thread);
+    if (others.exchange) others.exchange->in_use = false;
   }
   return Py_DecRef(pooled), status;
 }
@@ -128,9 +159,38 @@ static PyObject *call(PyObject *self, PyObject *const *given, Py_ssize_t count) 
   a.shape[a.axes - 1] = entry->signature.n;
   if (y != Py_None) Py_IncRef(y);
   else if (!(y = empty(&a, x, entry, a.axes, a.shape, &a.call.arrays[a.count - 1]))) return none();
-  int status = enter(entry, &a, x, in_two_phases ? given[2] : Py_None);
+  int status = enter(entry, &a, x, in_two_phases ? given[2] : Py_None, (Others){NULL});
   if (!status) return y;
   Py_DecRef(y);
+  return PyErr_Occurred() || status != FRACTALMM_ERR_RUNTIME_ERROR ? none() : raised(self, status);
+}
+
+/* It turns x's first axis into y's. False if the ranks' shares of the rows are not whole items of that axis. */
+static bool take_rows(Arguments *a, int64_t whose) {
+  int64_t ranks = a->call.ranks, *first = &a->shape[0];
+  if (whose == SHARE_OF_ROWS && a->axes > 2 && *first % ranks) return false;
+  if (whose != OWN_ROWS) *first = whose == EVERY_RANKS_ROWS ? *first * ranks : *first / ranks + (a->call.rank < *first % ranks);
+  return true;
+}
+
+static PyObject *call_together(PyObject *self, PyObject *const *given, Py_ssize_t count) {
+  Arguments a;
+  Others others = {exchange_in(given[2]), PyFloat_AsDouble(given[3])};
+  if (!read_key(&a, given[0], given[1])) return none();
+  if (others.exchange) a.call.ranks = others.exchange->size, a.call.rank = others.exchange->rank;
+  Entry *entry = fmm_find(&a);
+  if (!entry || (others.exchange && (entry->kernel.device != ON_CPU || a.call.m >= entry->overlap_from))) return none();
+  const Signature *signature = &entry->signature;
+  Array *results = &a.call.arrays[signature->y];
+  PyObject *x = PyTuple_GetItem(given[1], 1), *y = NULL, *gathered = NULL;
+  bool wanted = PyObject_IsTrue(given[4]);
+  if (!take_rows(&a, signature->parameters[signature->y].whose) || (wanted && a.library == FROM_PYTHON)) return none();
+  gathered = wanted ? empty_like(&a, x, results + 1) : none();
+  a.shape[a.axes - 1] = signature->n;
+  int status = gathered && (y = empty(&a, x, entry, a.axes, a.shape, results)) ? enter(entry, &a, x, Py_None, others) : NO_MEMORY;
+  if (!status) return Py_BuildValue("NNN", y, gathered, ending_of(others.exchange));
+  Py_DecRef(y), Py_DecRef(gathered);
+  if (others.exchange) PyErr_Clear(); /* Python will meet it again, and tell the others */
   return PyErr_Occurred() || status != FRACTALMM_ERR_RUNTIME_ERROR ? none() : raised(self, status);
 }
 
@@ -138,7 +198,7 @@ static PyObject *find(PyObject *self, PyObject *const *given, Py_ssize_t count) 
   Arguments a;
   bool readable = read_key(&a, given[0], given[1]);
   if (PyErr_Occurred()) return NULL;
-  a.call.ranks = PyLong_AsLongLong(given[2]);
+  a.call.ranks = PyLong_AsLongLong(given[2]), a.call.rank = count > 3 ? PyLong_AsLongLong(given[3]) : 0;
   Entry *entry = readable ? fmm_find(&a) : NULL;
   long long size = entry ? fmm_workspace_size(&entry->kernel, &(Call){a.call.m * a.call.ranks, 1}) : 0;
   return Py_BuildValue("OLL", entry ? entry->owner : Py_None, size, readable ? (long long)fmm_hash(&a) : 0LL);
@@ -147,14 +207,49 @@ static PyObject *find(PyObject *self, PyObject *const *given, Py_ssize_t count) 
 static PyObject *launch(PyObject *self, PyObject *given) {
   Arguments a;
   Entry *entry;
-  PyObject *arrays, *workspace;
+  PyObject *arrays, *workspace, *capsule = Py_None;
+  Others others;
   Call *c = &a.call;
   fmm_begin(&a, false);
-  if (!PyArg_ParseTuple(given, "LOOL|LLLL", &entry, &arrays, &workspace, &c->m, &c->ranks, &c->rank, &c->chunk_rows, &c->transport))
+  if (!PyArg_ParseTuple(given, "LOOL|LLLLOd", &entry, &arrays, &workspace, &c->m, &c->ranks, &c->rank, &c->chunk_rows,
+                        &c->transport, &capsule, &others.seconds))
     return NULL;
-  int status = read_arrays(&a, arrays, 0, entry->signature.y) ? enter(entry, &a, PyTuple_GetItem(arrays, 0), workspace)
+  others.exchange = exchange_in(capsule);
+  int status = read_arrays(&a, arrays, 0, entry->signature.y) ? enter(entry, &a, PyTuple_GetItem(arrays, 0), workspace, others)
                                                               : fmm_fail(FRACTALMM_ERR_PARAM_INVALID, "an array cannot be read");
-  return status && !PyErr_Occurred() ? raised(self, status) : none();
+  return PyErr_Occurred() ? NULL : status ? raised(self, status) : ending_of(others.exchange);
+}
+
+static PyObject *gather_bytes(PyObject *self, PyObject *given) {
+  PyObject *capsule, *pieces;
+  long long facts;
+  double seconds;
+  Reading r;
+  if (!PyArg_ParseTuple(given, "OLdO", &capsule, &facts, &seconds, &pieces) || !read_numpy(pieces, &r)) return NULL;
+  Exchange *exchange = exchange_in(capsule);
+  Array array = fmm_array_of(&r.view);
+  int status = claim(exchange);
+  if (status) return raised(self, status);
+  PyThreadState *thread = PyEval_SaveThread();
+  fmm_gather_bytes(exchange, facts, seconds, &array);
+  return PyEval_RestoreThread(thread), exchange->in_use = false, ending_of(exchange);
+}
+
+static void close_exchange(PyObject *capsule) { fmm_free_exchange(exchange_in(capsule)); }
+
+static PyObject *new_exchange(PyObject *self, PyObject *given) {
+  int rank, size, allows_threads, by_mpi;
+  int64_t w[5] = {0};
+  if (!PyArg_ParseTuple(given, "iippK|KKKK", &rank, &size, &allows_threads, &by_mpi, w, w + 1, w + 2, w + 3, w + 4)) return NULL;
+  Wire wire = by_mpi ? fmm_mpi_wire : fmm_python_wire;
+  memcpy(wire.words, w, sizeof w);
+  Exchange *exchange = fmm_new_exchange(wire, rank, size, allows_threads);
+  return exchange ? PyCapsule_New(exchange, NULL, close_exchange) : raised(self, fmm_fail(NO_MEMORY, "there is no memory for messages"));
+}
+
+static PyObject *describe_exchange(PyObject *self, PyObject *given) {
+  Exchange *e = exchange_in(PyTuple_GetItem(given, 0));
+  return Py_BuildValue("NLdLL", PyMemoryView_FromMemory(e->faults, e->size, PyBUF_WRITE), e->header.chunk_rows, e->waited, e->messages, e->bytes);
 }
 
 static PyObject *remember(PyObject *self, PyObject *given) {
@@ -173,7 +268,7 @@ static PyObject *remember(PyObject *self, PyObject *given) {
 static PyObject *workspace_size(PyObject *self, PyObject *given) {
   Entry *entry;
   Call call = {0, 1};
-  if (!PyArg_ParseTuple(given, "LL", &entry, &call.m)) return NULL;
+  if (!PyArg_ParseTuple(given, "LLL", &entry, &call.m, &call.ranks)) return NULL;
   return PyLong_FromLongLong(fmm_workspace_size(&entry->kernel, &call));
 }
 
@@ -183,7 +278,8 @@ static PyObject *new_entry(PyObject *self, PyObject *given) {
   const char *name;
   if (!entry) return raised(self, fmm_fail(NO_MEMORY, "there is no memory to load the kernel in"));
   Kernel *kernel = &entry->kernel;
-  if (!PyArg_ParseTuple(given, "OOLLOs", &entry->owner, &words, &kernel->workspace_size, &kernel->run, &entry->dtype, &name))
+  if (!PyArg_ParseTuple(given, "OOLLOsLL", &entry->owner, &words, &kernel->workspace_size, &kernel->run, &entry->dtype, &name,
+                        &entry->facts, &entry->overlap_from))
     return free(entry), NULL;
   for (size_t i = 0; i < sizeof(Signature) / 8; i++) ((int64_t *)&entry->signature)[i] = PyLong_AsLongLong(PyTuple_GetItem(words, i));
   kernel->signature = &entry->signature, kernel->device = ON_CPU;
@@ -252,7 +348,9 @@ static PyMethodDef functions[] = {
     FUNCTION(call, FASTCALL),         FUNCTION(find, FASTCALL),          FUNCTION(launch, VARARGS),
     FUNCTION(remember, VARARGS),      FUNCTION(forget, VARARGS),         FUNCTION(new_entry, VARARGS),
     FUNCTION(workspace_size, VARARGS), FUNCTION(load_on_gpu, VARARGS),   FUNCTION(describe_gpu, VARARGS),
-    FUNCTION(open_torch, VARARGS),    FUNCTION(register_torch_op, VARARGS), FUNCTION(check_answers, VARARGS)};
+    FUNCTION(open_torch, VARARGS),    FUNCTION(register_torch_op, VARARGS), FUNCTION(check_answers, VARARGS),
+    FUNCTION(call_together, FASTCALL), FUNCTION(gather_bytes, VARARGS),  FUNCTION(new_exchange, VARARGS),
+    FUNCTION(describe_exchange, VARARGS)};
 
 /* Gives the functions, as a tuple. Every copy of the runtime in a process shares the first one's hooks, but has its own
    `errors`, which raises. */

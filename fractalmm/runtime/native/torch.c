@@ -80,8 +80,7 @@ static bool view_of(Tensor t, bool written, View *v) {
   return !(written ? torch_get_mutable_data_ptr(t, (void **)&v->data) : torch_get_const_data_ptr(t, (const void **)&v->data));
 }
 
-/* y, or with a null `entry` bytes. */
-static Tensor empty(Entry *entry, int device, int64_t axes, const int64_t *shape, Array *array) {
+int fmm_torch_dtype(Entry *entry) {
   int dtype = entry ? entry->torch_dtype - 1 : -1;
   if (dtype < 0) {
     char name[64];
@@ -89,6 +88,10 @@ static Tensor empty(Entry *entry, int device, int64_t axes, const int64_t *shape
     dtype = ((int32_t (*)(void))dlsym(library, name))();
     if (entry) entry->torch_dtype = dtype + 1;
   }
+  return dtype;
+}
+
+static Tensor empty(int dtype, int device, int64_t axes, const int64_t *shape, Array *array) {
   int64_t strides[MOST_AXES], elements = 1;
   for (int64_t axis = axes; axis-- > 0; elements *= shape[axis]) strides[axis] = elements;
   Tensor t;
@@ -117,8 +120,8 @@ bool fmm_view_of_tensor(void *object, bool written, View *view) {
   return readable;
 }
 
-void *fmm_new_tensor(Entry *entry, int device, int64_t axes, const int64_t *shape, Array *array) {
-  Tensor t = empty(entry, device, axes, shape, array);
+void *fmm_new_tensor(int dtype, int device, int64_t axes, const int64_t *shape, Array *array) {
+  Tensor t = empty(dtype, device, axes, shape, array);
   void *object = t ? fmm_tensor_to_python(t) : NULL;
   if (t) aoti_torch_delete_tensor_object(t);
   return object;
@@ -140,8 +143,8 @@ static Tensor call(const char *form, Tensor const *tensors, int count) {
   int64_t size = device == ON_CPU ? 0 : fmm_workspace_size(&entry->kernel, &a.call);
   Array workspace;
   a.shape[a.axes - 1] = entry->signature.n;
-  Tensor y = empty(entry, device, a.axes, a.shape, &a.call.arrays[count]);
-  Tensor pooled = size ? empty(NULL, device, 1, &size, &workspace) : NULL;
+  Tensor y = empty(fmm_torch_dtype(entry), device, a.axes, a.shape, &a.call.arrays[count]);
+  Tensor pooled = size ? empty(fmm_torch_dtype(NULL), device, 1, &size, &workspace) : NULL;
   if (y && fmm_enter(&entry->kernel, &a.call, pooled ? &workspace : NULL, fmm_torch_stream(device)))
     aoti_torch_delete_tensor_object(y), y = NULL;
   if (pooled) aoti_torch_delete_tensor_object(pooled);

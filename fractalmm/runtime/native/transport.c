@@ -1,4 +1,4 @@
-/* What the lowered AllGather calls. Success has to be claimed, so a callback that is interrupted counts as failed. */
+/* What a lowered collective calls. Success has to be claimed, so a callback that is interrupted counts as failed. */
 #include "transport.h"
 #include <string.h>
 
@@ -9,13 +9,19 @@ int fmm_gather_start(fractalmm_transport *transport, int64_t chunk, void *pieces
   return transport->status;
 }
 
-int fmm_gather_overlap(fractalmm_transport *transport) {
+int fmm_swap(fractalmm_transport *transport, int64_t chunk, int64_t to, const void *data, int64_t bytes, int64_t from,
+             void *into, int64_t room) {
+  if (transport->status == 0) transport->status = -1, transport->swap(transport, chunk, to, data, bytes, from, into, room);
+  return transport->status;
+}
+
+int fmm_overlap(fractalmm_transport *transport) {
   if (transport->status == 0 && transport->overlap) transport->status = -1, transport->overlap(transport);
   return transport->status;
 }
 
 /* How many chunks have arrived, or 0 after a failure. */
-int64_t fmm_gather_wait(fractalmm_transport *transport, int64_t chunk) {
+int64_t fmm_wait(fractalmm_transport *transport, int64_t chunk) {
   transport->arrived = chunk + 1;
   if (transport->status == 0) transport->status = -1, transport->wait(transport, chunk);
   return transport->status ? 0 : transport->arrived;

@@ -62,8 +62,9 @@ static Array array_at(void *data, const Parameter *parameter, const Call *call, 
 int32_t fmm_first_phase(Operator *op, Call *call, uint64_t *workspace_size, fractalmm_executor *executor) {
   const Signature *signature = (const Signature *)op->signature;
   const fractalmm_transport *transport = call->transport;
+  bool can_move = transport && transport->wait && (op->collective == SUMS ? !!transport->swap : !!transport->start);
   if (executor) executor->kernel = NULL;
-  if (!workspace_size || !executor || (op->collective && !(transport && transport->start && transport->wait)))
+  if (!workspace_size || !executor || (op->collective && !can_move))
     return fmm_fail(FRACTALMM_ERR_PARAM_NULLPTR, "an argument is null");
   if (call->m > INT32_MAX || call->ranks > INT32_MAX || (call->m > 0 && call->ranks > INT32_MAX / call->m))
     return fmm_fail(FRACTALMM_ERR_PARAM_INVALID, "a number is out of range");

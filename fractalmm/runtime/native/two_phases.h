@@ -12,7 +12,7 @@ typedef struct {
 } GpuVariant;
 typedef struct {
   const int64_t *signature, *known_answers;
-  bool collective;
+  enum { ALONE, GATHERS, SUMS } collective;
   const CpuVariant *cpus;
   const GpuVariant *gpus;
   const char *(*cpu_features)(void);

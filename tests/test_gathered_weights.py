@@ -90,6 +90,7 @@ WEIGHTS = [
     lambda rng, k, n: random_weight(rng, "int4", k, n, per_tensor=True),
     lambda rng, k, n: random_weight(rng, "int8", k, n, 512),
     lambda rng, k, n: random_weight(rng, FP4, k, n, 32, E8M0),
+    lambda rng, k, n: random_weight(rng, "int4", k, n, 64),
     by_blocks,
 ]
 
@@ -101,7 +102,13 @@ def test_shards_have_the_weights_own_values(make, k, n, ranks, axis):
     assert np.array_equal(np.concatenate(shards, axis), w.dequantize())
     sizes = [shard.shape[axis] for shard in shards]
     assert sizes == [len(range(w.shape[axis])[w.share(rank, ranks, axis)]) for rank in range(ranks)]
-    assert max(sizes) - min(sizes) < 64
+    assert max(sizes) - min(sizes) < 2 * (64 if w.group_size == 64 else 32)
+
+
+@given(st.sampled_from(WEIGHTS), st.integers(0, 1), st.integers(0, 5), st.integers(1, 100))
+def test_a_part_may_start_within_a_group_or_a_block(make, axis, start, size):
+    w, part = make(np.random.default_rng(0), 300, 300), slice(32 * start + 7 * axis, 32 * start + 7 + size)
+    assert np.array_equal(w._part(axis, part).dequantize(), w.dequantize()[(slice(None),) * axis + (part,)])
 
 
 def test_act_order_is_cut_where_it_can_be():

@@ -8,7 +8,7 @@ import torch
 
 import fractalmm as fm
 import fractalmm.torch as npu
-from fractalmm.torch import ops
+from fractalmm.torch import collective_ops, ops
 
 K, N = 64, 16
 
@@ -36,6 +36,12 @@ def test_the_signatures_are_torch_npus():
         "activation_quant_offset=None, split_item=0, group_type=None, group_list_type=0, act_type=0, "
         "tuning_config=None, output_dtype=None, x_dtype=None, weight_dtype=None, scale_dtype=None, "
         "per_token_scale_dtype=None)",
+        "(x1, x2, hcom, *, reduce_op='sum', bias=None, antiquant_scale=None, antiquant_offset=None, x3=None, "
+        "dequant_scale=None, pertoken_scale=None, comm_quant_scale_1=None, comm_quant_scale_2=None, "
+        "antiquant_group_size=0, comm_turn=0, group_sizes=None, y_dtype=None, x1_dtype=None, x2_dtype=None, "
+        "dequant_scale_dtype=None, pertoken_scale_dtype=None, comm_quant_mode=0)",
+        "(input, x2, hcom, world_size, *, reduce_op='sum', bias=None, x1_scale=None, x2_scale=None, comm_turn=0, "
+        "output_dtype=None, comm_mode=None)",
         "(scale, offset=None, round_mode=0)",
         "(x, weight, antiquant_scale, antiquant_offset=None, quant_scale=None, quant_offset=None, bias=None, "
         "antiquant_group_size=0, inner_precise=0, weight_dtype=None, *, activations=None)",  # the last is our own
@@ -145,8 +151,8 @@ def test_opcheck():
     x, weight, scale = values(3, K).half(), values(K, N).to(torch.int8), values(2, N).half()
     torch.library.opcheck(ops.weight_quant_matmul, (x, weight, scale, *[None] * 4, "int8", K, N, "nd", False, 32))
     plain = "float16", "float16", K, N, "nd", True, torch.float16, "", 1
-    torch.library.opcheck(ops.all_gather_matmul, (x, weight.T.half().contiguous(), None, None, None, *plain))
-    torch.library.opcheck(ops.quantize_x1, (x, "int4", "per_token", ""))
+    torch.library.opcheck(collective_ops.all_gather_matmul, (x, weight.T.half().contiguous(), None, None, None, *plain))
+    torch.library.opcheck(collective_ops.quantize_x1, (x, "int4", "per_token", ""))
 
 
 def test_one_graph_serves_every_m_and_has_no_gradient():

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from ..all_gather import LOOPBACK, MPIEXEC, results_of
 from ..instructions import AVX2_ENVIRONMENT, beyond_avx2
-from ..scaled import LOOPBACK, MPIEXEC, results_of
 from .cases import draw
 
 

@@ -10,8 +10,8 @@ from fractalmm.formats.random import bytes_of, some_columns
 from fractalmm.runtime.arrays import as_numpy
 from fractalmm.tuning.measure import cold_copies
 
+from ..all_gather import as_a_rank
 from ..instructions import held_to_avx2, hold_the_rest
-from ..scaled import as_a_rank
 from .cases import Case, draw
 from .interfaces import all_gather_call, weight_quant_call
 
@@ -33,7 +33,7 @@ def _weight_quant(op: fm.WeightQuantMatmul, case: Case) -> dict[str, Any]:
 
 
 def _all_gather(op: fm.AllGatherMatmul, case: Case, world: Any) -> dict[str, Any]:
-    from ..scaled import race
+    from ..all_gather import race
 
     weights = op.random_weights(np.random.default_rng(0))
     each = [op.random_rows(case.m, np.random.default_rng(rank)) | weights for rank in range(world.size)]
@@ -44,7 +44,7 @@ def _all_gather(op: fm.AllGatherMatmul, case: Case, world: Any) -> dict[str, Any
 
 
 def _main(folder: str, seed: str, count: str, numbers: str) -> None:
-    from ..scaled import join
+    from ..all_gather import join
 
     cases, world = draw(int(seed), int(count)), join(folder)
     if held_to_avx2():

@@ -31,7 +31,7 @@ RECORD = "conversion.json"
 class Converted:
     """`tensors` are arrays, and a `QuantizedWeight` for each layer. `settings` are the stored JSON files."""
 
-    def __init__(self, path: PathLike, verify: bool = True) -> None:
+    def __init__(self, path: PathLike, verify: Any = True) -> None:
         stored = load_weights(path, verify)
         files = (*CONFIGS, RECORD)
         self.settings: dict[str, Any] = {

@@ -1,5 +1,7 @@
 """Cuts a quantised weight among ranks, along either axis, without requantising."""
 
+from copy import deepcopy
+from math import gcd
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,8 +9,8 @@ import numpy as np
 from .. import checks
 from ..errors import ArgumentError
 from ..runtime.arrays import to_host
-from .packing import pack_codes
-from .table import cdiv
+from .packing import Packed, pack_codes
+from .table import TILE_HEIGHT, cdiv
 
 if TYPE_CHECKING:
     from .weights import QuantizedWeight
@@ -35,24 +37,53 @@ def share_of(w: "QuantizedWeight", rank: Any, ranks: Any, axis: Any) -> slice:
     return bounds_of(extent, unit, rank, ranks)
 
 
+def obstacle_to_cut(w: "QuantizedWeight", axis: int, part: slice) -> str | None:
+    """Why these stored rows or columns cannot be a weight of their own."""
+    if axis == 0 and w.order is not None and not np.array_equal(np.sort(to_host(w.order)[part]), np.r_[part]):
+        return "the weight is act-order, so each group holds rows from all of k"
+    if axis == 0 and _group_within(w, part) % _UNIT:
+        return f"its groups cannot be cut at row {part.start}, which is no multiple of {_UNIT}"
+    return None
+
+
+def _group_within(w: "QuantizedWeight", part: slice) -> int:
+    """Rows that start within a group are in smaller groups, with the scales repeated."""
+    return gcd(w.group_size, part.start) if 0 < w.group_size < w.shape[0] else w.group_size
+
+
 def cut(w: "QuantizedWeight", axis: int, part: slice) -> tuple[Any, ...]:
-    """`QuantizedWeight`'s arguments, on the CPU, for these stored rows or columns."""
-    order = None if w.order is None else to_host(w.order)
-    if axis == 0 and order is not None:
-        order = order[part] - part.start
-        if order.min() < 0 or order.max() >= len(order):
-            raise ArgumentError(
-                "the weight is act-order, so each group holds rows from all of k, and cannot stay with one rank's "
-                "columns of x. Cut axis 1, or drop the order and give each rank the columns w.order[share] of x."
-            )
+    """`QuantizedWeight`'s arguments, on the CPU, for these stored rows or columns. It reads no others.
+
+    With `axis=0`, it leaves out the order.
+    """
+    group, n = _group_within(w, part) if axis == 0 else w.group_size, w.shape[1]
+    in_blocks = w.per_block and part.start % w.group_size == 0
 
     def of(factors: Any) -> Any:
         if factors is None:
             return None
         matrix = np.atleast_2d(to_host(factors))
-        side = w.group_size if w.per_block or axis == 0 else 1
-        own = slice(part.start // side, cdiv(part.stop, side)) if matrix.shape[axis] > 1 else slice(None)
-        return matrix[(slice(None),) * axis + (own,)].copy()
+        if w.per_block and not in_blocks:
+            matrix = matrix.repeat(w.group_size, 1)[:, :n]
+        if matrix.shape[axis] == 1 and not (axis == 0 and w.group_size):
+            return matrix.copy()
+        if axis == 0:
+            return matrix[np.arange(part.start, part.stop, group) // w.group_size]
+        side = w.group_size if in_blocks else 1
+        return matrix[:, part.start // side : cdiv(part.stop, side)].copy()
 
-    codes = w.packed.codes()[(slice(None),) * axis + (part,)]
-    return pack_codes(codes, w.packed.format, "nz", w.packed.transposed), of(w.scale), of(w.offset), w.group_size, order
+    order = None if w.order is None or axis == 0 else to_host(w.order)
+    return _codes_in(w.packed, axis, part), of(w.scale), of(w.offset), group, order
+
+
+def _codes_in(packed: Packed, axis: int, part: slice) -> Packed:
+    across_tiles = axis != packed.transposed
+    side = packed.format.tile_width if across_tiles else TILE_HEIGHT
+    first, end = part.start // side * side, min(cdiv(part.stop, side) * side, packed.shape[axis])
+    tiles = packed.data[(slice(None),) * (not across_tiles) + (slice(first // side, cdiv(end, side)),)].copy()
+    shape = (end - first, packed.shape[1]) if axis == 0 else (packed.shape[0], end - first)
+    around = Packed(to_host(tiles), packed.dtype, shape, "nz", packed.transposed)
+    if (first, end) == (part.start, part.stop):
+        return deepcopy(around)  # it starts on a cache line
+    codes = around.codes()[(slice(None),) * axis + (slice(part.start - first, part.stop - first),)]
+    return pack_codes(codes, packed.format, "nz", packed.transposed)

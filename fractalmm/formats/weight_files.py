@@ -4,7 +4,7 @@ import json
 import mmap
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -122,10 +122,10 @@ def _description(path: Path) -> dict[str, Any]:
     return dict(found)
 
 
-def load_weights(path: PathLike, verify: bool = True) -> dict[str, Any]:
+def load_weights(path: PathLike, verify: bool | Callable[[str], bool] = True) -> dict[str, Any]:
     """The weights of a file from `save_weights`, read-only and memory-mapped.
 
-    `verify` checks every tensor's checksum, which reads the whole file once.
+    `verify` checks every tensor's checksum, which reads the whole file once. It may be a function of their names.
     """
     path = Path(path).expanduser()
     with path.open("rb") as file:
@@ -138,7 +138,7 @@ def load_weights(path: PathLike, verify: bool = True) -> dict[str, Any]:
 
             def tensor(key: str, dtype: str, crc: int) -> np.ndarray:
                 stored = data[slice(*header[key]["data_offsets"])]
-                if verify and _crc(stored) != crc:
+                if (verify(key) if callable(verify) else verify) and _crc(stored) != crc:
                     raise ValueError(f"the checksum of {key} does not match")
                 return stored.view(checks.dtype_name(key, dtype, (*_ARRAY_TYPES, "uint16"))).reshape(
                     header[key]["shape"]

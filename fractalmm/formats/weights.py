@@ -11,7 +11,7 @@ from ..errors import ArgumentError
 from ..runtime.arrays import as_array, common_device, dense, moved, to_host
 from ..runtime.tensor_memory import ArrayHolder
 from .packing import Packed, unpack
-from .sharding import cut, share_of
+from .sharding import cut, obstacle_to_cut, share_of
 from .table import E8M0, FLOATS, FORMATS, FP4, FP8, cdiv
 
 WEIGHT_TYPES = ("int8", "int4", FP4, *FP8)
@@ -144,7 +144,17 @@ class QuantizedWeight(ArrayHolder):
 
     def shard(self, rank: int, ranks: int, axis: int = 1) -> "QuantizedWeight":
         """A copy of one rank's columns, or with `axis=0` of its rows, with the same values. Groups stay whole."""
-        return QuantizedWeight(*cut(self, axis, self.share(rank, ranks, axis))).to(self.scale)
+        return self._part(axis, self.share(rank, ranks, axis))
+
+    def _part(self, axis: int, part: slice) -> "QuantizedWeight":
+        if obstacle := obstacle_to_cut(self, axis, part):
+            raise ArgumentError(
+                f"{obstacle}, and cannot stay with one rank's columns of x. "
+                "Cut axis 1, or drop the order and give each rank the columns w.order[share] of x."
+            )
+        *arrays, order = cut(self, axis, part)
+        order = order if self.order is None or axis else to_host(self.order)[part] - part.start
+        return QuantizedWeight(*arrays, order).to(self.scale)  # type: ignore[call-arg]
 
     def dequantize(self, dtype: Any = np.float32) -> np.ndarray:
         """The dense (k, n) weight, in NumPy."""

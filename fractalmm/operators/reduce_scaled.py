@@ -61,7 +61,7 @@ class MatmulReduce(Reducing, ScaledMatmul):
         return self._reduced(ScaledMatmul.computation(self))
 
     @classmethod
-    def bind(  # type: ignore[override]
+    def bind(
         cls,
         compiled: Any,
         x1: Any,

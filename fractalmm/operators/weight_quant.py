@@ -267,15 +267,7 @@ class WeightQuantMatmul(Operator):
     def bind_arrays(cls, fields: Mapping[str, Any], *inputs: Any) -> Bound:
         x, weight, scale, offset, order, bias, quant_scale, quant_offset, *operands = inputs
         epilogue = epilogue_rules.from_fields(fields, operands)
-        packed = Packed(
-            weight,
-            fields["weight"],
-            (fields["k"], fields["n"] * epilogue.parts),
-            fields["layout"],
-            fields["transposed"],
-        )
-        tiled = packed if packed.layout == "nz" else packed.with_layout("nz")
-        w = QuantizedWeight(tiled, scale, offset, fields["group_size"], order)
+        w = weight_of_arrays(fields, weight, scale, offset, order)
         return cls.bind(None, x, w, bias, quant_scale, quant_offset, fields["activations"], epilogue, fields.get("out"))
 
     @classmethod
@@ -399,6 +391,14 @@ def _operator(
         order=order,
         activations=activations,
     )
+
+
+def weight_of_arrays(fields: Mapping[str, Any], codes: Any, scale: Any, offset: Any, order: Any) -> QuantizedWeight:
+    """For PyTorch's ops, whose `fields` say what the arrays do not."""
+    shape = fields["k"], fields["n"] * fields.get("parts", 1)
+    packed = Packed(codes, fields["weight"], shape, fields["layout"], fields["transposed"])
+    tiled = packed if packed.layout == "nz" else packed.with_layout("nz")
+    return QuantizedWeight(tiled, scale, offset, fields["group_size"], order)
 
 
 def check_activations(activations: Any, weight: str | None = None) -> str | None:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .grouped import GroupedLinear
-from .layers import AllGatherLinear, QuantLinear
+from .layers import QuantLinear
 from .models import load_model, quantize_model, transformers_support
 from .npu import (
     npu_all_gather_base_mm,
@@ -15,6 +15,9 @@ from .npu import (
     npu_weight_quant_batchmatmul,
 )
 from .npu_grouped import npu_grouped_matmul
+from .npu_reduce import npu_mm_all_reduce_base, npu_mm_reduce_scatter_base
+from .parallel import parallelize
+from .parallel_layers import AllGatherLinear, ColumnParallelLinear, RowParallelLinear
 
 if TYPE_CHECKING:
     from .quantizer import FractalConfig as FractalConfig
@@ -34,15 +37,20 @@ hifloat8, int4, float4_e2m1fn_x2, float8_e8m0fnu = "hifloat8", "int4", "float4_e
 
 __all__ = [
     "AllGatherLinear",
+    "ColumnParallelLinear",
     "GroupedLinear",
     "QuantLinear",
+    "RowParallelLinear",
     "load_model",
     "npu_all_gather_base_mm",
     "npu_all_gather_quant_mm",
     "npu_convert_weight_to_int4pack",
     "npu_format_cast",
     "npu_grouped_matmul",
+    "npu_mm_all_reduce_base",
+    "npu_mm_reduce_scatter_base",
     "npu_trans_quant_param",
     "npu_weight_quant_batchmatmul",
+    "parallelize",
     "quantize_model",
 ]

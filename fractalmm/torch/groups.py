@@ -1,7 +1,7 @@
 """Communicators by name, since a custom op takes no objects."""
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed
 
@@ -39,6 +39,7 @@ class Group:
         self.name = name_of(comm)
         self.comm = named(self.name)
         self.size = size_of_group(self.comm)
+        self.rank = int(self.comm.rank() if callable(self.comm.rank) else self.comm.rank)
 
     def __deepcopy__(self, memo: Any) -> Group:
         return self
@@ -47,3 +48,21 @@ class Group:
         if self.size > 1:
             raise ArgumentError("a layer on several ranks cannot be pickled. Save its state_dict().")
         return Group, (None,)
+
+
+class Named(NamedTuple):
+    """What a call needs of a `Group`. While a graph is traced, `comm` is None."""
+
+    comm: Any
+    name: str
+    size: int
+    rank: int
+
+
+@torch.compiler.assume_constant_result
+def _place_in(name: str) -> tuple[int, int]:
+    return (group := Group(name)).size, group.rank
+
+
+def group_for(hcom: Any) -> Any:
+    return Named(None, hcom, *_place_in(hcom)) if torch.compiler.is_dynamo_compiling() else Group(hcom)

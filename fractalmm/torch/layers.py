@@ -11,20 +11,17 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import checks
-from ..checkpoints.saved import FORM_TYPES, form_of
+from ..checkpoints.saved import form_of
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.quantize import quantize
 from ..formats.table import E8M0
 from ..formats.weights import QuantizedWeight, check_order
-from ..operators.scaled import MODES, SCALE_BLOCK, check_mode, mode_of
+from ..operators.scaled import MODES, SCALE_BLOCK
 from ..operators.weight_quant import WeightQuantMatmul, check_activations, check_weight
-from ..quantize_operands import quantize_x2
 from ..runtime.arrays import as_array, to_host
 from . import ops
 from .dequantized import PARTS, Dequantized, Form, weight_of
-from .groups import Group
 from .tensors import tensor_of
 
 _STATE_VERSION = 2
@@ -253,74 +250,3 @@ class QuantLinear(_PackedLinear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, group_size={self.group_size}" + ", activations=int8" * bool(self.activations)
-
-
-class AllGatherLinear(_PackedLinear):
-    """A column-parallel layer whose input's first axis is split among the ranks of `comm`.
-
-    `x2` and `x2_scale` are this rank's columns, as `quantize_x2` or `shard_x2` gives them. None is one rank alone.
-    """
-
-    fast_accumulate = False
-
-    def __init__(
-        self,
-        x2: Packed,
-        x2_scale: Any = None,
-        bias: Any = None,
-        comm: Any = None,
-        mode: str | None = None,
-        *,
-        fast_accumulate: bool = False,
-    ) -> None:
-        if not isinstance(x2, Packed):
-            raise ArgumentError(f"x2 is a {type(x2).__name__}, but must be a Packed. Make one with quantize_x2().")
-        scale = None if x2_scale is None else as_array("x2_scale", x2_scale, constant=True)
-        mode = check_mode(checks.dtype_name("x2", x2.dtype, FORM_TYPES), mode or mode_of(x2.dtype, scale, scale))
-        super().__init__(x2, list(MODES).index(mode), bias, scale=scale)
-        self.mode, self.group = mode, Group(comm)
-        self.fast_accumulate = checks.flag("fast_accumulate", fast_accumulate)
-
-    @classmethod
-    def from_linear(
-        cls, linear: Any, comm: Any = None, dtype: Any = None, mode: str | None = None, *, fast_accumulate: bool = False
-    ) -> AllGatherLinear:
-        """From this rank's own part of a layer. `dtype` defaults to its weight's, and integers to per_token."""
-        x2, scale = quantize_x2(dense_weight(linear), dtype or linear.weight.dtype, mode)
-        scale = None if scale is None else tensor_of(scale).to(linear.weight.device)
-        return cls(x2.to(linear.weight), scale, linear.bias, comm, mode, fast_accumulate=fast_accumulate)
-
-    def forward(self, x: Tensor, x_scale: Tensor | None = None, out_dtype: Any = None) -> Tensor:
-        """x is quantised for the layer's mode, unless it has been already."""
-        ops.refuse_tangents(x, self.bias)
-        if x.is_nested:
-            raise ArgumentError("x is nested, but every rank must pass as many rows. Pad it.")
-        x = _autocast(x)
-        x1, bias, group = x.reshape(-1, x.shape[-1]), self.bias, self.group
-        if x.dtype not in _FLOATS and x_scale is None and self.mode != "per_channel":
-            raise ArgumentError(f"x is {x.dtype} and x_scale is missing, but {self.mode} mode needs it. Pass both.")
-        if x.dtype in _FLOATS:
-            if x_scale is not None:
-                raise ArgumentError(f"x_scale is given, but x is {x.dtype}, and not quantised. Pass x alone.")
-            out_dtype = out_dtype or x.dtype
-            if self.mode not in ("plain", "per_channel"):
-                x1, x_scale = ops.quantize_x1(x1, self.weight_dtype, self.mode, group.name)
-            elif str(x.dtype) != f"torch.{self.weight_dtype}":
-                raise ArgumentError(
-                    f"x is {x.dtype}, but in {self.mode} mode it must be {self.weight_dtype}. Convert it."
-                )
-        factors = None if bias is None else bias.float(), x_scale, self.scale
-        # In the modes whose bias comes before the scales, a layer's own bias is added afterwards.
-        afterwards = bias is not None and self.mode in ("per_tensor", "per_channel", "per_token")
-        factors = None if afterwards else factors[0], *factors[1:]
-        x1_dtype = self.weight_dtype if x1.dtype == torch.uint8 else str(x1.dtype).removeprefix("torch.")
-        form = x1_dtype, *self._bytes_as_ops_take_them(), False, self.fast_accumulate
-        y_dtype = torch.float32 if afterwards else out_dtype or torch.bfloat16
-        y, _ = ops.call_all_gather_matmul(
-            x1, self._buffers["packed"], factors, form, y_dtype, group.name, group.size, False
-        )
-        y = (y + bias).to(out_dtype or torch.bfloat16) if afterwards else y
-        return y.view(group.size * x.shape[0], *x.shape[1:-1], self.out_features) if x.dim() > 1 else y
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, mode={self.mode}, ranks={self.group.size}"

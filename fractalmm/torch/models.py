@@ -1,6 +1,7 @@
 """Whole models: quantising their linear layers, and loading converted checkpoints."""
 
 import sys
+import zlib
 from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
@@ -16,8 +17,10 @@ from ..formats.files import PathLike
 from ..formats.quantize import checked_options
 from ..formats.table import FLOATS
 from ..operators.weight_quant import check_activations
+from ..runtime.communicators.exchange import Exchange
 from . import filling
-from .replacing import is_linear, replace_layers
+from .parallel import shard_layers, share_the_rest
+from .replacing import is_linear, replace_layers, stored_weights
 
 
 def transformers_support() -> Any:
@@ -74,16 +77,26 @@ def quantize_model(
 
 
 def load_model(
-    path: PathLike, model: Any = None, dtype: Any = None, *, ignore: str | Iterable[str] = (), activations: Any = None
+    path: PathLike,
+    model: Any = None,
+    dtype: Any = None,
+    *,
+    ignore: str | Iterable[str] = (),
+    activations: Any = None,
+    comm: Any = None,
 ) -> Any:
     """The model in a weight file from `convert`, on the CPU, ready for inference, with a `quantization_report`.
 
     It is built by transformers from the stored config.json, in `dtype` or its own, unless a `model` is given. That
     one's parameters may be on the meta device. A stored tensor that the model has no place for is refused, unless it
-    is known to be harmless or `ignore` matches it.
+    is known to be harmless or `ignore` matches it. With `comm`, all its ranks call this together, and each reads the
+    share that `parallelize` would leave it.
     """
     activations = check_activations(activations)
-    converted, ignored = Converted(path), patterns_of("ignore", ignore)
+    converted, ignored = (
+        Converted(path) if comm is None else _opened_together(path, comm),
+        patterns_of("ignore", ignore),
+    )
     dtype = getattr(torch, checks.dtype_name("dtype", dtype or converted.activation_type, FLOATS))
     state = filling.state_of(converted, dtype)
     if model is None:
@@ -97,8 +110,25 @@ def load_model(
         filling.check_buffers(model)
         outcome = (filling.fill_pretrained if _is_pretrained(model) else filling.fill_module)(model, state)
     unused = filling.account(model, state, outcome, ignored, path)
-    model.quantization_report = _replace(
-        model, converted.settings[RECORD].get("options"), only_marked=True, activations=activations
-    )
+    options = converted.settings[RECORD].get("options")
+    if comm is not None:
+        shards = shard_layers(
+            model, comm, stored_weights(model, options), lambda layer: {"dtype": dtype, "activations": activations}
+        )
+    model.quantization_report = _replace(model, options, only_marked=True, activations=activations)
     model.quantization_report.unused = unused
+    if comm is not None:
+        model.quantization_report.quantized += shards.sharded
+        model.parallel_report = share_the_rest(model, comm, shards)
     return model.eval()
+
+
+def _opened_together(path: PathLike, comm: Any) -> Converted:
+    """Each rank checks its share of the checksums, and all hear of any damage."""
+    with Exchange(comm, None) as exchange:
+        try:
+            converted = Converted(path, lambda key: zlib.crc32(key.encode()) % exchange.size == exchange.rank)
+        except Exception as error:
+            exchange.refuse(error)
+        exchange.agree((("the call", "load_model"), ("the number of tensors", len(converted.tensors))))
+    return converted

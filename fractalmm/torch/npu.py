@@ -13,7 +13,7 @@ from ..formats.table import E8M0, FORMATS, FP4
 from ..operators.scaled import OPERAND_TYPES, mode_of
 from ..operators.vendor import check_comm_mode, check_group_sizes, check_reserved
 from ..runtime.arrays import as_array, moved, to_host
-from . import ops
+from . import collective_ops, ops
 from .nz import NzStack, NzTensor, tile, tiles_of
 from .tensors import tensor_of
 
@@ -115,7 +115,9 @@ def _all_gather(
     ops.refuse_tangents(x1, x2, *factors)
     data, form = _weight("x2", x2, labels[1], lambda: x1.shape[1] * 8 * x1.itemsize // _BITS[x1_dtype])
     form = x1_dtype, *form, True, False
-    y, gathered = ops.call_all_gather_matmul(x1, data, factors, form, out_dtype, hcom, world_size, gather_output)
+    y, gathered = collective_ops.call_all_gather_matmul(
+        x1, data, factors, form, out_dtype, hcom, world_size, gather_output
+    )
     return y, gathered if gather_output else x1.new_empty(0)
 
 
@@ -136,12 +138,14 @@ def npu_all_gather_base_mm(
 ) -> tuple[Any, Any]:
     """`hcom` is a communicator, or a process group's `group_name`."""
     check_reserved(gather_index=gather_index, comm_turn=comm_turn)
+    factors, out_dtype = (bias, x1_scale, x2_scale), scaled_output(input, x2_scale, output_dtype)
+    return _all_gather(input, x2, hcom, world_size, factors, out_dtype, gather_output, comm_mode)
+
+
+def scaled_output(input: Any, x2_scale: Any, output_dtype: Any) -> Any:
     if x2_scale is None:
-        output_dtype = input.dtype
-    elif x2_scale.dtype == torch.int64:
-        output_dtype = torch.float16
-    factors = bias, x1_scale, x2_scale
-    return _all_gather(input, x2, hcom, world_size, factors, output_dtype or torch.bfloat16, gather_output, comm_mode)
+        return input.dtype
+    return torch.float16 if x2_scale.dtype == torch.int64 else output_dtype or torch.bfloat16
 
 
 def _relabelled(argument: str, scale: Any, label: Any) -> Any:

@@ -4,7 +4,7 @@ A packed operand is its bytes, with the `dtype`, shape, `layout` and `transposed
 """
 
 import json
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,22 +14,13 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from .. import checks, quantize_operands
+from .. import checks
 from ..errors import ArgumentError
-from ..formats.packing import Packed
-from ..formats.table import FORMATS, cdiv
-from ..operators import KINDS, AllGatherMatmul, GroupedMatmul, WeightQuantMatmul
+from ..operators import KINDS, GroupedMatmul, WeightQuantMatmul
 from ..operators.epilogue import NO_OPERANDS, OUTPUT_TYPES, check_epilogue
-from ..operators.scaled import scale_shapes
-from ..operators.vendor import size_of_group
 from ..packaging.sources import IN_USE
 from ..runtime import native
-from ..runtime.call import Bound
-from ..runtime.collective import call_collective
-from .groups import name_of, named
 from .native_ops import check_devices, fake, launch
-from .nz import tiles_of
-from .tensors import tensor_of
 
 _PLAIN = Tensor, torch.nn.Parameter
 _NO_GRADIENTS = "fractalmm's operators have no gradients. Use them for inference only."
@@ -139,7 +130,7 @@ def _(mode: Any, op: Any, types: Any, arguments: Any, options: Any) -> Tensor:
 
 
 @torch.compiler.assume_constant_result
-def _fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any) -> str:
+def fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any) -> str:
     return _cached_fused_form(kind, values, formula, parts, out)
 
 
@@ -155,7 +146,7 @@ def _cached_fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: 
 def call_fused(kind: str, inputs: tuple[Any, ...], values: tuple[Any, ...], epilogue: Any, out_dtype: Any) -> Tensor:
     """`inputs` are those before the epilogue's operands, and `values` are `call_weight_quant_matmul`'s."""
     bound = check_epilogue(epilogue, None)
-    form = _fused_form(kind, values, bound.formula, bound.parts, out_dtype)
+    form = fused_form(kind, values, bound.formula, bound.parts, out_dtype)
     inputs = *inputs, *bound.operands, *NO_OPERANDS[len(bound.operands) :]
     if not needs_the_op(*inputs):
         return launch(form, inputs)
@@ -204,103 +195,6 @@ def _(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], n), dtype=x.dtype if quant_scale is None else torch.int8)
 
 
-@torch.library.custom_op("fractalmm::all_gather_matmul", mutates_args=())
-def all_gather_matmul(
-    x1: Tensor,
-    x2: Tensor,
-    bias: Tensor | None,
-    x1_scale: Tensor | None,
-    x2_scale: Tensor | None,
-    x1_dtype: str,
-    x2_dtype: str,
-    k: int,
-    n: int,
-    layout: str,
-    transposed: bool,
-    out_dtype: torch.dtype,
-    group: str,
-    ranks: int,
-    local_scale: bool = False,
-    fast_accumulate: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """x1 has two axes, and the gathered rows come back in its dtype. `group` is from `groups.name_of`."""
-    if layout == "nd" and (tiles := tiles_of(x2, x2_dtype)) is not None:
-        x2, layout = tiles, "nz"
-    form = x1_dtype, x2_dtype, k, n, layout, transposed, local_scale, fast_accumulate
-    with torch.no_grad():
-        return _all_gather(x1, x2, (bias, x1_scale, x2_scale), form, out_dtype, named(group), ranks, True)
-
-
-def call_all_gather_matmul(
-    x1: Tensor, x2: Tensor, factors: Any, form: Any, out_dtype: Any, group: Any, ranks: int, gather_out: bool
-) -> tuple[Tensor, Any]:
-    """The op, without PyTorch's dispatcher where nothing needs that. `group` is a communicator or its name."""
-    if needs_the_op(x1, x2, *factors):
-        return all_gather_matmul(x1, x2, *factors, *form[:-2], out_dtype, name_of(group), ranks, *form[-2:])
-    comm = named(name_of(group)) if group is None or isinstance(group, str) else group
-    return _all_gather(x1, x2, factors, form, out_dtype, comm, ranks, gather_out)
-
-
-def _all_gather(
-    x1: Tensor, x2: Tensor, factors: Any, form: Any, out_dtype: Any, comm: Any, ranks: int, gather_out: bool
-) -> tuple[Tensor, Any]:
-    """Unless `gather_out`, the gathered rows are None."""
-    if size_of_group(comm) != ranks:
-        raise ArgumentError(f"world_size is {ranks}, but the group has {size_of_group(comm)} ranks.")
-
-    def shaped(gathered: Any) -> Tensor:
-        return tensor_of(gathered.data).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
-
-    key = _all_gather_form(form, out_dtype), x1, x2, *factors, None
-    bind = partial(_bind_all_gather, x1, x2, factors, form, out_dtype)
-    return call_collective(IN_USE, key, lambda *ranks: bind(), x1, comm, None, gather_out, shaped)
-
-
-_all_gather_form = lru_cache(1024)(lambda *values: repr(values))
-
-
-def _bind_all_gather(x1: Tensor, x2: Tensor, factors: Any, form: Any, out_dtype: Any) -> Bound:
-    x1_dtype, x2_dtype, k, n, layout, transposed, local_scale, fast_accumulate = form
-    if x1.dim() != 2 or x1.shape[1] * x1.itemsize != cdiv(k * FORMATS[x1_dtype].bits, 8):
-        raise ArgumentError(f"x1 has shape {tuple(x1.shape)} of {x1.dtype}, but must hold rows of k={k} {x1_dtype}.")
-    rows, weight = (
-        Packed(_bytes(x1), x1_dtype, (len(x1), k), "nd"),
-        Packed(_bytes(x2), x2_dtype, (k, n), layout, transposed),
-    )
-    numerics = {"local_scale": local_scale, "fast_accumulate": fast_accumulate}
-    bias, x1_scale, x2_scale = factors
-    return AllGatherMatmul.bind(None, rows, weight, bias, x1_scale, x2_scale, out_dtype, **numerics)
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return (
-        tensor.detach().contiguous().view(-1).view(torch.uint8)
-        if tensor.numel()
-        else tensor.new_empty(0, dtype=torch.uint8)
-    )
-
-
-@all_gather_matmul.register_fake
-def _(x1: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    n, _, _, out_dtype, _, ranks = rest[7:13]
-    check_devices(x1, *rest)
-    return x1.new_empty((ranks * x1.shape[0], n), dtype=out_dtype), x1.new_empty((ranks * x1.shape[0], x1.shape[1]))
-
-
-@torch.library.custom_op("fractalmm::quantize_x1", mutates_args=())
-def quantize_x1(x: Tensor, dtype: str, mode: str, group: str) -> tuple[Tensor, Tensor]:
-    """The bytes of x's rows in `dtype`, and their scales in a `mode` that has them."""
-    x1, scale = quantize_operands.quantize_x1(x.detach(), dtype, mode, named(group) if mode == "per_tensor" else None)
-    return (tensor_of(x1.data) if isinstance(x1, Packed) else x1).view(torch.uint8), scale
-
-
-@quantize_x1.register_fake
-def _(x: Tensor, dtype: str, mode: str, group: str) -> tuple[Tensor, Tensor]:
-    m, k = x.shape
-    scale = x.new_empty(scale_shapes(mode, m, k, 1)[0], dtype=torch.float8_e8m0fnu if mode == "mx" else torch.float32)
-    return x.new_empty((m, cdiv(k, FORMATS[dtype].per_unit)), dtype=torch.uint8), scale
-
-
 @torch.library.custom_op("fractalmm::no_gradient", mutates_args=())
 def _no_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     """It raises only when it is run, so a forward pass compiles whether or not its inputs require gradients."""
@@ -327,5 +221,9 @@ def _backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
     return tuple(wanted and _no_gradient(gradient, *wanted) for wanted in ctx.inputs)
 
 
-for _op in (weight_quant_matmul, matmul, all_gather_matmul, quantize_x1):
-    _op.register_autograd(_backward, setup_context=_remember)
+def without_gradients(*ops: Any) -> None:
+    for op in ops:
+        op.register_autograd(_backward, setup_context=_remember)
+
+
+without_gradients(weight_quant_matmul, matmul)

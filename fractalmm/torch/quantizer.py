@@ -24,7 +24,8 @@ from ..operators.weight_quant import check_activations
 from .activations import module_named, scale_activation
 from .experts import experts_forward
 from .grouped import GroupedLinear
-from .layers import AllGatherLinear, QuantLinear, dense_weight
+from .layers import QuantLinear, dense_weight
+from .parallel_layers import AllGatherLinear, ShardLinear
 from .replacing import is_conv1d, obstacles, replace_layers, weight_name
 from .stored import StoredExperts, StoredWeight
 from .ties import declared_ties, forget_replaced, regrouped
@@ -220,8 +221,10 @@ class FractalQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
         state, seen = model.state_dict(), set()
         for name, layer in model.named_modules(remove_duplicate=False):
-            if isinstance(layer, AllGatherLinear):
-                raise ArgumentError(f"{name} is one rank's AllGatherLinear, which cannot be loaded. Save a state_dict.")
+            if isinstance(layer, AllGatherLinear | ShardLinear):
+                raise ArgumentError(
+                    f"{name} is one rank's share of a layer, which cannot be loaded. Save a state_dict."
+                )
             if not isinstance(layer, QuantLinear | GroupedLinear):
                 continue
             is_a_stack = isinstance(layer, GroupedLinear)

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from ..checkpoints.layers import DENSE, NOT_LINEAR, SKIPPED, LayerReport, is_large, skipped
 from ..errors import ArgumentError, FormatError
+from ..formats.quantize import quantize
+from ..formats.weights import QuantizedWeight
 from .experts import full_name, grouped_layer, install, obstacle_in, stacks_of
 from .grouped import GroupedLinear
-from .layers import QuantLinear
+from .layers import QuantLinear, dense_weight
 from .stored import Marked, StoredExperts, StoredWeight
 from .tensors import ReadOnly, StandIn
 
@@ -37,11 +39,15 @@ def _is_router(name: str, modules: dict[str, Any]) -> bool:
     return any("expert" in sibling for parent in parents for sibling in parent._modules)
 
 
+def has_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def _obstacle(module: Any) -> str | None:
     kind = type(module)
     if full_name(kind) not in _PLAIN_LAYERS:
         return f"it is a {kind.__name__}, which may do more than nn.Linear"
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+    if has_hooks(module):
         return "it has hooks"
     if module._modules or {*module._parameters, *module._buffers} - {"weight", "bias"}:
         return "it holds more than a weight and a bias"
@@ -97,11 +103,10 @@ def _why_dense(weight: Any, options: dict[str, Any] | None, only_marked: bool) -
     return "it has no values" if weight.is_meta else None
 
 
-def _quantized(name: str, linear: Any, options: Any) -> QuantLinear:
-    weight = linear.weight
-    if not isinstance(weight, StoredWeight):
+def _weight_of(name: str, linear: Any, options: Any) -> QuantizedWeight:
+    if not isinstance(weight := linear.weight, StoredWeight):
         try:
-            return QuantLinear.from_linear(linear, **options)
+            return quantize(dense_weight(linear), **options)
         except ArgumentError as error:
             raise ArgumentError(f"{name}: {error}") from error
     if weight.k_first != is_conv1d(linear):
@@ -109,7 +114,15 @@ def _quantized(name: str, linear: Any, options: Any) -> QuantLinear:
             f"{name} is a {type(linear).__name__}, whose weight lies the other way than convert took it to. "
             "Convert it again, and skip that."
         )
-    return QuantLinear(weight.quantized, None, weight.dtype).to(weight.device)
+    return weight.quantized
+
+
+def stored_weights(model: Any, options: dict[str, Any] | None) -> dict[str, QuantizedWeight]:
+    """Those that `replace_layers` would give the layers of a model from a converted file. They are still on disk."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    free = (name for name, obstacle in obstacles(model).items() if not obstacle and name in modules)
+    taken = (name for name in free if not _why_dense(modules[name].weight, options, only_marked=True))
+    return {name: _weight_of(name, modules[name], options) for name in taken}
 
 
 def _grouped(name: str, experts: Any, stack: str, options: Any, activations: str | None) -> GroupedLinear:
@@ -174,8 +187,10 @@ def replace_layers(
             grouped[experts][stack] = by_stack[same].with_bias(by_stack[same].bias)
         elif id(linear) not in layers:
             if (key := (id(linear.weight), is_conv1d(linear))) not in by_weight:
-                by_weight[key] = _quantized(name, linear, options)
-                by_weight[key].activations = activations
+                layer = QuantLinear(
+                    _weight_of(name, linear, options), None, linear.weight.dtype, activations=activations
+                )
+                by_weight[key] = layer.to(linear.weight.device)
             layer = layers[id(linear)] = by_weight[key].with_bias(linear.bias).train(linear.training)
             vars(layer).update(vars(linear) | vars(layer))  # a model may read attributes that it gave the layer
     for name in report.quantized:

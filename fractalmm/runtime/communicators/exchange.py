@@ -68,12 +68,16 @@ class Exchange:
         pieces = self._checked_gather(facts, data.ljust(max(sizes)))
         return [piece[:size] for piece, size in zip(pieces, sizes, strict=True)]
 
+    def gather(self, facts: Facts, pieces: np.ndarray) -> None:
+        """In place: this rank has filled `pieces[rank]`, and gets the others'."""
+        self.conclude(self._gather(digest_of(facts), pieces), facts)
+
     def refuse(self, error: Exception) -> NoReturn:
         """Raises `error` here, and an error that quotes it on every other rank."""
         text = f"{type(error).__name__}: {error}".encode("ascii", "replace").decode()
         while len(json.dumps(report := {"error": text, "argument": isinstance(error, ArgumentError)})) > _REPORT_BYTES:
             text = text[: len(text) * 3 // 4]
-        self._raise_unless_heard(self._gather(_REFUSING, b"")[0])
+        self._raise_unless_heard(self._gather(_REFUSING, self._copies(b"")))
         self._reports(report)
         raise error
 
@@ -83,25 +87,24 @@ class Exchange:
         if ending == DISAGREED:
             raise _explain(self._reports(dict(facts)))
 
-    def _gather(self, digest: int, own: bytes) -> tuple[Any, list[bytes]]:
-        if self.size == 1:
-            return None, [own]
-        self.arrays.append(pieces := np.frombuffer(bytearray(own * self.size), np.uint8).reshape(self.size, len(own)))
-        return native.gather_bytes(self.channel.handle, digest, self.seconds, pieces), list(map(bytes, pieces))
+    def _copies(self, own: bytes) -> np.ndarray:
+        return np.frombuffer(bytearray(own * self.size), np.uint8).reshape(self.size, len(own))
+
+    def _gather(self, digest: int, pieces: np.ndarray) -> Any:
+        self.arrays.append(pieces)
+        return native.gather_bytes(self.channel.handle, digest, self.seconds, pieces) if self.size > 1 else None
 
     def _checked_gather(self, facts: Facts, own: bytes) -> list[bytes]:
-        ending, pieces = self._gather(digest_of(facts), own)
-        self.conclude(ending, facts)
-        return pieces
+        self.gather(facts, pieces := self._copies(own))
+        return list(map(bytes, pieces))
 
     def _reports(self, own: dict[str, Any]) -> list[dict[str, Any]]:
         """Once the ranks have found that they disagree, each says what it has."""
         while len(text := json.dumps(own).encode()) > _REPORT_BYTES:  # an epilogue's formula has no limit
             own = own | {(longest := max(own, key=lambda name: len(str(own[name])))): str(own[longest])[:200]}
-        ending, pieces = self._gather(_REPORTING, text.ljust(_REPORT_BYTES))
-        self._raise_unless_heard(ending)
+        self._raise_unless_heard(self._gather(_REPORTING, pieces := self._copies(text.ljust(_REPORT_BYTES))))
         self._all_heard = True
-        return list(map(json.loads, pieces))
+        return [json.loads(bytes(piece)) for piece in pieces]
 
     def _raise_unless_heard(self, ending: Any) -> None:
         if isinstance(ending, BaseException):

@@ -1,0 +1,181 @@
+"""Shares a model of transformers among ranks, by its own tensor-parallel plan."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from ..checkpoints.layers import is_large, some_of
+from ..errors import ArgumentError
+from ..formats.sharding import bounds_of, cut, obstacle_to_cut
+from ..formats.weights import QuantizedWeight
+from ..runtime.arrays import to_host
+from .groups import Group
+from .layers import QuantLinear
+from .parallel_layers import ColumnParallelLinear, RowParallelLinear, ShardLinear, SharedLinear
+from .replacing import has_hooks
+
+_LOCAL = "colwise", "rowwise"
+"""Between layers of these styles, each rank has only its own columns."""
+_HARMLESS = re.compile(r"replicate\w*|mla_kv_a_proj|(col|row)wise_\w+|embedding_\w+")
+"""Styles that take and give whole tensors, or that work on any number of heads."""
+_HEAD_COUNTS = "num_attention_heads", "num_key_value_heads"
+
+
+@dataclass
+class ParallelReport:
+    sharded: list[str] = field(default_factory=list)
+    gathering: dict[str, str] = field(default_factory=dict)
+    """Blocks that cannot keep their columns apart, with the reason. Each of their layers takes a collective."""
+    whole: list[str] = field(default_factory=list)
+    """The matrices that every rank holds whole."""
+
+    def __str__(self) -> str:
+        by_reason = defaultdict(list)
+        for name, reason in self.gathering.items():
+            by_reason[reason].append(name)
+        lines = [f"  gathered after each layer, as {reason}: {some_of(names)}" for reason, names in by_reason.items()]
+        lines += [f"  whole on every rank: {some_of(self.whole)}"] * bool(self.whole)
+        return "\n".join([f"{len(self.sharded)} sharded layers", *lines])
+
+
+def parallelize(model: Any, comm: Any) -> ParallelReport:
+    """Leaves each rank of `comm` its share of a quantised model of transformers, in place.
+
+    All ranks then make the same calls, and each gets the whole result.
+    """
+    if any(isinstance(module, ShardLinear) for module in model.modules()):
+        raise ArgumentError("model is one rank's share already. Load it again.")
+    layers = model.named_modules(remove_duplicate=False)
+    weights = {
+        name: each.quantized_weight() for name, each in layers if type(each) is QuantLinear and not has_hooks(each)
+    }
+    report = shard_layers(model, comm, weights, lambda layer: {"dtype": layer._dtype, "activations": layer.activations})
+    return share_the_rest(model, comm, report)
+
+
+def _styles(model: Any) -> dict[str, str]:
+    """By the name of each module or parameter that the plan has."""
+    if not (plan := getattr(model, "tp_plan", None)):
+        raise ArgumentError(
+            f"{type(model).__name__} has no tensor-parallel plan. Set model.tp_plan, as in "
+            "{'model.layers.*.mlp.up_proj': 'colwise', 'model.layers.*.mlp.down_proj': 'rowwise'}."
+        )
+    named = *model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)
+
+    def matches(name: str, pattern: str) -> bool:
+        return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
+
+    return {name: style for name, _ in named for pattern, style in plan.items() if matches(name, pattern)}
+
+
+def _blocks(styles: Mapping[str, str]) -> dict[str, list[str]]:
+    """Each name goes to the innermost module that has both a colwise and a rowwise layer, or else to ""."""
+
+    def around(name: str) -> list[str]:
+        return [name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1)]
+
+    first, second = ({each for name in styles if styles[name] == style for each in around(name)} for style in _LOCAL)
+    blocks = defaultdict(list)
+    for name in styles:
+        blocks[next((each for each in around(name) if each in first and each in second), "")].append(name)
+    return blocks
+
+
+def _local_parts(
+    model: Any, block: str, styles: Mapping[str, str], weights: Mapping[str, QuantizedWeight], ranks: int
+) -> dict[str, list[slice]] | str:
+    """Each rank's share of each colwise and rowwise layer or parameter of a block, or why those would not fit."""
+    if unknown := {style for style in styles.values() if style not in _LOCAL and not _HARMLESS.fullmatch(style)}:
+        return f"its plan has the style {min(unknown)}"
+    module, local = model.get_submodule(block), [name for name, style in styles.items() if style in _LOCAL]
+    parameters = {name: each for name, each in module.named_parameters(block) if name in local and each.dim() == 1}
+    if not block or set(local) - {*weights, *parameters}:
+        return "one of its layers is not quantised" if block else "the plan pairs no colwise with a rowwise layer"
+    extents = {
+        name: len(parameters[name]) if name in parameters else weights[name].shape[styles[name] == "colwise"]
+        for name in local
+    }
+    rowwise = [name for name in local if styles[name] == "rowwise"]
+    if re.search("MLP|FeedForward|FFN", type(module).__name__) and len(set(extents.values())) == 1:
+        try:  # its columns are independent, so any shares will do
+            return {name: [weights[rowwise[0]].share(rank, ranks, 0) for rank in range(ranks)] for name in local}
+        except ArgumentError:
+            return "it has fewer groups than there are ranks"
+    config = getattr(module, "config", None) or model.config.get_text_config()
+    heads, size = [getattr(config, name, None) or ranks for name in _HEAD_COUNTS], getattr(module, "head_dim", 1)
+    if any(
+        count % ranks for count in (*heads, *extents.values(), *(e // size for e in extents.values() if e % size == 0))
+    ):
+        return f"{ranks} ranks cannot share its heads evenly"
+    return {name: [bounds_of(extents[name], 1, rank, ranks) for rank in range(ranks)] for name in local}
+
+
+def shard_layers(
+    model: Any, comm: Any, weights: Mapping[str, QuantizedWeight], options_of: Callable[[Any], dict[str, Any]]
+) -> ParallelReport:
+    """Replaces the planned layers that have `weights`, reading only this rank's share of each."""
+    group, styles, report, made = Group(comm), _styles(model), ParallelReport(), dict[str, Any]()
+    for block, names in _blocks(styles).items():
+        own = {name: styles[name] for name in names}
+        parts = _local_parts(model, block, own, weights, group.size)
+        if not isinstance(parts, str):
+            cuts = ((weights[name], part) for name in parts if own[name] == "rowwise" for part in parts[name])
+            parts = next(filter(None, (obstacle_to_cut(w, 0, part) for w, part in cuts)), parts)
+        if isinstance(parts, str):
+            report.gathering |= {block or "the model": parts} if set(own.values()) & {*_LOCAL} else {}
+            parts = {}
+        for name in names:
+            axis = 1 if "colwise" in own[name] else 0 if "rowwise" in own[name] else None
+            if name in weights and axis is not None:
+                layer = model.get_submodule(name)
+                made[name] = _shard(layer, weights[name], axis, parts.get(name), group, options_of(layer))
+            elif name in parts:
+                whole = model.get_parameter(name)
+                made[name] = nn.Parameter(whole.detach()[parts[name][group.rank]].clone(), whole.requires_grad)
+    if not any(isinstance(each, ShardLinear) for each in made.values()):
+        raise ArgumentError("none of the layers in the model's plan is quantised. Call quantize_model first.")
+    for name, replacement in made.items():
+        if replacement is not None:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, replacement)
+            report.sharded += [name] * isinstance(replacement, ShardLinear)
+    return report
+
+
+def _shard(layer: Any, w: QuantizedWeight, axis: int, parts: Any, group: Group, options: dict[str, Any]) -> Any:
+    """Without `parts`, it takes and gives whole tensors. It is None if the weight is too small to share."""
+    is_local, bias = parts is not None, layer.bias
+    try:
+        parts = parts or [w.share(rank, group.size, axis) for rank in range(group.size)]
+    except ArgumentError:
+        return None
+    part = parts[group.rank]
+    own = w._part(axis, part) if is_local else QuantizedWeight(*cut(w, axis, part)).to(w.scale)
+    if axis == 0:
+        columns = None if is_local else part if w.order is None else to_host(w.order)[part]
+        shard: Any = RowParallelLinear(own, bias, group.comm, columns=columns, **options)
+    else:
+        bias = None if bias is None else nn.Parameter(bias.detach()[part].clone(), bias.requires_grad)
+        widths = None if is_local else [each.stop - each.start for each in parts]
+        shard = ColumnParallelLinear(own, bias, group.comm, widths=widths, **options)
+    vars(shard).update(vars(layer) | vars(shard))  # a model may read attributes that it gave the layer
+    return shard.train(layer.training)
+
+
+def share_the_rest(model: Any, comm: Any, report: ParallelReport) -> ParallelReport:
+    """A dense head's arithmetic is shared, though its weight is not. The report gets all that stays whole."""
+    group = Group(comm)
+    for name, layer in list(model.named_modules()):
+        is_a_head = layer is model.get_output_embeddings() and type(layer) is nn.Linear and not has_hooks(layer)
+        if is_a_head and layer.out_features >= group.size:
+            parts = [bounds_of(layer.out_features, 1, rank, group.size) for rank in range(group.size)]
+            model.set_submodule(name, SharedLinear(layer, comm, parts[group.rank], [p.stop - p.start for p in parts]))
+        elif hasattr(layer, "packed") and not isinstance(layer, ShardLinear):
+            report.whole.append(name)
+    report.whole += [name.removesuffix(".weight") for name, each in model.named_parameters() if is_large(each.shape)]
+    return report

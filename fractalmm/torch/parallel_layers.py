@@ -1,0 +1,196 @@
+"""Layers that hold one rank's share of a weight."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import checks
+from ..checkpoints.saved import FORM_TYPES
+from ..errors import ArgumentError
+from ..formats.packing import Packed
+from ..formats.weights import QuantizedWeight
+from ..operators import AllGatherWeightQuantMatmul, WeightQuantMatmulReduce
+from ..operators.epilogue import check_epilogue
+from ..operators.scaled import MODES, check_mode, mode_of
+from ..quantize_operands import quantize_x2
+from ..runtime.arrays import as_array
+from . import collective_ops, ops
+from .groups import Group
+from .layers import _FLOATS, QuantLinear, _autocast, _own, _PackedLinear, dense_weight
+from .tensors import tensor_of
+
+_NESTED = "x is nested, but every rank must pass as many rows. Pad it."
+
+
+class ShardLinear(QuantLinear):
+    """A `QuantLinear` on the share of a weight that this rank of `comm` has. None is one rank alone."""
+
+    def __init__(self, weight: QuantizedWeight, bias: Any = None, comm: Any = None, **options: Any) -> None:
+        super().__init__(weight, bias, **options)
+        self.group = Group(comm)
+
+    @classmethod
+    def from_linear(cls, *arguments: Any, **options: Any) -> Any:
+        raise ArgumentError(f"a {cls.__name__} is made from a shard: quantise the whole weight, and call its shard().")
+
+    def _together(self, kind: str, x: Tensor, epilogue: Any, out_dtype: Any, scatter: bool = False) -> Tensor:
+        if x.is_nested:
+            raise ArgumentError(_NESTED)
+        x, buffers, bound = _autocast(x).contiguous(), self._buffers, check_epilogue(epilogue, None)
+        bias = self.bias if self.bias is None or self.bias.dtype == x.dtype else self.bias.float()
+        form = ops.fused_form(kind, self._values, bound.formula, bound.parts, out_dtype)
+        weight = buffers["packed"], buffers["scale"], buffers.get("offset"), buffers.get("order")
+        form = collective_ops.amended(form, (("scatter", True),)) if scatter else form
+        return collective_ops.call(form, (x, *weight, bias, *bound.operands), self.group)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, ranks={self.group.size}"
+
+
+class ColumnParallelLinear(ShardLinear):
+    """It has some columns of the weight and the bias, and gives those of y.
+
+    With `gather_input`, each rank passes its part of x's first axis, and those are gathered first. With `widths`, the
+    number of columns on each rank, it gives all the columns.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: Any = None,
+        comm: Any = None,
+        *,
+        gather_input: bool = False,
+        widths: list[int] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(weight, bias, comm, **options)
+        self.gather_input, self.widths = checks.flag("gather_input", gather_input), widths and list(widths)
+        if widths and (len(widths) != self.group.size or widths[self.group.rank] != self.out_features):
+            raise ArgumentError(f"widths is {widths}, but must have each rank's columns: {self.out_features} for this.")
+
+    def forward(self, x: Tensor, epilogue: Any = None, out_dtype: Any = None) -> Tensor:
+        if self.gather_input:
+            y = self._together(AllGatherWeightQuantMatmul.kind, x, epilogue, out_dtype)
+        else:
+            y = super().forward(x, epilogue, out_dtype)
+        if not self.widths:
+            return y
+        parts = self.out_features // y.shape[-1]
+        return collective_ops.gather_columns(y, [width // parts for width in self.widths], self.group)
+
+
+class RowParallelLinear(ShardLinear):
+    """It has some rows of the weight, and the whole bias. It takes those columns of x, and gives the ranks' sum.
+
+    With `scatter`, it gives only this rank's share of the rows. With `columns`, it takes all of x, and picks those.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: Any = None,
+        comm: Any = None,
+        *,
+        scatter: bool = False,
+        columns: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(weight, bias, comm, **options)
+        self.scatter, self._range = checks.flag("scatter", scatter), columns if isinstance(columns, slice) else None
+        self.columns = None
+        if columns is not None and self._range is None:
+            del self.columns
+            self.register_buffer("columns", _own(columns).to(self.packed.device))
+
+    def forward(self, x: Tensor, epilogue: Any = None, out_dtype: Any = None) -> Tensor:
+        if self.columns is not None:
+            x = x.index_select(-1, self.columns)
+        elif self._range:
+            x = x[..., self._range]
+        return self._together(WeightQuantMatmulReduce.kind, x, epilogue, out_dtype, self.scatter)
+
+
+class SharedLinear(nn.Linear):
+    """A dense layer that every rank holds whole, such as a tied head. Each computes some of its columns."""
+
+    def __init__(self, linear: nn.Linear, comm: Any, part: slice, widths: list[int]) -> None:
+        super().__init__(linear.in_features, linear.out_features, False, "meta")
+        self.weight, self.bias = linear.weight, linear.bias
+        self.group, self._part, self.widths = Group(comm), part, widths
+
+    def forward(self, x: Tensor) -> Tensor:
+        own = nn.functional.linear(x, self.weight[self._part], None if self.bias is None else self.bias[self._part])
+        return collective_ops.gather_columns(own, self.widths, self.group)
+
+
+class AllGatherLinear(_PackedLinear):
+    """A column-parallel layer whose input's first axis is split among the ranks of `comm`.
+
+    `x2` and `x2_scale` are this rank's columns, as `quantize_x2` or `shard_x2` gives them. None is one rank alone.
+    """
+
+    fast_accumulate = False
+
+    def __init__(
+        self,
+        x2: Packed,
+        x2_scale: Any = None,
+        bias: Any = None,
+        comm: Any = None,
+        mode: str | None = None,
+        *,
+        fast_accumulate: bool = False,
+    ) -> None:
+        if not isinstance(x2, Packed):
+            raise ArgumentError(f"x2 is a {type(x2).__name__}, but must be a Packed. Make one with quantize_x2().")
+        scale = None if x2_scale is None else as_array("x2_scale", x2_scale, constant=True)
+        mode = check_mode(checks.dtype_name("x2", x2.dtype, FORM_TYPES), mode or mode_of(x2.dtype, scale, scale))
+        super().__init__(x2, list(MODES).index(mode), bias, scale=scale)
+        self.mode, self.group = mode, Group(comm)
+        self.fast_accumulate = checks.flag("fast_accumulate", fast_accumulate)
+
+    @classmethod
+    def from_linear(
+        cls, linear: Any, comm: Any = None, dtype: Any = None, mode: str | None = None, *, fast_accumulate: bool = False
+    ) -> AllGatherLinear:
+        """From this rank's own part of a layer. `dtype` defaults to its weight's, and integers to per_token."""
+        x2, scale = quantize_x2(dense_weight(linear), dtype or linear.weight.dtype, mode)
+        scale = None if scale is None else tensor_of(scale).to(linear.weight.device)
+        return cls(x2.to(linear.weight), scale, linear.bias, comm, mode, fast_accumulate=fast_accumulate)
+
+    def forward(self, x: Tensor, x_scale: Tensor | None = None, out_dtype: Any = None) -> Tensor:
+        """x is quantised for the layer's mode, unless it has been already."""
+        ops.refuse_tangents(x, self.bias)
+        if x.is_nested:
+            raise ArgumentError(_NESTED)
+        x = _autocast(x)
+        x1, bias, group = x.reshape(-1, x.shape[-1]), self.bias, self.group
+        if x.dtype not in _FLOATS and x_scale is None and self.mode != "per_channel":
+            raise ArgumentError(f"x is {x.dtype} and x_scale is missing, but {self.mode} mode needs it. Pass both.")
+        if x.dtype in _FLOATS:
+            if x_scale is not None:
+                raise ArgumentError(f"x_scale is given, but x is {x.dtype}, and not quantised. Pass x alone.")
+            out_dtype = out_dtype or x.dtype
+            if self.mode not in ("plain", "per_channel"):
+                x1, x_scale = collective_ops.quantize_x1(x1, self.weight_dtype, self.mode, group.name)
+            elif str(x.dtype) != f"torch.{self.weight_dtype}":
+                raise ArgumentError(
+                    f"x is {x.dtype}, but in {self.mode} mode it must be {self.weight_dtype}. Convert it."
+                )
+        factors = None if bias is None else bias.float(), x_scale, self.scale
+        # In the modes whose bias comes before the scales, a layer's own bias is added afterwards.
+        afterwards = bias is not None and self.mode in ("per_tensor", "per_channel", "per_token")
+        factors = None if afterwards else factors[0], *factors[1:]
+        x1_dtype = self.weight_dtype if x1.dtype == torch.uint8 else str(x1.dtype).removeprefix("torch.")
+        form = x1_dtype, *self._bytes_as_ops_take_them(), False, self.fast_accumulate
+        y_dtype = torch.float32 if afterwards else out_dtype or torch.bfloat16
+        y, _ = collective_ops.call_all_gather_matmul(
+            x1, self._buffers["packed"], factors, form, y_dtype, group.name, group.size, False
+        )
+        y = (y + bias).to(out_dtype or torch.bfloat16) if afterwards else y
+        return y.view(group.size * x.shape[0], *x.shape[1:-1], self.out_features) if x.dim() > 1 else y
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode}, ranks={self.group.size}"

@@ -1,0 +1,186 @@
+"""Layers and models that are shared among ranks."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from support import thorough
+from tiny_models import TASKS, logits_of, tiny_model
+
+import fractalmm as fm
+import fractalmm.torch as npu
+from fractalmm.torch import (
+    ColumnParallelLinear,
+    QuantLinear,
+    RowParallelLinear,
+    load_model,
+    parallelize,
+    quantize_model,
+)
+from fractalmm.torch import layers as layer_module
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "num_hidden_layers": 1}
+
+
+def values(*shape, seed=0):
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_an_mlp_gathers_its_rows_and_scatters_them_again_eagerly_and_compiled():
+    rng = np.random.default_rng(0)
+    up, down = (fm.quantize(rng.standard_normal(shape), "int8") for shape in ((64, 96), (96, 64)))
+    x, bias = torch.randn(6, 64), torch.randn(64)
+    expected = QuantLinear(down, bias)(QuantLinear(up)(x, fm.epilogues.relu()), fm.epilogues.residual(x))
+
+    def rank(comm):
+        first = ColumnParallelLinear(up.shard(comm.rank, 2, 1), None, comm, gather_input=True)
+        second = RowParallelLinear(down.shard(comm.rank, 2, 0), bias, comm, scatter=True)
+
+        def mlp(rows):
+            return second(first(rows, fm.epilogues.relu()), fm.epilogues.residual(rows))
+
+        rows = x.chunk(2)[comm.rank]
+        # Dynamo traces one frame at a time, and one compiled rank beside an eager one shows both.
+        run = torch.compile(mlp, fullgraph=True, dynamic=True, backend="aot_eager") if comm.rank else mlp
+        y = run(rows)
+        assert torch.equal(y, mlp(rows))
+        return y
+
+    torch.testing.assert_close(torch.cat(fm.run_local(2, rank)), expected, rtol=1e-5, atol=1e-3)
+
+
+NPU_CALLS = {
+    "plain": lambda r: ({"x1": values(2, 3, 64, seed=r).half(), "x2": values(64, 16, seed=r).half()}, 1),
+    "weight-only": lambda r: (
+        {
+            "x1": values(2, 3, 64, seed=r).half(),
+            "x2": values(16, 64, seed=r).char().T,
+            "antiquant_scale": torch.full((16,), 2.0).half(),
+        },
+        2,
+    ),
+    "int8": lambda r: (
+        {
+            "x1": values(2, 3, 64, seed=r).char(),
+            "x2": values(64, 16, seed=r).char(),
+            "dequant_scale": torch.tensor([0.5]),
+            "pertoken_scale": torch.full((6,), 4.0),
+        },
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("mode", [thorough("plain"), "weight-only", "int8"])
+def test_npu_all_reduce_adds_every_ranks_bias_and_x3(mode):
+    def given(rank):
+        arguments, scale = NPU_CALLS[mode](rank)
+        bias, x3 = values(16, seed=rank + 5), values(2, 3, 16, seed=rank + 9).half()
+        part = arguments["x1"].float() @ arguments["x2"].float() * scale + bias * (scale if mode == "int8" else 1) + x3
+        return arguments | {"bias": bias.int() if mode == "int8" else bias.half(), "x3": x3}, part
+
+    for y in fm.run_local(2, lambda comm: npu.npu_mm_all_reduce_base(**given(comm.rank)[0], hcom=comm)):
+        assert y.dtype == torch.float16 and torch.equal(y.float(), given(0)[1] + given(1)[1])
+
+
+def test_npu_reduce_scatter():
+    x, w = values(2, 6, 64).bfloat16(), values(2, 64, 16).bfloat16()
+    found = fm.run_local(2, lambda comm: npu.npu_mm_reduce_scatter_base(x[comm.rank], w[comm.rank], comm, 2))
+    assert torch.equal(torch.cat(found), (x.float() @ w.float()).sum(0).bfloat16())
+    compiled = torch.compile(npu.npu_mm_reduce_scatter_base, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x[0], w[0], "", 1), (x[0].float() @ w[0].float()).bfloat16())
+    with pytest.raises(fm.ArgumentError, match="world_size is 2, but the group has 1"):
+        npu.npu_mm_reduce_scatter_base(x[0], w[0], None, 2)
+
+
+def on_ranks(ranks, make):
+    """Each rank's logits, and rank 0's report."""
+
+    def rank(comm):
+        model, report = make(comm)
+        return logits_of(model), report
+
+    logits, reports = zip(*fm.run_local(ranks, rank), strict=True)
+    assert all(torch.equal(logits[0], each) for each in logits)
+    return logits[0], reports[0]
+
+
+def check_parallel(model, ranks):
+    copies, expected = [copy.deepcopy(model) for _ in range(ranks)], logits_of(model)
+    logits, report = on_ranks(ranks, lambda comm: (copies[comm.rank], parallelize(copies[comm.rank], comm)))
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+    return copies[0], report
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return tiny_model("llama", **SIZES, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
+
+
+def test_a_model_gives_the_same_logits_from_half_the_weights(llama, tmp_path):
+    quantize_model(model := copy.deepcopy(llama), "int4", 32)
+    shared, report = check_parallel(model, 2)
+    assert (len(report.sharded), report.gathering, report.whole) == (7, {}, ["model.embed_tokens"])
+    assert (
+        shared.model.layers[0].mlp.down_proj.in_features == 64
+        and shared.lm_head.weight is shared.model.embed_tokens.weight
+    )
+    with pytest.raises(fm.ArgumentError, match="one rank's share"):
+        shared.save_pretrained(tmp_path)
+    with pytest.raises(fm.ArgumentError, match="one rank's share already"):
+        parallelize(shared, None)
+    with pytest.raises(fm.ArgumentError, match="Call quantize_model first"):
+        parallelize(llama, None)
+
+
+def test_blocks_that_cannot_keep_their_columns_apart_gather_them(llama):
+    quantize_model(model := copy.deepcopy(llama), "int4", 32, skip="k_proj")
+    mlp = model.model.layers[0].mlp
+    w = mlp.down_proj.quantized_weight()
+    ordered = fm.QuantizedWeight(w.packed, w.scale, None, 32, np.random.default_rng(0).permutation(96))
+    mlp.down_proj = QuantLinear(ordered, mlp.down_proj.bias)
+    assert list(check_parallel(model, 2)[1].gathering.values()) == [
+        "one of its layers is not quantised",
+        "the weight is act-order, so each group holds rows from all of k",
+    ]
+
+
+def test_each_rank_loads_only_its_share_and_all_hear_of_damage(llama, tmp_path, monkeypatch):
+    llama.save_pretrained(tmp_path / "dense")
+    fm.convert(tmp_path / "dense", path := tmp_path / "model.safetensors", "int4", 32)
+    expected, whole = (
+        logits_of(alone := load_model(path)),
+        sum(m.packed.nbytes for m in alone.modules() if hasattr(m, "packed")),
+    )
+    copied, own = [], layer_module._own
+    monkeypatch.setattr(layer_module, "_own", lambda array: copied.append(array) or own(array))
+    built = [
+        copy.deepcopy(llama) for _ in range(2)
+    ]  # transformers' own loader patches torch, so threads cannot share it
+    logits, report = on_ranks(
+        2, lambda comm: (model := load_model(path, built[comm.rank], comm=comm), model.parallel_report)
+    )
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+    assert len(report.sharded) == 7 and sum(a.nbytes for a in copied if a is not None and a.dtype == np.uint8) == whole
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+
+    def rank(comm):
+        with pytest.raises((fm.FormatError, fm.CollectiveError), match="checksum"):
+            load_model(path, comm=comm)
+
+    fm.run_local(2, rank)
+
+
+@pytest.mark.every_architecture
+@pytest.mark.parametrize("name", TASKS["causal"])
+def test_every_architecture_that_has_a_plan(name):
+    try:
+        model = tiny_model(name)
+        assert logits_of(model).isfinite().all()
+    except Exception as error:
+        pytest.skip(f"{name} does not run dense at this size: {type(error).__name__}")
+    if not any("wise" in style for key, style in (model.tp_plan or {}).items() if "layer" in key):
+        pytest.skip(f"{name} has no plan for its layers")
+    quantize_model(model, "int8")
+    check_parallel(model, 2)

@@ -67,3 +67,14 @@ def gpu(emulation_environment, monkeypatch):
     become(90)
     yield become
     become(0)
+
+
+@pytest.fixture
+def hub():
+    import huggingface_hub
+
+    try:
+        for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"):
+            huggingface_hub.hf_hub_download(name, "config.json")
+    except OSError as error:
+        pytest.skip(f"the model cannot be fetched here: {error}")

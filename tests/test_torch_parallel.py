@@ -1,11 +1,14 @@
 """Layers and models that are shared among ranks."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import thorough
+from support import launch, thorough
 from tiny_models import TASKS, logits_of, tiny_model
 
 import fractalmm as fm
@@ -170,6 +173,22 @@ def test_each_rank_loads_only_its_share_and_all_hear_of_damage(llama, tmp_path, 
             load_model(path, comm=comm)
 
     fm.run_local(2, rank)
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("hub")
+def test_smollm2_says_the_same_on_three_ranks_as_alone(tmp_path):
+    """Its groups of 128 do not end where the ranks' heads do."""
+    from huggingface_hub import snapshot_download
+
+    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    fm.convert(source, path := tmp_path / "model.safetensors", "int8", 128)
+    program = Path(__file__).with_name("parallel_model.py")
+    alone = subprocess.run([sys.executable, program, "alone", path], capture_output=True, text=True, check=True).stdout
+    assert "blue" in alone
+    for launcher in ("mpiexec", "torchrun"):
+        job = launch(launcher, 3, program, launcher, path)
+        assert job.stdout == 3 * alone, job.stderr
 
 
 @pytest.mark.every_architecture

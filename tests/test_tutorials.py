@@ -35,7 +35,7 @@ def test_tensor_parallel(launcher):
         job = launch(launcher, 4, ROOT / "tutorials" / "tensor_parallel.py")
         assert job.returncode == 0, job.stderr
     output = job.stdout if launcher else output_of("tensor_parallel.py")
-    assert sorted(re.findall(r"rank (\d) of 4: y is bfloat16 \(768, 384\)", output)) == list("0123")
+    assert sorted(re.findall(r"rank (\d) of 4: y is bfloat16 \(64, 512\)", output)) == list("0123")
 
 
 def test_ahead_of_time(tmp_path):
@@ -50,17 +50,6 @@ def test_tuning(tmp_path):
 
 def test_porting():
     assert "aclnn: 161002, scale has shape (8, 64)" in output_of("porting.py")
-
-
-@pytest.fixture
-def hub():
-    import huggingface_hub
-
-    try:
-        for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"):
-            huggingface_hub.hf_hub_download(name, "config.json")
-    except OSError as error:
-        pytest.skip(f"the model cannot be fetched here: {error}")
 
 
 @pytest.mark.usefixtures("hub")

@@ -1,11 +1,10 @@
-"""A tensor-parallel FP8 layer with 128 x 128 block scales. It runs unchanged in three ways:
+"""An int4 MLP that is shared among ranks. It runs unchanged in three ways:
 
     python tutorials/tensor_parallel.py
     mpiexec -n 4 python tutorials/tensor_parallel.py
     torchrun --nproc-per-node 4 tutorials/tensor_parallel.py
 
-Each rank starts with its share of the tokens and its share of the weight's columns. It ends with its columns of the
-output for every token.
+Each rank starts and ends with its own tokens. In between it has every token, but only its share of the inner columns.
 """
 
 import os
@@ -14,25 +13,32 @@ import numpy as np
 
 import fractalmm as fm
 
-TOKENS, K, N = 768, 1024, 1536
+TOKENS, HIDDEN, INNER = 256, 512, 1280
 
 
-def layer(comm, rank, size):
+def mlp(comm, rank, size):
     # Every rank draws the same numbers, so that each can check its part of the answer.
     rng = np.random.default_rng(0)
-    x, weight = rng.standard_normal((TOKENS, K), np.float32), rng.standard_normal((K, N), np.float32)
-    own_tokens, own_columns = np.split(x, size)[rank], np.split(weight, size, axis=1)[rank]
+    x = rng.standard_normal((TOKENS, HIDDEN)).astype("bfloat16")
+    up = fm.quantize(rng.standard_normal((HIDDEN, INNER)) / 16, "int4", group_size=64)
+    down = fm.quantize(rng.standard_normal((INNER, HIDDEN)) / 16, "int4", group_size=64)
 
-    x2, x2_scale = fm.quantize_x2(own_columns, "float8_e4m3fn", "per_block")  # once, when the model is loaded
-    x1, x1_scale = fm.quantize_x1(own_tokens, "float8_e4m3fn", "per_block")  # at every step
+    # Once, when the model is loaded: some columns of the first weight, and the same rows of the second.
+    own_up, own_down = up.shard(rank, size, axis=1), down.shard(rank, size, axis=0)
+    own_x = np.array_split(x, size)[rank]
 
-    # The tokens travel as FP8, with their scales, while this rank multiplies its own.
-    y, gathered = fm.all_gather_matmul(x1, x2, comm, x1_scale=x1_scale, x2_scale=x2_scale)
+    # The other ranks' tokens arrive while this rank multiplies its own.
+    inner, _ = fm.all_gather_matmul(own_x, own_up, comm, gather_out=False, epilogue=fm.epilogues.gelu())
+    # Each rank's part of the sum goes back to the tokens' owner, which adds the residual.
+    y = fm.matmul_reduce_scatter(inner, own_down, comm, epilogue=fm.epilogues.residual(own_x))
+    # Where every rank needs all the tokens, as while generating, all-reduce instead.
+    every = fm.matmul_all_reduce(inner, own_down, comm, epilogue=fm.epilogues.residual(x))
 
-    exact = x @ own_columns
-    error = np.linalg.norm(y - exact) / np.linalg.norm(exact)
-    assert error < 0.05 and gathered.shape == (TOKENS, K)
-    print(f"rank {rank} of {size}: y is {y.dtype} {y.shape}, {error:.1%} from float32\n", end="")
+    alone = fm.weight_quant_matmul(x, up, epilogue=fm.epilogues.gelu())
+    alone = fm.weight_quant_matmul(alone, down, epilogue=fm.epilogues.residual(x)).astype("float32")
+    error = np.linalg.norm(every - alone) / np.linalg.norm(alone)
+    assert error < 1e-3 and np.array_equal(y, np.array_split(every, size)[rank])
+    print(f"rank {rank} of {size}: y is {y.dtype} {y.shape}, {error:.0e} from one rank alone\n", end="")
 
 
 # Only the source of the communicator differs. Each launcher leaves its mark in the environment.
@@ -40,11 +46,11 @@ if "TORCHELASTIC_RUN_ID" in os.environ:
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
-    layer(dist.group.WORLD, dist.get_rank(), dist.get_world_size())
+    mlp(dist.group.WORLD, dist.get_rank(), dist.get_world_size())
     dist.destroy_process_group()
 elif {"PMI_RANK", "PMIX_RANK"} & os.environ.keys():
     from mpi4py import MPI
 
-    layer(MPI.COMM_WORLD, MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
+    mlp(MPI.COMM_WORLD, MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
 else:
-    fm.run_local(4, lambda comm: layer(comm, comm.rank, comm.size))
+    fm.run_local(4, lambda comm: mlp(comm, comm.rank, comm.size))

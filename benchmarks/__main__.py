@@ -67,6 +67,22 @@ def all_gather(modes: Any, shapes: Any, rows: Any) -> None:
     _record("all_gather", suite.run(modes or suite.MODES, shapes or suite.SHAPES, rows or suite.ROWS))
 
 
+@main.command("tensor-parallel")
+def tensor_parallel() -> None:
+    """Tiny collectives beside MPI followed by PyTorch, and an MLP on two ranks beside one."""
+    from . import tensor_parallel as suite
+
+    _record("tensor_parallel", suite.run())
+
+
+@main.command()
+def traffic() -> None:
+    """The messages and bytes that a rank sends, on up to 64 ranks."""
+    from . import traffic as suite
+
+    _record("traffic", suite.run())
+
+
 @main.command()
 @click.option("--seed", default=104, show_default=True)
 @click.option("--cases", default=200, show_default=True)

@@ -199,12 +199,35 @@ def loading(rows: list[Row]) -> str:
 def slow_link(rows: list[Row]) -> str:
     heading = ["", "m", "Mbit/s", "transfer, ms", "arithmetic, ms", "fused, ms", "over the longer", "speed-up"]
     lines = [
-        [row["transport"], str(row["m"]), f"{row['Mbit/s']:.0f}"]
+        [f"{row['collective']}, {row['transport']}", str(row["m"]), f"{row['Mbit/s']:.0f}"]
         + [_number(row["ms"][name]) for name in ("transfer", "arithmetic", "fused")]
         + [f"{row[name]:.2f}x" for name in ("over the longer", "speedup")]
         for row in rows
     ]
     return _table(heading, lines)
+
+
+def tensor_parallel(rows: list[Row]) -> str:
+    lines = [
+        [
+            row["case"],
+            *(f"{_number(row[name])} {row['unit']}" for name in ("ours", "peer")),
+            f"{row['ours'] / row['peer']:.2f}",
+        ]
+        for row in rows
+    ]
+    return _table(["", "ours", "beside", "ratio"], lines)
+
+
+def traffic(rows: list[Row]) -> str:
+    cells: dict[str, dict[int, str]] = {}
+    for row in rows:
+        own = cells.setdefault(f"{row['case']}, m = {row['m']}", {})
+        own[row["ranks"]] = f"{row['messages']}, {row['bytes over the least']:.2f}"
+    counts = sorted({row["ranks"] for row in rows})
+    return _table(
+        ["ranks", *map(str, counts)], [[case, *(own.get(each, "") for each in counts)] for case, own in cells.items()]
+    )
 
 
 def balance(rows: list[Row]) -> str:
@@ -286,7 +309,7 @@ _TABLES = {
     table.__name__: table
     for table in (
         *(sweep, cliffs, values, loading, weight_quant, weight_quant_int8),
-        *(epilogues, experts, relax),
+        *(epilogues, experts, relax, tensor_parallel, traffic),
         *(balance, estimates, all_gather, quantizers, slow_link, costs, model, tuning, optimisers),
     )
 }

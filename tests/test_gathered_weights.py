@@ -108,7 +108,16 @@ def test_shards_have_the_weights_own_values(make, k, n, ranks, axis):
 @given(st.sampled_from(WEIGHTS), st.integers(0, 1), st.integers(0, 5), st.integers(1, 100))
 def test_a_part_may_start_within_a_group_or_a_block(make, axis, start, size):
     w, part = make(np.random.default_rng(0), 300, 300), slice(32 * start + 7 * axis, 32 * start + 7 + size)
-    assert np.array_equal(w._part(axis, part).dequantize(), w.dequantize()[(slice(None),) * axis + (part,)])
+    assert np.array_equal(w.part(part, axis).dequantize(), w.dequantize()[(slice(None),) * axis + (part,)])
+
+
+@pytest.mark.parametrize("make", WEIGHTS)
+def test_paired_columns_stay_paired(make):
+    w = make(np.random.default_rng(0), 70, 256)
+    assert np.array_equal(w.part(slice(32, 96), parts=2).dequantize(), w.dequantize()[:, np.r_[32:96, 160:224]])
+    for share in (slice(0, 129), slice(0, 64, 2), slice(5, 5), 3):
+        with pytest.raises(fm.ArgumentError, match="must be a slice of some of 128"):
+            w.part(share, parts=2)
 
 
 def test_act_order_is_cut_where_it_can_be():

@@ -20,21 +20,22 @@ def mlp(comm, rank, size):
     # Every rank draws the same numbers, so that each can check its part of the answer.
     rng = np.random.default_rng(0)
     x = rng.standard_normal((TOKENS, HIDDEN)).astype("bfloat16")
-    up = fm.quantize(rng.standard_normal((HIDDEN, INNER)) / 16, "int4", group_size=64)
+    gate_up = fm.quantize(rng.standard_normal((HIDDEN, 2 * INNER)) / 16, "int4", group_size=64)
     down = fm.quantize(rng.standard_normal((INNER, HIDDEN)) / 16, "int4", group_size=64)
 
-    # Once, when the model is loaded: some columns of the first weight, and the same rows of the second.
-    own_up, own_down = up.shard(rank, size, axis=1), down.shard(rank, size, axis=0)
+    # Once, when the model is loaded: some rows of the second weight, and those columns of each half of the first.
+    own_down = down.shard(rank, size, axis=0)
+    own_up = gate_up.part(down.share(rank, size, axis=0), axis=1, parts=2)
     own_x = np.array_split(x, size)[rank]
 
     # The other ranks' tokens arrive while this rank multiplies its own.
-    inner, _ = fm.all_gather_matmul(own_x, own_up, comm, gather_out=False, epilogue=fm.epilogues.gelu())
+    inner, _ = fm.all_gather_matmul(own_x, own_up, comm, gather_out=False, epilogue=fm.epilogues.swiglu())
     # Each rank's part of the sum goes back to the tokens' owner, which adds the residual.
     y = fm.matmul_reduce_scatter(inner, own_down, comm, epilogue=fm.epilogues.residual(own_x))
     # Where every rank needs all the tokens, as while generating, all-reduce instead.
     every = fm.matmul_all_reduce(inner, own_down, comm, epilogue=fm.epilogues.residual(x))
 
-    alone = fm.weight_quant_matmul(x, up, epilogue=fm.epilogues.gelu())
+    alone = fm.weight_quant_matmul(x, gate_up, epilogue=fm.epilogues.swiglu())
     alone = fm.weight_quant_matmul(alone, down, epilogue=fm.epilogues.residual(x)).astype("float32")
     error = np.linalg.norm(every - alone) / np.linalg.norm(alone)
     assert error < 1e-3 and np.array_equal(y, np.array_split(every, size)[rank])

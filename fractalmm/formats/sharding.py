@@ -37,6 +37,15 @@ def share_of(w: "QuantizedWeight", rank: Any, ranks: Any, axis: Any) -> slice:
     return bounds_of(extent, unit, rank, ranks)
 
 
+def checked_share(share: Any, extent: int, parts: int = 1) -> slice:
+    if extent % parts:
+        raise ArgumentError(f"the weight has {extent} columns, which parts=2 cannot pair. Pass 2n.")
+    start, stop, step = share.indices(extent // parts) if isinstance(share, slice) else (0, 0, 0)
+    if step != 1 or start >= stop or (share.stop or 0) > stop:
+        raise ArgumentError(f"share is {share!r}, but must be a slice of some of {extent // parts}, with no step.")
+    return slice(start, stop)
+
+
 def obstacle_to_cut(w: "QuantizedWeight", axis: int, part: slice) -> str | None:
     """Why these stored rows or columns cannot be a weight of their own."""
     if axis == 0 and w.order is not None and not np.array_equal(np.sort(to_host(w.order)[part]), np.r_[part]):

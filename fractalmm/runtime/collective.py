@@ -47,7 +47,7 @@ def call_collective(
         is_native = gather_out is False or gather_out is True
     else:
         is_native = gather_out is False and template is None and type(key[1]) is np.ndarray
-    if is_native and seconds and key[-1] is None and channel.is_sound():
+    if is_native and seconds and key[-1] is None and channel.carries_arrays and not channel.transport.failure:
         found = native.call_together(source.scope, key, channel.handle, seconds, gather_out)
         if found and found[2] is None:
             return found[0], found[1]

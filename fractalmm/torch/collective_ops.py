@@ -12,7 +12,7 @@ from .. import quantize_operands
 from ..errors import ArgumentError
 from ..formats.packing import Packed
 from ..formats.table import FORMATS, cdiv
-from ..operators import AllGatherMatmul, AllGatherWeightQuantMatmul, MatmulReduce, WeightQuantMatmulReduce
+from ..operators import KINDS, AllGatherMatmul, AllGatherWeightQuantMatmul, MatmulReduce, WeightQuantMatmulReduce
 from ..operators import epilogue as epilogue_rules
 from ..operators.scaled import scale_shapes
 from ..operators.vendor import size_of_group
@@ -28,6 +28,7 @@ from .ops import needs_the_op, refuse_tangents, without_gradients
 from .tensors import tensor_of
 
 _SLOTS = len(WeightQuantMatmulReduce.inputs())
+_NONES = (None,) * _SLOTS
 _TENSORS = "".join(f"Tensor? input_{slot}, " for slot in range(_SLOTS))
 _SCHEMA = f"({_TENSORS}str form, str group, int ranks, int rank) -> Tensor"
 
@@ -153,23 +154,20 @@ def _(*given: Any) -> Tensor:
 
 def call(form: str, inputs: tuple[Any, ...], group: Any) -> Tensor:
     """That op, without PyTorch's dispatcher where nothing needs that. `group` is a `Group`."""
-    inputs = *inputs, *[None] * (_SLOTS - len(inputs))
     if not needs_the_op(*inputs):
         return _launch(form, inputs, group.comm)
     refuse_tangents(*inputs)
-    return collective(*inputs, form, group.name, group.size, group.rank)
+    return collective(*inputs, *[None] * (_SLOTS - len(inputs)), form, group.name, group.size, group.rank)
 
 
 def _launch(form: str, inputs: tuple[Any, ...], comm: Any) -> Tensor:
-    inputs = inputs[: _count_of(form)]
-    return call_collective(IN_USE, (form, *inputs, None), lambda *ranks: _bind(form, inputs, *ranks), inputs[0], comm)[
-        0
-    ]
+    key = (form, *inputs, *_NONES)[: _key_length(form)]
+    return call_collective(IN_USE, key, lambda *ranks: _bind(form, key[1:-1], *ranks), key[1], comm)[0]
 
 
 @lru_cache(1024)
-def _count_of(form: str) -> int:
-    return len(MatmulReduce.inputs()) if json.loads(form)["kind"] == MatmulReduce.kind else _SLOTS
+def _key_length(form: str) -> int:
+    return 2 + len(KINDS[json.loads(form)["kind"]].inputs())
 
 
 def _bind(form: str, inputs: tuple[Any, ...], ranks: int, rank: int) -> Bound:
@@ -184,14 +182,6 @@ def _bind(form: str, inputs: tuple[Any, ...], ranks: int, rank: int) -> Bound:
     if fields["kind"] == AllGatherWeightQuantMatmul.kind:
         return AllGatherWeightQuantMatmul.bind(*arguments, gather_out=False)
     return WeightQuantMatmulReduce.bind(*arguments, rank, **flags)
-
-
-@torch.compiler.assume_constant_result
-def amended(form: str, fields: tuple[tuple[str, Any], ...]) -> str:
-    return _amended(form, fields)
-
-
-_amended = lru_cache(1024)(lambda form, fields: json.dumps(json.loads(form) | dict(fields)))
 
 
 @torch.library.custom_op("fractalmm::gather_columns", mutates_args=())

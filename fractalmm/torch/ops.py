@@ -130,16 +130,17 @@ def _(mode: Any, op: Any, types: Any, arguments: Any, options: Any) -> Tensor:
 
 
 @torch.compiler.assume_constant_result
-def fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any) -> str:
-    return _cached_fused_form(kind, values, formula, parts, out)
+def fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any, scatter: bool = False) -> str:
+    return _cached_fused_form(kind, values, formula, parts, out, scatter)
 
 
 @lru_cache(1024)
-def _cached_fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any) -> str:
+def _cached_fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any, scatter: bool) -> str:
     fields = json.loads(weight_quant_form(False, values))
     if fields["n"] % parts:
         raise ArgumentError(f"the weight has {fields['n']} columns, which parts=2 cannot pair. Pass 2n.")
     fields |= {"kind": kind, "n": fields["n"] // parts, "epilogue": formula, "parts": parts}
+    fields |= {"scatter": True} if scatter else {}
     return json.dumps(fields | ({} if out is None else {"out": checks.dtype_name("out_dtype", out, OUTPUT_TYPES)}))
 
 

@@ -155,7 +155,7 @@ def _shard(layer: Any, w: QuantizedWeight, axis: int, parts: Any, group: Group, 
     except ArgumentError:
         return None
     part = parts[group.rank]
-    own = w._part(axis, part) if is_local else QuantizedWeight(*cut(w, axis, part)).to(w.scale)
+    own = w.part(part, axis) if is_local else QuantizedWeight(*cut(w, axis, part)).to(w.scale)
     if axis == 0:
         columns = None if is_local else part if w.order is None else to_host(w.order)[part]
         shard: Any = RowParallelLinear(own, bias, group.comm, columns=columns, **options)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
 
 from .. import checks
 from ..checkpoints.saved import FORM_TYPES
@@ -21,6 +22,7 @@ from .layers import _FLOATS, QuantLinear, _autocast, _own, _PackedLinear, dense_
 from .tensors import tensor_of
 
 _NESTED = "x is nested, but every rank must pass as many rows. Pad it."
+_NO_EPILOGUE = check_epilogue(None, None)
 
 
 class ShardLinear(QuantLinear):
@@ -37,12 +39,16 @@ class ShardLinear(QuantLinear):
     def _together(self, kind: str, x: Tensor, epilogue: Any, out_dtype: Any, scatter: bool = False) -> Tensor:
         if x.is_nested:
             raise ArgumentError(_NESTED)
-        x, buffers, bound = _autocast(x).contiguous(), self._buffers, check_epilogue(epilogue, None)
-        bias = self.bias if self.bias is None or self.bias.dtype == x.dtype else self.bias.float()
-        form = ops.fused_form(kind, self._values, bound.formula, bound.parts, out_dtype)
+        x, buffers, bias = (
+            _autocast(x) if _is_any_autocast_enabled() else x,
+            self._buffers,
+            self._parameters.get("bias"),
+        )
+        bias = bias if bias is None or bias.dtype == x.dtype else bias.float()
+        bound = _NO_EPILOGUE if epilogue is None else check_epilogue(epilogue, None)
+        form = ops.fused_form(kind, self._values, bound.formula, bound.parts, out_dtype, scatter)
         weight = buffers["packed"], buffers["scale"], buffers.get("offset"), buffers.get("order")
-        form = collective_ops.amended(form, (("scatter", True),)) if scatter else form
-        return collective_ops.call(form, (x, *weight, bias, *bound.operands), self.group)
+        return collective_ops.call(form, (x.contiguous(), *weight, bias, *bound.operands), self.group)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, ranks={self.group.size}"

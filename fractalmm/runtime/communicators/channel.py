@@ -39,15 +39,12 @@ class Channel:
 
     def __init__(self, transport: Any) -> None:
         self.transport, self.rank, self.size, self.handle = transport, transport.rank, transport.size, None
+        self.carries_arrays = transport.carries_arrays or self.size == 1
         if self.size > 1:
             native.ensure_loaded()
             self._wire, by_mpi = _Wire(transport), getattr(transport, "mpi_words", None)
             words = by_mpi or (id(self._wire),)
             self.handle = native.new_exchange(self.rank, self.size, transport.allows_threads, bool(by_mpi), *words)
-
-    def is_sound(self) -> bool:
-        """Whether a native call may carry arrays over it."""
-        return not self.transport.failure and (self.transport.carries_arrays or self.size == 1)
 
     def faults(self) -> list[int]:
         return list(native.describe_exchange(self.handle)[0])

@@ -56,7 +56,7 @@ def _tiny(world: Any) -> Iterator[dict[str, Any]]:
         torch.ones(2, _TINY).bfloat16(),
     )
     layer = RowParallelLinear(w, None, world)
-    cases = [(name, name, partial(getattr(fm, name), x, w)) for name in peers[0]]
+    cases: list[Any] = [(name, name, partial(getattr(fm, name), x, w)) for name in peers[0]]
     cases.append(("RowParallelLinear", "matmul_all_reduce", lambda comm: layer(tensor)))
 
     def batch(call: Call) -> Call:

@@ -34,9 +34,13 @@ static void mirror(fractalmm_transport *self, int64_t chunk, void *pieces, int64
   for (int64_t i = 0; i < bytes; i++) ((char *)pieces)[stride + i] = ((char *)pieces)[i];
   self->status = 0;
 }
+static void echo(fractalmm_transport *self, int64_t chunk, int64_t to, const void *data, int64_t bytes, int64_t from,
+                 void *into, int64_t room) {
+  memcpy(into, data, room), self->status = 0;
+}
 static void arrived(fractalmm_transport *self, int64_t chunk) { self->status = 0; }
 static void lost(fractalmm_transport *self, int64_t chunk) {}
 
-fractalmm_transport transport = {mirror, NULL, arrived}, failing = {mirror, NULL, lost};
+fractalmm_transport transport = {mirror, NULL, arrived, .swap = echo}, failing = {mirror, NULL, lost};
 fractalmm_executor executor;
 uint64_t size;

@@ -1,9 +1,16 @@
 """The collective on two ranks with emulated GPUs. Gloo stands in for NCCL, and the streams only keep a log."""
 
 import subprocess
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
+import torch
 from support import python_command
+
+import fractalmm as fm
+from fractalmm.runtime.communicators.exchange import Exchange
+from fractalmm.runtime.communicators.store import StoreTransport
 
 RANK = """
     import emulation, numpy as np, pytest, torch, torch.distributed as dist
@@ -59,3 +66,26 @@ def test_transfers_run_on_a_second_stream_in_order_and_faults_are_named(tmp_path
     ranks = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for command in commands]
     errors = [rank.communicate(timeout=240)[1] for rank in ranks]
     assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)
+
+
+def test_ranks_without_gloo_agree_in_four_store_operations_and_name_a_late_one():
+    store, counts = torch.distributed.HashStore(), Counter()
+
+    def rank(comm):
+        class Counting:
+            def __getattr__(self, name):
+                counts[comm.rank] += 1
+                return getattr(store, name)
+
+        transport = StoreTransport(SimpleNamespace(get_group_store=Counting, rank=lambda: comm.rank, size=lambda: 8))
+        for _ in range(3):
+            assert Exchange(transport, None).agree((), comm.rank) == list(range(8))
+        used = counts[comm.rank]
+        if comm.rank == 0:
+            assert store.num_keys() <= 2 * 8 + 7
+        if comm.rank != 5:
+            with pytest.raises(fm.CollectiveError, match="gave up: rank 5 did not answer"):
+                Exchange(transport, 2).agree(())
+        return used
+
+    assert fm.run_local(8, rank) == [12] * 8

@@ -25,6 +25,7 @@ OPERATORS = {
     "rounded_fp4": fm.WeightQuantMatmul(70, 20, "float16", "mxfp4", activations="int8"),
     "int4_tokens": fm.AllGatherMatmul(131, 20, "int4", mode="per_token", layout="nd", packed_scale=True),
     "plain_bfloat16": fm.AllGatherMatmul(291, 20, "bfloat16"),
+    "all_reduce": fm.WeightQuantMatmulReduce(70, 20, "float16", "int8", bias=True),
     "int8_transposed": fm.AllGatherMatmul(96, 48, "int8", transposed=True),
 }
 on_x86 = pytest.mark.skipif(HOST != "x86_64", reason="it emulates older x86 CPUs with this machine's own libraries")
@@ -54,7 +55,8 @@ def one_call(name, op, m, folder):
     """The C for a call on random arguments, the file in which it leaves y, and what y should be."""
     rng, stem = np.random.default_rng(m), f"{name}.{m}"
     given, ranks = op.random_arguments(m, rng), 1 + op.is_collective()
-    expected, scalars = op.expected([given] * ranks), f"{m}, 2, 0, {m // 3}, &transport" if ranks > 1 else f"{m}"
+    chunk_rows = m // 3 if op.gathered else 0  # the peer can be played only where a sum takes one step
+    expected, scalars = op.expected([given] * ranks), f"{m}, 2, 0, {chunk_rows}, &transport" if ranks > 1 else f"{m}"
     y_bytes, arrays = expected.value.size * expected.dtype.itemsize, []
     for parameter, data in zip(op.inputs(), op.bind(op, **given).inputs, strict=True):
         if data is not None:

@@ -20,7 +20,7 @@ from fractalmm.codegen import build
 from fractalmm.formats.formula import parse
 from fractalmm.packaging import c_interface
 from fractalmm.packaging.host import resolve_target
-from fractalmm.relax import QuantizeMatmuls, quantize_matmuls
+from fractalmm.relax import QuantizeMatmuls, quantize_matmuls, ranks
 from fractalmm.runtime.arrays import aligned_zeros
 from fractalmm.runtime.known_answers import known_answers
 
@@ -298,8 +298,9 @@ def test_the_report_says_what_was_left_alone_and_why(uncompiled):
             "left": (weight(), w),
             "stack": (x, weight(2, K, N)),
             "whole": (whole, weight(dtype="int32")),
-            "gathered": (R.ccl.allgather(x, 2), weight()),
+            "gathered": (rows := builder.emit(R.ccl.allgather(x, 2)), weight()),
         }
+        builder.emit(R.exp(rows))
         return relax.Tuple([builder.emit(R.matmul(*pair), name) for name, pair in matmuls.items()])
 
     mod = module(body, X, (K, N))
@@ -312,9 +313,42 @@ def test_the_report_says_what_was_left_alone_and_why(uncompiled):
         "main.left": "its constant is on the left",
         "main.stack": "its weight is not one matrix",
         "main.whole": "its x is int32",
-        "the allgather before main.gathered": quantize_matmuls._GATHERED,
+        "the allgather before main.gathered": "its result is needed before the matmul's",
     }
     assert operations(result).count("matmul") == 5 and "ccl.allgather" in operations(result)
+
+
+def test_an_allgather_becomes_our_collective_or_else_calls_tvms(tmp_path):
+    def body(x):
+        rows = relax.BlockBuilder.current().emit(R.ccl.allgather(x, 2))
+        return relax.Tuple([R.nn.relu(R.matmul(R.reshape(rows, (-1, K)), weight())), R.negative(rows)])
+
+    mod, quantize = rewrite(module(body, ("m", 2, K)))
+    assert operations(mod) == ["negative"] and not quantize.report.left_alone
+    tvm.compile(mod, "llvm").export_library(path := str(tmp_path / "model.so"))
+
+    def run(x):
+        found = relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["main"](tvm.runtime.tensor(x))
+        return [each.numpy() for each in found]
+
+    def rank(comm):
+        with ranks(comm):
+            for m in (0, 3, 70):
+                x = np.random.default_rng(m).standard_normal((2 * m, 2, K), np.float32)
+                y, negated = run(np.split(x, 2)[comm.rank])
+                assert np.allclose(y, np.maximum(x.reshape(-1, K) @ exact(K, N), 0), atol=1e-4)
+                assert np.array_equal(negated, -x)
+            with pytest.raises(fm.MismatchError, match=r"x's shape is \(1, 2, 64\) on rank 0"):
+                run(x[: 1 + comm.rank])
+
+    fm.run_local(2, rank)
+    real, x = tvm_ffi.get_global_func("runtime.disco.allgather"), np.ones((3, 2, K), np.float32)
+    try:  # this TVM has no NCCL, so another function stands in for Disco's
+        twice = lambda own, in_group, rows: rows.copyfrom(np.concatenate([own.numpy(), 2 * own.numpy()])) and None  # noqa: E731
+        tvm_ffi.register_global_func("runtime.disco.allgather", twice, override=True)
+        assert np.allclose(run(x)[0], np.maximum(np.repeat([1, 2], 6)[:, None] * exact(K, N).sum(0), 0))
+    finally:
+        tvm_ffi.register_global_func("runtime.disco.allgather", real, override=True)
 
 
 def test_a_module_with_nothing_to_quantise_is_unchanged():

@@ -149,6 +149,13 @@ def test_blocks_that_cannot_keep_their_columns_apart_gather_them(llama):
     ]
 
 
+def test_a_plan_is_not_trusted_where_columns_depend_on_each_other(llama):
+    """Gemma 3n's plan cuts an MLP that takes the mean of its columns."""
+    quantize_model(model := copy.deepcopy(llama), "int4", 32)
+    model.model.layers[0].mlp.act_fn = torch.nn.Softmax(-1)
+    assert check_parallel(model, 2)[1].gathering == {"model.layers.0.mlp": "its columns depend on each other"}
+
+
 def test_each_rank_loads_only_its_share_and_all_hear_of_damage(llama, tmp_path, monkeypatch):
     llama.save_pretrained(tmp_path / "dense")
     fm.convert(tmp_path / "dense", path := tmp_path / "model.safetensors", "int4", 32)

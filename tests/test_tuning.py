@@ -174,6 +174,11 @@ report = fm.tune(op, m=8, seconds=600, database=sys.argv[1], comm=comm)
 assert not report.errors and report.timings and len(set(comm.allgather(report.schedule))) == 1
 assert fm.compile(op, database=sys.argv[1]).schedule == report.schedule
 assert report.schedule.gathering != fm.compile(op).schedule.gathering
+
+asked.clear()
+op = fm.WeightQuantMatmulReduce(64 + 32 * comm.rank, 40, scatter=True, epilogue="t0 + a0", operands=["element float32"])
+report = fm.tune(op, m=9, seconds=600, database=sys.argv[1], comm=comm)
+assert not report.errors and report.schedule.gathering != fm.compile(op).schedule.gathering
 """
 
 

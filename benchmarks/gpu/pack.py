@@ -40,6 +40,9 @@ CHECKED: dict[str, Operator] = {
     "swiglu": fm.WeightQuantMatmul(1040, 96, "bfloat16", "int4", 128, bias=True, **_SWIGLU),
     "operands": fm.WeightQuantMatmul(520, 70, "float16", "int8", epilogue="a0 + a1 * erf(t0)", operands=_OPERANDS),
     "experts": fm.GroupedMatmul(520, 96, "bfloat16", "int4", 64, offset=True, bias=True, experts=5, **_SWIGLU),
+    "sum": fm.WeightQuantMatmulReduce(
+        520, 70, "float16", "int8", bias=True, epilogue="a0 + a1 * t0", operands=_OPERANDS
+    ),
     "quantize_tensor": fm.QuantizeX1(1040, "float16", "hifloat8"),
     "quantize_token": fm.QuantizeX1(4100, "bfloat16", "int4"),
     "quantize_block": fm.QuantizeX1(528, "bfloat16", FP8[0], "per_block"),

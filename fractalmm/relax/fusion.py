@@ -25,6 +25,8 @@ class Fusion:
     epilogue: str | None = None
     operands: dict[Expr, str] = field(default_factory=dict)
     """With each one's kind and dtype."""
+    gather: Var | None = None
+    """The allgather that makes its x, if the kernel does that too."""
 
 
 def obstacle(graph: Graph, matmul: Var) -> str | None:
@@ -55,6 +57,26 @@ def fusions(graph: Graph, matmuls: Set[Var]) -> Iterator[Fusion]:
                 assert fusion
                 taken.update(fusion.members)
                 yield fusion
+
+
+def gather_before(graph: Graph, fusion: Fusion) -> Var | None:
+    x = graph.origin(graph.values[fusion.matmuls[0]].args[0])
+    return x if operation(graph.values.get(x)) == "ccl.allgather" else None
+
+
+def obstacle_to_gathering(graph: Graph, fusion: Fusion, gather: Var) -> str | None:
+    """The kernel gives the gathered rows only when it ends, so nothing may need them sooner."""
+    if not graph.values[gather].attrs.in_group or len(shape_of(gather) or ()) < 2:
+        return "it is across groups of workers, or of a vector"
+    block = next(block for block in graph.blocks if fusion.members[-1] in block)
+    later = set(block[block.index(fusion.members[-1]) + 1 :])
+
+    def feeds_only_it(user: Var | None) -> bool:
+        is_a_view = user is not None and graph.viewed(user) is not None and bool(graph.users[user])
+        return user in fusion.matmuls or (is_a_view and all(map(feeds_only_it, graph.users[user])))
+
+    can_wait = all(user is None or user in later or feeds_only_it(user) for user in graph.users[gather])
+    return None if gather in block and can_wait else "its result is needed before the matmul's"
 
 
 def _can_pair(graph: Graph, first: Var, second: Var) -> bool:

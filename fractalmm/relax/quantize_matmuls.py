@@ -18,14 +18,13 @@ from ..packaging.contents import architecture_of
 from ..targets import for_export
 from ..tuning.database import Database
 from ..tuning.lookup import schedule_anywhere
-from .fusion import fusions, obstacle
+from .fusion import fusions, gather_before, obstacle, obstacle_to_gathering
 from .graph import Graph, Var, operation
 from .library import external_modules
 from .rewriting import kernel_call, rewritten
 
 _CLAIMED = "Primitive", "Composite", "Codegen"
 """A function with one of these attributes is to become one kernel, of TVM's or of another library's."""
-_GATHERED = "our collective runs from Python, not from a library, so the matmul after it is a call of its own"
 
 for _error in (ArgumentError, CompileError, FormatError):  # or TVM's pass manager would make each a RuntimeError
     tvm_ffi.register_error(_error)
@@ -79,9 +78,13 @@ class QuantizeMatmuls:
         prefix, kernels = f"fractalmm{len(earlier) or ''}", dict[Operator, str]()
         report, operators, result = LayerReport(), dict[str, WeightQuantMatmul](), mod.clone()
         for name, graph in graphs.items():
-            calls = {}
+            calls, gathers = {}, dict[Var, str | None]()
             for fusion in fusions(graph, _chosen(functions[name], graph, labels[name], skip, report)):
                 own = [labels[name][matmul] for matmul in fusion.matmuls]
+                if (gather := gather_before(graph, fusion)) is not None and gathers.get(gather, "") is not None:
+                    gathers[gather] = reason = obstacle_to_gathering(graph, fusion, gather)
+                    fusion.gather = None if reason else gather
+                    report.left_alone |= {f"the allgather before {own[0]}": reason} if reason else {}
                 try:
                     op, inputs = kernel_call(graph, fusion, self._options, self._activations)
                 except ArgumentError as error:
@@ -117,6 +120,4 @@ def _chosen(function: Any, graph: Graph, labels: dict[Var, str], skip: set[str],
             continue
         chosen.add(matmul)
         report.quantized.append(label)
-        if operation(graph.values.get(graph.origin(graph.values[matmul].args[0]))) == "ccl.allgather":
-            report.left_alone[f"the allgather before {label}"] = _GATHERED
     return chosen

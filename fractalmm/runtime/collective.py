@@ -89,7 +89,12 @@ def _runner(exchange: Exchange, comm: Any, launch: Launch, gathered: list[Any], 
     if launch.x is None:
         if not exchange.transport.carries_arrays:
             raise ArgumentError("comm has no back end for the CPU, but x1 is there. Use new_group(backend='gloo').")
-        return lambda: _run_on_cpu(exchange, launch, gathered, workspace, chunk_rows)
+        exchange.arrays += launch.y, workspace, *gathered
+
+        def run(proposal: int) -> Any:
+            return launch.run(workspace, gathered, ranks, rank, proposal, 0, exchange.channel.handle, exchange.seconds)
+
+        return lambda: exchange.run_kernel(_facts(launch), entry.op.travelling_bytes(launch.m), chunk_rows, run)
     if not hasattr(comm, "get_group_store"):
         raise ArgumentError(
             f"x1 is on {launch.x.device}, so comm must be a torch process group, not a {type(comm).__name__}."
@@ -106,20 +111,3 @@ def _runner(exchange: Exchange, comm: Any, launch: Launch, gathered: list[Any], 
             launch.run(workspace, gathered, ranks, rank, int(proposals[0]) * all(proposals), transport)
 
     return run_on_gpu
-
-
-def _run_on_cpu(exchange: Exchange, launch: Launch, gathered: list[Any], workspace: Any, chunk_rows: int) -> None:
-    """Rank 0 wants no chunks where it has found that so many bytes arrive too soon for overlap to pay."""
-    size = launch.entry.op.travelling_bytes(launch.m)
-    link = exchange.transport.links[size.bit_length()] if chunk_rows and exchange.rank == 0 else None
-    proposal = 0 if link and not link.overlaps() else chunk_rows
-    exchange.arrays += launch.y, workspace, *gathered
-    scalars = exchange.size, exchange.rank, proposal, 0, exchange.channel.handle, exchange.seconds
-    try:
-        ending = launch.run(workspace, gathered, *scalars)
-    except (ArgumentError, MemoryError) as error:  # nothing has been sent
-        exchange.refuse(error)
-    exchange.conclude(ending, _facts(launch))
-    agreed_rows, waited = exchange.channel.last_call()
-    if link and not agreed_rows:
-        link.took(waited)

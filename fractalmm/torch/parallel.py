@@ -1,12 +1,15 @@
 """Shares a model of transformers among ranks, by its own tensor-parallel plan."""
 
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..checkpoints.layers import is_large, some_of
@@ -86,6 +89,30 @@ def _blocks(styles: Mapping[str, str]) -> dict[str, list[str]]:
     return blocks
 
 
+def _works_by_column(module: Any, layers: Mapping[str, QuantizedWeight], last: str) -> bool | None:
+    """Whether each column that `last` reads comes from that column of the other layers alone, as in most MLPs.
+
+    It runs the block with stand-ins for its layers. None if that takes more than x, as attention does.
+    """
+    (inner, outer), random = layers[last].shape, torch.Generator().manual_seed(0)
+    outputs = {name: torch.randn(1, 2, inner, generator=random) for name in layers if name != last}
+    if any(layers[name].shape != (outer, inner) or name not in module._modules for name in outputs):
+        return None
+
+    def input_of_last(columns: int) -> Any:
+        probe, seen = copy.copy(module), list[Any]()
+        stand_ins = {name: lambda x, y=y: y[..., :columns].clone() for name, y in outputs.items()}
+        probe._modules = module._modules | stand_ins | {last: seen.append}
+        with suppress(Exception), torch.no_grad():  # it need not get further than `last`
+            type(module).forward(probe, torch.ones(1, 2, outer))
+        return seen[0] if seen else None
+
+    if (whole := input_of_last(inner)) is None:
+        return None
+    half = input_of_last(inner // 2)
+    return half is not None and torch.allclose(whole[..., : inner // 2], half, 1e-4, 1e-6)
+
+
 def _local_parts(
     model: Any, block: str, styles: Mapping[str, str], weights: Mapping[str, QuantizedWeight], ranks: int
 ) -> dict[str, list[slice]] | str:
@@ -94,16 +121,24 @@ def _local_parts(
         return f"its plan has the style {min(unknown)}"
     module, local = model.get_submodule(block), [name for name, style in styles.items() if style in _LOCAL]
     parameters = {name: each for name, each in module.named_parameters(block) if name in local and each.dim() == 1}
-    if not block or set(local) - {*weights, *parameters}:
-        return "one of its layers is not quantised" if block else "the plan pairs no colwise with a rowwise layer"
+    if not block or {styles[name] for name in local if name not in parameters} != {*_LOCAL}:
+        return "the plan pairs no colwise with a rowwise layer"
+    if set(local) - {*weights, *parameters}:
+        return "one of its layers is not quantised"
     extents = {
         name: len(parameters[name]) if name in parameters else weights[name].shape[styles[name] == "colwise"]
         for name in local
     }
-    rowwise = [name for name in local if styles[name] == "rowwise"]
-    if re.search("MLP|FeedForward|FFN", type(module).__name__) and len(set(extents.values())) == 1:
-        try:  # its columns are independent, so any shares will do
-            return {name: [weights[rowwise[0]].share(rank, ranks, 0) for rank in range(ranks)] for name in local}
+    rowwise, *more = (name for name in local if styles[name] == "rowwise")
+    if more or rowwise in parameters:
+        return "it has several rowwise layers"
+    layers = {name.removeprefix(f"{block}."): weights[name] for name in local if name in weights}
+    is_by_column = _works_by_column(module, layers, rowwise.removeprefix(f"{block}."))
+    if is_by_column is False:
+        return "its columns depend on each other"
+    if is_by_column:
+        try:
+            return {name: [weights[rowwise].share(rank, ranks, 0) for rank in range(ranks)] for name in local}
         except ArgumentError:
             return "it has fewer groups than there are ranks"
     config = getattr(module, "config", None) or model.config.get_text_config()

@@ -21,7 +21,7 @@ def main(rank: int, rendezvous: str) -> None:
     group, calls = torch.distributed.group.WORLD, 0
     for package in packages():
         op, rng = package.operators["run"], np.random.default_rng(0)
-        for m in (3, 37) if op.is_collective() else ():
+        for m in (3, 37) if op.gathered else ():  # Gloo cannot send a sum's parts from a GPU
             each = [op.random_arguments(m, rng) for _ in range(2)]
             with torch.cuda.stream(torch.cuda.Stream()):
                 y, gathered = package.run(**verification.placed(each[rank], "cuda"), comm=group)

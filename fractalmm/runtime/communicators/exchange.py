@@ -3,6 +3,7 @@
 import json
 import struct
 from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache
 from hashlib import blake2b
 from types import TracebackType
@@ -71,6 +72,21 @@ class Exchange:
     def gather(self, facts: Facts, pieces: np.ndarray) -> None:
         """In place: this rank has filled `pieces[rank]`, and gets the others'."""
         self.conclude(self._gather(digest_of(facts), pieces), facts)
+
+    def run_kernel(self, facts: Facts, size: int, chunk_rows: int, run: Callable[[int], Any]) -> None:
+        """`run` takes this rank's proposal of rows for a chunk, and gives the native call's ending.
+
+        Rank 0 proposes none where it has found that `size` bytes arrive too soon for overlap to pay.
+        """
+        link = self.transport.links[size.bit_length()] if chunk_rows and self.rank == 0 else None
+        try:
+            ending = run(0 if link and not link.overlaps() else chunk_rows)
+        except (ArgumentError, MemoryError) as error:  # nothing has been sent
+            self.refuse(error)
+        self.conclude(ending, facts)
+        agreed_rows, waited = self.channel.last_call()
+        if link and not agreed_rows:
+            link.took(waited)
 
     def refuse(self, error: Exception) -> NoReturn:
         """Raises `error` here, and an error that quotes it on every other rank."""

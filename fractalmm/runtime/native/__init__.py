@@ -15,6 +15,7 @@ to wait, and like these gives the call's ending: None, exchange.h's outcome, or 
 
     call_together(scope, key, exchange, seconds, gather_out)    None as `call` does; or y, the gathered x and the ending
     gather_bytes(exchange, facts, seconds, pieces)              an AllGather in place, if all ranks pass those facts
+    run_together(exchange, facts, seconds, chunk_rows, run, context)    another library's `RunOnRank`
     new_exchange(rank, size, allows_threads, by_mpi, *words)    with the words of its wire
     describe_exchange(exchange)     the ranks' faults, the last call's chunk rows and wait, and what it has sent
 """
@@ -49,6 +50,7 @@ forget: Callable[[], None] = lambda: None  # noqa: E731
 open_torch: Callable[[type, type], bool] = lambda *types: False  # noqa: E731
 launch: Callable[..., Any]
 gather_bytes: Callable[..., Any]
+run_together: Callable[..., Any]
 new_exchange: Callable[..., Any]
 describe_exchange: Callable[[Any], tuple[memoryview, int, float, int, int]]
 remember: Callable[..., None]

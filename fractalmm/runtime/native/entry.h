@@ -45,6 +45,9 @@ typedef struct {
   Array arrays[MOST_ARRAYS];      /* a gathered one may be left null */
 } Call;
 
+/* A collective's call, for whoever knows the rest of its scalars. Relax's libraries hand one to Python, so it never changes. */
+typedef int (*RunOnRank)(void *context, int64_t rank, int64_t chunk_rows, fractalmm_transport *transport);
+
 /* A function that fails gives a status, and leaves the reason for this thread's next `fmm_message`. */
 int fmm_fail(int status, const char *format, ...);
 const char *fmm_message(void);

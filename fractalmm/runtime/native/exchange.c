@@ -199,22 +199,32 @@ static void resize_workspace(Exchange *e, int64_t bytes) {
   if (!e->workspace.data) e->workspace.bytes = 0;
 }
 
+int fmm_run_together(Exchange *e, Header header, double seconds, RunOnRank run, void *context) {
+  begin(e, header, seconds);
+  if (header.chunk_rows) agree(e);
+  int status = e->outcome ? 0 : run(context, e->rank, e->header.chunk_rows, &e->transport);
+  if (status && !e->outcome && !e->agreed) return status;
+  if (status && !e->outcome) e->outcome = INTERRUPTED;
+  return end(e), 0;
+}
+
+typedef struct { const Kernel *kernel; Call call; const Array *workspace; } Entering;
+static int enter(void *context, int64_t rank, int64_t chunk_rows, fractalmm_transport *transport) {
+  Entering *own = context;
+  own->call.chunk_rows = chunk_rows, own->call.transport = transport;
+  return fmm_enter(own->kernel, &own->call, own->workspace, NULL);
+}
+
 int fmm_enter_together(Exchange *e, const Entry *entry, Call call, const Array *workspace, double seconds) {
   const Kernel *kernel = &entry->kernel;
   int64_t size = workspace ? 0 : fmm_workspace_size(kernel, &call);
   if (size > e->workspace.bytes) resize_workspace(e, size);
   if (size > e->workspace.bytes) return fmm_fail(NO_MEMORY, "there is no memory for the kernel's workspace");
   int status = call.chunk_rows ? fmm_check(kernel->signature, kernel->device, &call, kernel->signature->count) : 0;
-  if (status) return status;
-  begin(e, (Header){entry->facts, call.m, call.chunk_rows}, seconds);
-  if (call.chunk_rows) agree(e);
-  call.chunk_rows = e->header.chunk_rows, call.transport = &e->transport;
-  status = e->outcome ? 0 : fmm_enter(kernel, &call, workspace ? workspace : &e->workspace, NULL);
-  if (status && !e->outcome && !e->agreed) return status;
-  if (status && !e->outcome) e->outcome = INTERRUPTED;
-  end(e);
+  Entering own = {kernel, call, workspace ? workspace : &e->workspace};
+  if (!status) status = fmm_run_together(e, (Header){entry->facts, call.m, call.chunk_rows}, seconds, enter, &own);
   if (e->outcome <= DISAGREED && e->workspace.bytes > KEPT_WORKSPACE) resize_workspace(e, 0);
-  return 0;
+  return status;
 }
 
 Exchange *fmm_new_exchange(Wire wire, int rank, int size, bool allows_threads) {

@@ -48,7 +48,8 @@ Exchange *fmm_new_exchange(Wire wire, int rank, int size, bool allows_threads);
 void fmm_free_exchange(Exchange *exchange);
 /* A call's ending is its `outcome`. After any but 0 and DISAGREED, its arrays may yet be written, and so may the exchange. */
 void fmm_gather_bytes(Exchange *exchange, uint64_t facts, double seconds, const Array *pieces);
-/* `call.chunk_rows` is this rank's proposal. A status other than 0 means that nothing has been sent. */
+/* The header's `chunk_rows` is this rank's proposal. A status other than 0 means that nothing has been sent. */
+int fmm_run_together(Exchange *exchange, Header header, double seconds, RunOnRank run, void *context);
 int fmm_enter_together(Exchange *exchange, const Entry *entry, Call call, const Array *workspace, double seconds);
 
 /* mpi.c. Its words are the addresses of MPI_Isend, MPI_Irecv and MPI_Test, and the handles of a communicator and MPI_BYTE. */

@@ -235,6 +235,22 @@ static PyObject *gather_bytes(PyObject *self, PyObject *given) {
   return PyEval_RestoreThread(thread), exchange->in_use = false, ending_of(exchange);
 }
 
+static PyObject *run_together(PyObject *self, PyObject *given) {
+  PyObject *capsule;
+  Header header = {0};
+  double seconds;
+  RunOnRank run;
+  void *context;
+  if (!PyArg_ParseTuple(given, "OLdLKK", &capsule, &header.facts, &seconds, &header.chunk_rows, &run, &context)) return NULL;
+  Exchange *exchange = exchange_in(capsule);
+  int status = claim(exchange);
+  if (status) return raised(self, status);
+  PyThreadState *thread = PyEval_SaveThread();
+  status = fmm_run_together(exchange, header, seconds, run, context);
+  PyEval_RestoreThread(thread), exchange->in_use = false;
+  return status ? raised(self, fmm_fail(FRACTALMM_ERR_PARAM_INVALID, "the kernel refused its arguments")) : ending_of(exchange);
+}
+
 static void close_exchange(PyObject *capsule) { fmm_free_exchange(exchange_in(capsule)); }
 
 static PyObject *new_exchange(PyObject *self, PyObject *given) {
@@ -350,7 +366,7 @@ static PyMethodDef functions[] = {
     FUNCTION(workspace_size, VARARGS), FUNCTION(load_on_gpu, VARARGS),   FUNCTION(describe_gpu, VARARGS),
     FUNCTION(open_torch, VARARGS),    FUNCTION(register_torch_op, VARARGS), FUNCTION(check_answers, VARARGS),
     FUNCTION(call_together, FASTCALL), FUNCTION(gather_bytes, VARARGS),  FUNCTION(new_exchange, VARARGS),
-    FUNCTION(describe_exchange, VARARGS)};
+    FUNCTION(run_together, VARARGS),  FUNCTION(describe_exchange, VARARGS)};
 
 /* Gives the functions, as a tuple. Every copy of the runtime in a process shares the first one's hooks, but has its own
    `errors`, which raises. */

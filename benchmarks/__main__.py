@@ -118,6 +118,14 @@ def epilogues() -> None:
 
 
 @main.command()
+def gradient() -> None:
+    """The gradient of x beside the forward matmul."""
+    from . import gradient as suite
+
+    _record("gradient", suite.run())
+
+
+@main.command()
 def experts() -> None:
     """A layer of experts beside a loop, and beside single matmuls."""
     from . import experts as suite

@@ -153,6 +153,24 @@ def after_epilogue(epilogue: Any, totals: list[Expected], n: int, columns: np.nd
         return Expected((ends[0] + ends[1]) / 2, (ends[1] - ends[0]) / 2, np.dtype(dtype), np.stack(ends))
 
 
+def _by_element(w: QuantizedWeight, columns: Columns) -> tuple[np.ndarray, Any, np.ndarray]:
+    """Each stored element's code, offset and scale."""
+    k, n = w.shape
+    group = np.arange(k) // (w.group_size or k)
+    scales = w.scale.repeat(w.group_size, 1)[:, :n] if w.group_size and w.scale.shape[1] < n else w.scale
+    offset = 0.0 if w.offset is None else _real(_per_column(np.atleast_2d(w.offset), n, columns))[group]
+    return elements(w.packed, columns), offset, _real(_per_column(np.atleast_2d(scales), n, columns))[group]
+
+
+def weight_quant_gradient(gradient: np.ndarray, w: QuantizedWeight, columns: Columns = _ALL) -> Expected:
+    """That of x, in the order of the weight's stored rows, from that of y."""
+    codes, offset, scale = _by_element(w, _ALL)
+    with np.errstate(all="ignore"):
+        value = _product(_real(gradient), ((codes + offset) * scale)[columns].T)
+        magnitude = _product(np.abs(_real(gradient)), ((np.abs(codes) + np.abs(offset)) * np.abs(scale))[columns].T)
+        return _expected(value, magnitude, w.shape[1], gradient.dtype)
+
+
 def weight_quant_matmul(
     x: np.ndarray,
     w: QuantizedWeight,
@@ -171,10 +189,7 @@ def weight_quant_matmul(
         )
         return after_epilogue(epilogue, list(totals), n, own, out_dtype or x.dtype)
     (k, n), x = w.shape, x if w.order is None else x[..., w.order]
-    group, codes = np.arange(k) // (w.group_size or k), elements(w.packed, columns)
-    scales = w.scale.repeat(w.group_size, 1)[:, :n] if w.group_size and w.scale.shape[1] < n else w.scale
-    scale = _real(_per_column(np.atleast_2d(scales), n, columns))[group]
-    offset = 0.0 if w.offset is None else _real(_per_column(np.atleast_2d(w.offset), n, columns))[group]
+    codes, offset, scale = _by_element(w, columns)
     added = 0.0 if bias is None else _real(bias).reshape(-1)[columns]
     with np.errstate(all="ignore"):
         value = _product(_real(x), (codes + offset) * scale) + added

@@ -30,6 +30,11 @@ _SAFE_FACTORS = (2.0**-60, 2.0**60)
 """A GPU multiplies x as it is, so there a factor outside this range becomes NaN, to the same effect."""
 
 
+def _nan_outside_safe_range(number: Expr) -> Expr:
+    size, (least, most) = tirx.abs(number), _SAFE_FACTORS
+    return decode.select(tirx.any(tirx.all(size > 0, size < least), size > most), math.nan, number)
+
+
 def weight_element(layout: WeightLayout, operand: str, lines: Tensor, depth: Expr, column: Expr) -> Expr:
     """The operand at (depth, column), given B's storage units as plain lines."""
     line, position = layout.orient(depth, column)
@@ -45,6 +50,10 @@ def part_element(
     line, position = (depth // together, column * together + depth % together) if together > 1 else (depth, column)
     unit = source[(*tile, first_line + line, first_unit + position // layout.format.per_unit)]
     return decode.element_as(unit, layout.format.name, position, operand)
+
+
+def scaled_operand(operand: Expr, scale: Expr, shift: Expr = None) -> Expr:
+    return operand * scale if shift is None else operand * scale + shift
 
 
 def transposed_unit(layout: WeightLayout, source: Tensor, origin: tuple[Expr, ...], word: Expr, unit: Expr) -> Expr:
@@ -121,7 +130,14 @@ class Definition:
     def can_overflow(self) -> bool:
         """Whether float32 may be too narrow. Products of narrower types stay far inside its range."""
         matmul = self.matmul
-        factors = matmul.row_scale, matmul.column_scale, matmul.offset, matmul.row_factor
+        factors = (
+            matmul.row_scale,
+            matmul.column_scale,
+            matmul.offset,
+            matmul.row_factor,
+            matmul.depth_scale,
+            matmul.depth_offset,
+        )
         types = {matmul.a.name, *(factor.rule for factor in factors if factor)}
         return self.arithmetic is not WIDE and (self.rounds or not types.isdisjoint(("bfloat16", "float32", E8M0)))
 
@@ -168,10 +184,7 @@ class Definition:
         return te.create_prim_func([*self.sizes, *inputs.tensors.values(), *outputs])
 
     def _nan_if_unsafe(self, number: Expr) -> Expr:
-        if not self._checks_range:
-            return number
-        size, (least, most) = tirx.abs(number), _SAFE_FACTORS
-        return decode.select(tirx.any(tirx.all(size > 0, size < least), size > most), math.nan, number)
+        return _nan_outside_safe_range(number) if self._checks_range else number
 
     def _infinite_if_huge(self, factor: Expr) -> Expr:
         """`factor`, or infinity if it is large enough to undo the prescale and expose an earlier underflow."""
@@ -402,7 +415,34 @@ class Definition:
             start = part * (layout.part // layout.side_by_side), panel * units
             return part_element(layout, operand_type, transposed(h), start, *within)
 
-        return self._by_half("b", (k // depth, columns * depth), operand)
+        factors = self._depth_factors(inputs, k, columns // PANEL)
+
+        def scaled(h: Expr, q: Expr, lane: Expr) -> Expr:
+            return scaled_operand(operand(h, q, lane), *(each[lane // PANEL, q] for each in factors))
+
+        return self._by_half("b", (k // depth, columns * depth), scaled if factors else operand)
+
+    def _depth_factors(self, inputs: Inputs, k: int, panels: int) -> list[Tensor]:
+        """For each panel and k, what multiplies the operand, and what is then added to it."""
+        matmul, scale, offset = self.matmul, self.matmul.depth_scale, self.matmul.depth_offset
+
+        def stage(name: str, value: Callable[[Expr, Expr], Expr]) -> Tensor:
+            last = cdiv(matmul.n, PANEL)
+            return compute(
+                name, (panels, k), lambda p, q: zero_unless(q < matmul.k, value(q, _clamp(p, last, panels) * PANEL))
+            )
+
+        def read(factor: Factor, q: Expr, j: Expr) -> Expr:
+            """B is not prescaled, so a factor that could make it underflow sends the row to float64."""
+            may_underflow = factor.rule in ("bfloat16", "float32") and self.arithmetic is not WIDE
+            return _nan_outside_safe_range(inputs.read(factor, q, j)) if may_underflow else inputs.read(factor, q, j)
+
+        def shift(q: Expr, j: Expr) -> Expr:
+            assert scale and offset
+            return decode.to_operand(read(offset, q, j) * read(scale, q, j), self.arithmetic.b)
+
+        scales = [stage("depth_scale", partial(read, scale))] if scale else []
+        return scales + ([stage("depth_offset", shift)] if offset else [])
 
     def _zero_padded(self, stored: Tensor, k: int, columns: int) -> Callable[[Expr], Any]:
         """The storage units of B as plain lines, with zeros past its edges."""

@@ -117,6 +117,9 @@ class Matmul:
     row_scale: Factor | None = None
     column_scale: Factor | None = None
     offset: Factor | None = None
+    depth_scale: Factor | None = None
+    depth_offset: Factor | None = None
+    """B is (B + depth_offset) * depth_scale, where those change at every k, but not within a panel of columns."""
     bias: Factor | None = None
     row_factor: Factor | None = None
     column_factor: Factor | None = None

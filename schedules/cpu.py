@@ -128,6 +128,9 @@ def schedule_multiply(
         if name in blocks:
             factor_blocks[name], factor_column = stages.place(name, chunk, 2)
             stages.vectorize(factor_column)
+    by_depth = [name for name in ("depth_scale", "depth_offset") if name in blocks]
+    for name in by_depth:
+        stages.vectorize(stages.place(name, strip, 1)[0])
     if "staged" in blocks:
         _, unit = stages.place("staged", strip, 2)
         contiguous = line_stride if layout.nz else CACHE_LINE * 8 // max(layout.format.bits, 8)
@@ -146,12 +149,12 @@ def schedule_multiply(
     if layout.transposed:
         stages.tensorize("transposed", transposing, transpose_intrinsic(cpu, layout, line_stride))
         line_stride = tiling.panels * layout.panel_units
-    stages.tensorize("b", decoded, decode_intrinsic(cpu, layout, dot.arithmetic, line_stride))
+    stages.tensorize("b", decoded, decode_intrinsic(cpu, layout, dot.arithmetic, line_stride, len(by_depth)))
     if dot.wrappers:
         sch.annotate(task, "pragma_import_llvm", dot.wrappers)
 
     # What lasts longer than a register tile is too large for registers.
-    large_buffers = [name for name in (SUMS, "staged", *factor_blocks) if name in blocks]
+    large_buffers = [name for name in (SUMS, "staged", *factor_blocks, *by_depth) if name in blocks]
     large_buffers += ["b"] * (tiling.buffered or not in_vectors) + ["dot"] * (not in_vectors)
     large_buffers += ["transposed"] * (layout.transposed and (tiling.buffered or products.parts == 1))
     nest = Nest(

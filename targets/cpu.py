@@ -88,7 +88,10 @@ class Cpu:
         return next(
             dot
             for dot in (*self.dots, _FMA_E4M3, FMA)
-            if dot.suits(matmul) and dot.exact_for(a) and dot.exact_for(matmul.b.format)
+            if (dot.arithmetic.depth == 1 or not matmul.depth_scale)  # only a float32 can hold a scaled weight
+            and dot.suits(matmul)
+            and dot.exact_for(a)
+            and dot.exact_for(matmul.b.format)
         )
 
     def adds_nothing_for(self, matmul: Matmul) -> bool:

@@ -1,15 +1,16 @@
 """TVM tensor intrinsics for CPUs. Each is declared beside the plain loops that say what it computes."""
 
 from operator import add
+from typing import Any
 
 from tvm import tirx
 
 from ..ir.decode import Expr, operand_storage
-from ..ir.definition import block_sum, part_element, product, transposed_unit
+from ..ir.definition import block_sum, part_element, product, scaled_operand, transposed_unit
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
 from ..ir.tensors import index
-from .cpu import Cpu, Dot
+from .cpu import FMA, Cpu, Dot
 from .declaration import Buffer, Stmt, operand_buffer, register
 from .unpack import transpose, unpack
 from .vectors import bind, llvm, run_of, shuffle, view
@@ -91,8 +92,11 @@ def across_lanes_intrinsic(dtype: str, lanes: int, scope: str) -> str:
     return register(name, buffers, (), (lanes,), meaning, implementation, accumulates=True)
 
 
-def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int) -> str:
-    """Registers, and names, the decoding of one part of one panel, whose lines lie `line_stride` units apart."""
+def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, line_stride: int, factors: int = 0) -> str:
+    """Registers, and names, the decoding of one part of one panel, whose lines lie `line_stride` units apart.
+
+    It takes so many `factors` for each k: a scale, and then a shift.
+    """
     depth, format = arithmetic.depth, layout.format
     shape = layout.part // depth, PANEL * depth
     scope = "global" if layout.in_whole_steps and not layout.transposed else "local"
@@ -101,13 +105,21 @@ def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, lin
         return [
             operand_buffer("b", shape, operand_storage(arithmetic.b), "local"),
             operand_buffer("w", (layout.part // layout.side_by_side, layout.panel_units), format.storage, scope),
+            *(operand_buffer("factor", shape[:1], arithmetic.real, "local") for _ in range(factors)),
         ]
 
-    def meaning(b: Buffer, w: Buffer, q: Expr, lane: Expr) -> Stmt:
+    def meaning(b: Buffer, w: Buffer, *rest: Any) -> Stmt:
+        *by_depth, q, lane = rest
         value = part_element(layout, arithmetic.b, w, (0, 0), q * depth + lane % depth, lane // depth)
-        return tirx.BufferStore(b, value, [q, lane])
+        return tirx.BufferStore(
+            b, scaled_operand(value, *(each[q] for each in by_depth)) if factors else value, [q, lane]
+        )
 
-    def implementation(b: Buffer, w: Buffer) -> Stmt:
+    def implementation(b: Buffer, w: Buffer, *by_depth: Buffer) -> Stmt:
+        def scaled(q: int, operands: Expr) -> Expr:
+            scale, *shift = (tirx.Broadcast(each[index(q)], shape[1]) for each in by_depth)
+            return FMA.emit(shift[0], operands, scale) if shift else operands * scale
+
         return tirx.stmt_seq(
             *unpack(
                 cpu,
@@ -115,11 +127,13 @@ def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, lin
                 arithmetic,
                 line_stride,
                 load=lambda line, first, count: w[line, run_of(first, count)],
-                store=lambda q, operands: tirx.BufferStore(b, operands, [index(q), run_of(0, shape[1])]),
+                store=lambda q, operands: tirx.BufferStore(
+                    b, scaled(q, operands) if factors else operands, [index(q), run_of(0, shape[1])]
+                ),
             )
         )
 
-    parts = cpu.name, format.name, "nk" if layout.transposed else "kn", scope, line_stride, arithmetic.b, depth
+    parts = cpu.name, format.name, "nk" if layout.transposed else "kn", scope, line_stride, arithmetic.b, depth, factors
     return register("fractalmm.decode." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
 
 

@@ -239,9 +239,9 @@ def test_the_pass_starts_transfers_then_multiplies_its_own_rows_then_waits():
     assert "matmul(rank * shard_rows, shard_rows," in run
 
 
-@pytest.mark.parametrize(("m", "sizes"), [(4, [16, 4 * 128]), (128, [512] + [32 * 128] * 4)])
+@pytest.mark.parametrize(("m", "sizes"), [(4, []), (63, [252, 63 * 2048]), (128, [512] + [32 * 2048] * 4)])
 def test_data_travels_narrow_and_straight_into_the_gathered_output(m, sizes, monkeypatch):
-    case, received, receive = Case.random(0, "per_token", "int4", 2, m, 256, 16), [], LocalRank.receive
+    case, received, receive = Case.random(0, "per_token", "int4", 2, m, 4096, 16), [], LocalRank.receive
 
     def spy(self, peer, tag, into):
         received.extend([into] * (self.rank == 0))
@@ -249,7 +249,7 @@ def test_data_travels_narrow_and_straight_into_the_gathered_output(m, sizes, mon
 
     monkeypatch.setattr(LocalRank, "receive", spy)
     _, gathered = case.run()[0]
-    assert [array.size for array in received[1:]] == sizes  # after the header: the scales, and then the rows
+    assert [array.size for array in received[1:]] == sizes  # what the envelope does not hold: scales, then rows
     assert all(np.shares_memory(array, stored(gathered)) for array in received[2:])
 
 

@@ -41,10 +41,10 @@ def test_no_python_runs_between_a_compiled_graph_and_the_kernel(layer):
     assert compiled(more).tolist() == [[65] * 16] * 9
 
 
-def test_an_exported_program_keeps_the_op_that_refuses_gradients(layer):
+def test_an_exported_program_keeps_the_op_that_has_a_gradient(layer):
     program = torch.export.export(layer, (x := torch.ones(3, 64, dtype=torch.float16),)).run_decompositions()
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        program.module()(x.requires_grad_()).sum().backward()
+    program.module()(x.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x.grad, layer.weight.float().sum(0).half().expand(3, -1), rtol=2e-3, atol=1e-2)
 
 
 def test_it_meets_pytorchs_rules_for_ops(layer):

@@ -131,9 +131,9 @@ def test_layers_compile_whole_with_dynamic_rows():
         torch.testing.assert_close(compiled(x := torch.randn(40, K)), model(x))
 
 
-def test_a_gradient_is_refused_only_when_it_is_asked_for():
+def test_a_gradient_that_it_lacks_is_refused_only_when_it_is_asked_for():
     with torch.enable_grad():
-        y = layer()(torch.randn(3, K))
+        y = layer()(torch.randn(3, K), fm.epilogues.relu())
         with pytest.raises(NotImplementedError, match="no gradients"):
             y.sum().backward()
     with pytest.raises(NotImplementedError, match="no gradients"):

@@ -37,6 +37,8 @@ class GpuDriver:
     def __init__(self, matmul: Matmul, gpu: Gpu, schedule: Schedule) -> None:
         if not all(isinstance(tiling, GpuTiling) for tiling in schedule.tilings):
             raise ArgumentError(f"schedule has a CPU's tilings, but {gpu.name} needs GpuTiling.")
+        if matmul.depth_scale:
+            raise ArgumentError("the gradient's kernel is for CPUs alone. Leave out the GPU's target.")
         if matmul.rounded_from:
             raise ArgumentError("rounds_first is set, but a GPU multiplies x as it is. Drop it.")
         self._matmul, self.plans = matmul, [Plan(matmul, gpu, tiling) for tiling in schedule.tilings]

@@ -85,6 +85,24 @@ def cut(w: "QuantizedWeight", axis: int, part: slice) -> tuple[Any, ...]:
     return _codes_in(w.packed, axis, part), of(w.scale), of(w.offset), group, order
 
 
+def cut_pairs(w: "QuantizedWeight", part: slice) -> tuple[Any, ...]:
+    """`cut`, for these columns of each half of the weight."""
+    half = w.shape[1] // 2
+    parts = part, slice(half + part.start, half + part.stop)
+    in_blocks = w.per_block and not any(edge % w.group_size for edge in (half, part.start, part.stop))
+
+    def of(factors: Any) -> Any:
+        if factors is None or factors.size == 1:
+            return None if factors is None else to_host(factors).copy()
+        matrix, columns = np.atleast_2d(to_host(factors)), np.r_[parts]
+        side = w.group_size if w.per_block else 1
+        return matrix.take(columns[:: side if in_blocks else 1] // side, 1)
+
+    codes = np.hstack([_codes_in(w.packed, 1, each).codes() for each in parts])
+    order = None if w.order is None else to_host(w.order)
+    return pack_codes(codes, w.packed.format, "nz", w.packed.transposed), of(w.scale), of(w.offset), w.group_size, order
+
+
 def _codes_in(packed: Packed, axis: int, part: slice) -> Packed:
     across_tiles = axis != packed.transposed
     side = packed.format.tile_width if across_tiles else TILE_HEIGHT

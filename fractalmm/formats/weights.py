@@ -11,7 +11,7 @@ from ..errors import ArgumentError
 from ..runtime.arrays import as_array, common_device, dense, moved, to_host
 from ..runtime.tensor_memory import ArrayHolder
 from .packing import Packed, unpack
-from .sharding import checked_share, cut, obstacle_to_cut, share_of
+from .sharding import checked_share, cut, cut_pairs, obstacle_to_cut, share_of
 from .table import E8M0, FLOATS, FORMATS, FP4, FP8, cdiv
 
 WEIGHT_TYPES = ("int8", "int4", FP4, *FP8)
@@ -148,14 +148,8 @@ class QuantizedWeight(ArrayHolder):
 
     def part(self, share: slice, axis: int = 1, parts: int = 1) -> "QuantizedWeight":
         """A copy of these columns or rows. With `parts=2`, of those columns of each half, as an epilogue pairs them."""
-        from .columns import joined
-
         if checks.integer("parts", parts, 1, 1 + checks.integer("axis", axis, 0, 1)) > 1:
-            first, half = checked_share(share, self.shape[1], parts), self.shape[1] // parts
-            halves = (self.part(slice(first.start + start, first.stop + start)) for start in (0, half))
-            in_order = [QuantizedWeight(each.packed, each.scale, each.offset, each.group_size) for each in halves]
-            both, order = joined([in_order])[0], None if self.order is None else to_host(self.order)
-            return QuantizedWeight(both.packed, both.scale, both.offset, both.group_size, order).to(self.scale)
+            return QuantizedWeight(*cut_pairs(self, checked_share(share, self.shape[1], parts))).to(self.scale)
         if obstacle := obstacle_to_cut(self, axis, share := checked_share(share, self.shape[axis])):
             ordered = " Cut axis 1, or drop the order and give each rank the columns w.order[share] of x."
             raise ArgumentError(f"{obstacle}.{ordered if self.order is not None else ' Use share().'}")

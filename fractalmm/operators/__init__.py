@@ -3,6 +3,7 @@
 from .all_gather import AllGatherMatmul
 from .base import Operator
 from .gathered import AllGatherWeightQuantMatmul
+from .gradient import WeightQuantGradient
 from .grouped import GroupedMatmul
 from .quantizer import QuantizeX1
 from .reduce_scaled import MatmulReduce
@@ -17,6 +18,7 @@ __all__ = [
     "MatmulReduce",
     "Operator",
     "QuantizeX1",
+    "WeightQuantGradient",
     "WeightQuantMatmul",
     "WeightQuantMatmulReduce",
 ]
@@ -29,6 +31,7 @@ KINDS: dict[str, type[Operator]] = {
         AllGatherWeightQuantMatmul,
         WeightQuantMatmulReduce,
         MatmulReduce,
+        WeightQuantGradient,
         GroupedMatmul,
         QuantizeX1,
     )

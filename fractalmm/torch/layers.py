@@ -63,7 +63,7 @@ class _PackedLinear(nn.Module):
     """Its buffers change device with the module, but never dtype. `form` guards a state_dict of another kind."""
 
     def __init__(self, packed: Packed, scaling: int, bias: Any, /, *stack_form: int, **buffers: Any) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would make a dense weight
         self.in_features, self.out_features = packed.shape
         self.weight_dtype, self.layout, self.transposed = packed.dtype, packed.layout, packed.transposed
         self._form = [*form_of(packed, scaling), *stack_form]
@@ -155,8 +155,11 @@ class _PackedLinear(nn.Module):
         return f"{sizes}, bias={self.bias is not None}, weight={self.weight_dtype}"
 
 
-class QuantLinear(_PackedLinear):
-    """`x @ weight + bias` for a `QuantizedWeight` of shape (in_features, out_features), in x's dtype."""
+class QuantLinear(_PackedLinear, nn.Linear):
+    """`x @ weight + bias` for a `QuantizedWeight` of shape (in_features, out_features), in x's dtype.
+
+    It is an nn.Linear, so that libraries such as PEFT take it for one.
+    """
 
     def __init__(
         self, weight: QuantizedWeight, bias: Any = None, dtype: Any = None, *, activations: Any = None

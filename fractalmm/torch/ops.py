@@ -16,14 +16,16 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import checks
 from ..errors import ArgumentError
-from ..operators import KINDS, GroupedMatmul, WeightQuantMatmul
+from ..operators import KINDS, GroupedMatmul, WeightQuantGradient, WeightQuantMatmul
 from ..operators.epilogue import NO_OPERANDS, OUTPUT_TYPES, check_epilogue
 from ..packaging.sources import IN_USE
 from ..runtime import native
 from .native_ops import check_devices, fake, launch
 
 _PLAIN = Tensor, torch.nn.Parameter
-_NO_GRADIENTS = "fractalmm's operators have no gradients. Use them for inference only."
+_NO_GRADIENTS = (
+    "fractalmm has no gradients but those of the plain weight-quantised matmul's x and bias, backwards and on a CPU."
+)
 
 
 @torch.library.custom_op("fractalmm::weight_quant_matmul", mutates_args=())
@@ -227,4 +229,33 @@ def without_gradients(*ops: Any) -> None:
         op.register_autograd(_backward, setup_context=_remember)
 
 
-without_gradients(weight_quant_matmul, matmul)
+without_gradients(matmul)
+
+
+def _remember_weight(ctx: Any, inputs: Any, output: Any) -> None:
+    _remember(ctx, inputs, output)
+    x, weight, scale, offset, _, quant_scale, _, *values, order, _ = inputs
+    ctx.values = tuple(values) if quant_scale is None and x.device.type == "cpu" else None
+    if ctx.values and x.requires_grad:
+        ctx.save_for_backward(weight, scale, offset, order)
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """Where x is rounded to int8, they are those of the matmul that does not round it."""
+    of_x, of_bias = ctx.inputs[0], ctx.inputs[4]
+    known: dict[int, Tensor] = {}
+    if ctx.values and of_x:
+        (dtype, k, n, *rest), (weight, scale, offset, order) = ctx.values, ctx.saved_tensors
+        form = fused_form(
+            WeightQuantGradient.kind, (dtype, int(n), int(k), *rest[:2], int(rest[2]), None), "t0", 1, None
+        )
+        stored = matmul(gradient.contiguous(), weight, scale, offset, *[None] * (_SLOTS - 4), form)
+        known[0] = stored if order is None else stored.index_select(-1, order.argsort())
+    if ctx.values and of_bias and 0 not in of_bias[0]:
+        known[4] = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32).to(of_bias[1]).view(of_bias[0])
+    return tuple(
+        known[i] if i in known else wanted and _no_gradient(gradient, *wanted) for i, wanted in enumerate(ctx.inputs)
+    )
+
+
+weight_quant_matmul.register_autograd(_gradients, setup_context=_remember_weight)

@@ -143,7 +143,7 @@ class _Assemble(_Step):
 class FractalQuantizer(HfQuantizer):
     """While a model loads, its layers keep their classes and hold stand-ins. They are replaced at the end."""
 
-    is_trainable = False
+    is_trainable = True
     is_compileable = True
 
     def __init__(self, quantization_config: FractalConfig, **kwargs: Any) -> None:

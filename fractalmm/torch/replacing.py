@@ -30,13 +30,20 @@ def is_conv1d(module: Any) -> bool:
 
 
 def is_linear(module: Any) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
+    return (isinstance(module, nn.Linear) and not isinstance(module, QuantLinear)) or is_conv1d(module)
 
 
 def _is_router(name: str, modules: dict[str, Any]) -> bool:
     parts = name.split(".")
     parents = (modules[".".join(parts[:depth])] for depth, part in enumerate(parts) if part in _ROUTERS)
     return any("expert" in sibling for parent in parents for sibling in parent._modules)
+
+
+def _is_adapter(name: str, modules: dict[str, Any]) -> bool:
+    """PEFT's wrappers list the modules that hold theirs, and keep trained copies of layers in `modules_to_save`."""
+    parts = name.split(".")
+    owners = ((modules[".".join(parts[:depth])], part) for depth, part in enumerate(parts))
+    return any(part in getattr(owner, "adapter_layer_names", ()) for owner, part in owners)
 
 
 def has_hooks(module: Any) -> bool:
@@ -76,6 +83,8 @@ def obstacles(model: Any, skip: str | Iterable[str] = (), untie: bool = False) -
     for name, (module, weight) in layers.items():
         if _is_router(name, modules) and not isinstance(weight, StoredWeight):
             reasons[id(module)] = "it chooses among experts"
+        if _is_adapter(name, modules):
+            reasons[id(module)] = "it is an adapter"
     for name, module in modules.items():
         if stacks := {f"{name}.{stack}".lstrip("."): getattr(module, stack) for stack in stacks_of(module)}:
             layers |= {stack: (module, weight) for stack, weight in stacks.items()}

@@ -1,0 +1,75 @@
+"""The gradient of a quantised layer, and adapters that are trained through it."""
+
+import numpy as np
+import peft
+import pytest
+import torch
+from support import bits, random_weight, require, thorough
+from tiny_models import tiny_model
+
+import fractalmm as fm
+from fractalmm import verification
+from fractalmm.operators import WeightQuantGradient
+from fractalmm.torch import QuantLinear, quantize_model
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        WeightQuantGradient(145, 330, "bfloat16", "int4", 64, offset=True),
+        WeightQuantGradient(300, 140, "bfloat16", "float8_e4m3fn", 128, "float32", transposed=True, per_block=True),
+        thorough(WeightQuantGradient(33, 577, "float16", "int8", offset=True, per_tensor=True)),
+        thorough(WeightQuantGradient(530, 70, "float32", "mxfp4")),
+        thorough(WeightQuantGradient(1030, 96, "bfloat16", "int8", 32, transposed=True)),
+    ],
+    ids=lambda op: op.weight,
+)
+@pytest.mark.parametrize("target", ["cpu", thorough("x86-64-v4-bf16"), thorough("portable")])
+def test_the_kernel_is_within_the_bound_and_a_row_has_its_own_bits(op, target):
+    verification.verify(op, kernel := fm.compile(op, target if target == "cpu" else require(target)))
+    given = op.random_arguments(30, np.random.default_rng(0))
+    if op.x != "float16":
+        given["x"][1] *= 2.0**100  # it is computed again, in float64
+    op.expected([given]).check(y := op.alone(kernel, given))
+    if op.scale == "float32":
+        tiny = given | {"scale": given["scale"] * np.float32(2.0**-130)}
+        op.expected([tiny]).check(op.alone(kernel, tiny))
+    assert np.array_equal(bits(y[:1]), bits(op.alone(kernel, given | {"x": given["x"][:1]})))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", thorough("inductor")])
+def test_a_layers_gradients_are_those_of_its_dense_weight(backend):
+    rng = np.random.default_rng(0)
+    w = random_weight(rng, "int4", 330, 145, 64, "bfloat16", offset="bfloat16")
+    ordered = fm.QuantizedWeight(w.packed, w.scale, w.offset, 64, rng.permutation(330))
+    layer = QuantLinear(ordered, torch.nn.Parameter(torch.randn(145)))
+    x, gradient = torch.randn(2, 3, 330).bfloat16().requires_grad_(), torch.randn(2, 3, 145).bfloat16()
+    (torch.compile(layer, backend=backend, fullgraph=True) if backend else layer)(x).backward(gradient)
+    expected = gradient.float() @ torch.from_numpy(ordered.dequantize()).T
+    torch.testing.assert_close(x.grad.float(), expected, rtol=2**-8, atol=1e-3)
+    torch.testing.assert_close(layer.bias.grad, gradient.float().sum((0, 1)))
+
+
+def lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+
+
+@pytest.mark.parametrize("first", ["quantised", "adapted"])
+def test_peft_trains_a_lora_that_stays_dense_and_cannot_be_merged_unseen(first):
+    model, tokens = tiny_model("llama"), torch.arange(5, 21).view(2, 8)
+    if first == "quantised":
+        quantize_model(model, "int4", 32)
+    model = lora(model)
+    if first == "adapted":
+        assert "it is an adapter" in quantize_model(model, "int4", 32).left_alone.values()
+    wrapper = model.get_base_model().model.layers[0].mlp.up_proj
+    assert type(wrapper.base_layer) is QuantLinear and type(wrapper.lora_A["default"]) is torch.nn.Linear
+    optimiser, losses = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2), []
+    for _ in range(15):
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimiser.step(), optimiser.zero_grad(), losses.append(loss.item())
+    assert losses[-1] < 0.8 * losses[0]
+    for safely in (False, True):
+        with pytest.raises(fm.ArgumentError, match="from_linear"):
+            model.merge_adapter(safe_merge=safely) if safely else model.merge_and_unload()
+    assert model(tokens, labels=tokens).loss.item() < losses[-1]

@@ -19,7 +19,7 @@ thorough: .venv/.has-test
 	$(PYTEST) -m 'not huge and not every_architecture' --hypothesis-profile thorough
 
 architectures: .venv/.has-test
-	$(PYTEST) tests/test_architectures.py tests/test_torch_parallel.py -m every_architecture
+	$(PYTEST) tests/test_architectures.py tests/test_torch_parallel.py tests/test_fusing.py -m every_architecture
 
 lint: .venv/.has-lint tree
 	$(BIN)/ruff check .

@@ -137,6 +137,13 @@ def test_a_model_gives_the_same_logits_from_half_the_weights(llama, tmp_path):
         parallelize(llama, None)
 
 
+def test_a_fused_model_with_a_quantised_embedding_is_shared_and_stays_fused(llama):
+    quantize_model(model := copy.deepcopy(llama), "int4", 32, quantize_tied=True)
+    npu.fuse(model)
+    shared, report = check_parallel(model, 2)
+    assert report.whole == ["lm_head"] and shared.model.layers[0].mlp.forward.joints[0].widths == [64, 64]
+
+
 def test_blocks_that_cannot_keep_their_columns_apart_gather_them(llama):
     quantize_model(model := copy.deepcopy(llama), "int4", 32, skip="k_proj")
     mlp = model.model.layers[0].mlp

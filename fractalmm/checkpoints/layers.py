@@ -1,7 +1,7 @@
 """Which layers are quantised, and the report of those that were not."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -20,12 +20,17 @@ class LayerReport:
     """Stored tensors that the model does without."""
 
     def __str__(self) -> str:
-        by_reason = defaultdict(list)
-        for name, reason in self.left_alone.items():
-            by_reason[reason].append(name)
-        lines = [f"  left alone, as {reason}: {some_of(names)}" for reason, names in by_reason.items()]
+        lines = by_reason("left alone, as {}", self.left_alone)
         lines += [f"  stored, but not needed: {some_of(self.unused)}"] * bool(self.unused)
         return "\n".join([f"{len(self.quantized)} quantised layers", *lines])
+
+
+def by_reason(wording: str, reasons: Mapping[str, str]) -> list[str]:
+    """A report's lines: one for each reason, with some of the names that have it."""
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name)
+    return [f"  {wording.format(reason)}: {some_of(each)}" for reason, each in names.items()]
 
 
 def is_large(shape: Iterable[int]) -> bool:

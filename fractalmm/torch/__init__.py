@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from .fusing import fuse
 from .grouped import GroupedLinear
 from .layers import QuantLinear
 from .models import load_model, quantize_model, transformers_support
@@ -41,6 +42,7 @@ __all__ = [
     "GroupedLinear",
     "QuantLinear",
     "RowParallelLinear",
+    "fuse",
     "load_model",
     "npu_all_gather_base_mm",
     "npu_all_gather_quant_mm",

@@ -229,11 +229,15 @@ class QuantLinear(_PackedLinear, nn.Linear):
 
     def forward(self, x: Tensor, epilogue: Any = None, out_dtype: Any = None) -> Tensor:
         """It takes `fm.weight_quant_matmul`'s `epilogue` and `out_dtype`."""
-        if _is_any_autocast_enabled():
-            x = _autocast(x)
         if x.is_nested:
             return self._on_nested(x, epilogue, out_dtype)
-        buffers, bias = self._buffers, self.bias  # a module's attributes are slow to look up
+        return self.multiply(x, self.bias, epilogue, out_dtype)
+
+    def multiply(self, x: Tensor, bias: Tensor | None, epilogue: Any = None, out_dtype: Any = None) -> Tensor:
+        """`forward`, with another bias."""
+        if _is_any_autocast_enabled():
+            x = _autocast(x)
+        buffers = self._buffers  # a module's attributes are slow to look up
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.float()
         packed, scale, offset, order = buffers["packed"], buffers["scale"], buffers.get("offset"), buffers.get("order")

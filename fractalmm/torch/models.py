@@ -20,7 +20,7 @@ from ..operators.weight_quant import check_activations
 from ..runtime.communicators.exchange import Exchange
 from . import filling
 from .parallel import shard_layers, share_the_rest
-from .replacing import is_linear, replace_layers, stored_weights
+from .replacing import check_ties, is_linear, replace_layers, stored_weights
 
 
 def transformers_support() -> Any:
@@ -44,12 +44,12 @@ def _check_model(model: Any) -> None:
 
 
 def _replace(
-    model: Any, options: Any, skip: Any = (), untie: bool = False, only_marked: bool = False, activations: Any = None
+    model: Any, options: Any, skip: Any = (), untie: bool = False, only_marked: bool = False, **settings: Any
 ) -> LayerReport:
     if not any(map(_is_pretrained, model.modules())):
-        return replace_layers(model, options, skip, untie, only_marked, activations=activations)
+        return replace_layers(model, options, skip, untie, only_marked, **settings)
     support = transformers_support()
-    config = support.FractalConfig(skip=skip, untie=untie, activations=activations)
+    config = support.FractalConfig(skip=skip, untie=untie, **settings)
     config.options = options
     return support.replace_in_transformers(model, config, options, skip, untie, only_marked)
 
@@ -61,19 +61,21 @@ def quantize_model(
     *,
     skip: str | Iterable[str] = (),
     untie: bool = False,
+    quantize_tied: bool = False,
     activations: Any = None,
     **options: Any,
 ) -> LayerReport:
     """Replaces the model's linear layers with `QuantLinear`, and its stacks of experts with `GroupedLinear`, in place.
 
     It takes `quantize`'s options. Layers that share a weight go on sharing it. One that shares it with a layer that
-    stays dense, as a language model's head does with its embedding, is left alone unless `untie`. If any layer cannot
-    be quantised, none is replaced.
+    stays dense, as a language model's head does with its embedding, is left alone unless `untie`, or `quantize_tied`,
+    with which the embedding reads the head's quantised weight. If any layer cannot be quantised, none is replaced.
     """
     _check_model(model)
     checked = checked_options(dtype, group_size, **options)
     activations = check_activations(activations, checked["dtype"])
-    return _replace(model, checked, patterns_of("skip", skip), checks.flag("untie", untie), activations=activations)
+    settings = {"activations": activations, "quantize_tied": check_ties(untie, quantize_tied)}
+    return _replace(model, checked, patterns_of("skip", skip), bool(untie), **settings)
 
 
 def load_model(
@@ -83,6 +85,7 @@ def load_model(
     *,
     ignore: str | Iterable[str] = (),
     activations: Any = None,
+    quantize_tied: bool = False,
     comm: Any = None,
 ) -> Any:
     """The model in a weight file from `convert`, on the CPU, ready for inference, with a `quantization_report`.
@@ -115,7 +118,9 @@ def load_model(
         shards = shard_layers(
             model, comm, stored_weights(model, options), lambda layer: {"dtype": dtype, "activations": activations}
         )
-    model.quantization_report = _replace(model, options, only_marked=True, activations=activations)
+    model.quantization_report = _replace(
+        model, options, only_marked=True, activations=activations, quantize_tied=check_ties(False, quantize_tied)
+    )
     model.quantization_report.unused = unused
     if comm is not None:
         model.quantization_report.quantized += shards.sharded

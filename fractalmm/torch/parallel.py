@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoints.layers import is_large, some_of
+from ..checkpoints.layers import by_reason, is_large, some_of
 from ..errors import ArgumentError
 from ..formats.sharding import bounds_of, cut, obstacle_to_cut
 from ..formats.weights import QuantizedWeight
 from ..runtime.arrays import to_host
+from .embedding import TiedEmbedding
+from .fusing import fuse, unfuse
 from .groups import Group
 from .layers import QuantLinear
 from .parallel_layers import ColumnParallelLinear, RowParallelLinear, ShardLinear, SharedLinear
@@ -38,10 +40,7 @@ class ParallelReport:
     """The matrices that every rank holds whole."""
 
     def __str__(self) -> str:
-        by_reason = defaultdict(list)
-        for name, reason in self.gathering.items():
-            by_reason[reason].append(name)
-        lines = [f"  gathered after each layer, as {reason}: {some_of(names)}" for reason, names in by_reason.items()]
+        lines = by_reason("gathered after each layer, as {}", self.gathering)
         lines += [f"  whole on every rank: {some_of(self.whole)}"] * bool(self.whole)
         return "\n".join([f"{len(self.sharded)} sharded layers", *lines])
 
@@ -53,11 +52,14 @@ def parallelize(model: Any, comm: Any) -> ParallelReport:
     """
     if any(isinstance(module, ShardLinear) for module in model.modules()):
         raise ArgumentError("model is one rank's share already. Load it again.")
-    layers = model.named_modules(remove_duplicate=False)
+    was_fused, heads = unfuse(model), {each.head for each in model.modules() if isinstance(each, TiedEmbedding)}
+    layers = ((name, each) for name, each in model.named_modules(remove_duplicate=False) if each not in heads)
     weights = {
         name: each.quantized_weight() for name, each in layers if type(each) is QuantLinear and not has_hooks(each)
     }
     report = shard_layers(model, comm, weights, lambda layer: {"dtype": layer._dtype, "activations": layer.activations})
+    if was_fused:
+        fuse(model)
     return share_the_rest(model, comm, report)
 
 

@@ -26,7 +26,7 @@ from .experts import experts_forward
 from .grouped import GroupedLinear
 from .layers import QuantLinear, dense_weight
 from .parallel_layers import AllGatherLinear, ShardLinear
-from .replacing import is_conv1d, obstacles, replace_layers, weight_name
+from .replacing import check_ties, is_conv1d, obstacles, replace_layers, weight_name
 from .stored import StoredExperts, StoredWeight
 from .ties import declared_ties, forget_replaced, regrouped
 
@@ -46,6 +46,7 @@ class FractalConfig(QuantizationConfigMixin):
     """For `from_pretrained`, which then quantises each layer as it reads it. The arguments are `quantize_model`'s."""
 
     activations: str | None = None
+    quantize_tied = False
 
     def __init__(
         self,
@@ -54,6 +55,7 @@ class FractalConfig(QuantizationConfigMixin):
         *,
         skip: str | Iterable[str] = (),
         untie: bool = False,
+        quantize_tied: bool = False,
         activations: Any = None,
         **options: Any,
     ) -> None:
@@ -61,7 +63,9 @@ class FractalConfig(QuantizationConfigMixin):
         self.skip, self.untie = patterns_of("skip", skip), checks.flag("untie", untie)
         self.options: dict[str, Any] | None = checked_options(dtype, group_size, **options)
         """None for a model whose layers came quantised from elsewhere."""
-        if activations is not None:  # otherwise a saved config does not mention it
+        if check_ties(untie, quantize_tied):  # otherwise a saved config mentions neither of these
+            self.quantize_tied = True
+        if activations is not None:
             self.activations = check_activations(activations, self.options["dtype"])
 
     @classmethod
@@ -70,6 +74,7 @@ class FractalConfig(QuantizationConfigMixin):
         config = cls(
             skip=config_dict.get("skip", ()),
             untie=config_dict.get("untie", False),
+            quantize_tied=config_dict.get("quantize_tied", False),
             activations=config_dict.get("activations"),
         )
         config.options = config_dict.get("options")
@@ -179,7 +184,8 @@ class FractalQuantizer(HfQuantizer):
         if self.pre_quantized:
             weights = (names["packed"].rpartition(".") for names in layers)
             quantized = {f"{module_named(model, owner)}.{name}" for owner, _, name in weights}
-            model.all_tied_weights_keys = regrouped(model.all_tied_weights_keys, quantized.__contains__)
+            if not config.quantize_tied:
+                model.all_tied_weights_keys = regrouped(model.all_tied_weights_keys, quantized.__contains__)
         elif config.options is None:
             raise ArgumentError("quantization_config is from a model that came quantised. Make a new FractalConfig.")
         else:
@@ -248,7 +254,7 @@ class FractalQuantizer(HfQuantizer):
 def replace_in_transformers(model: Any, config: FractalConfig, *arguments: Any) -> LayerReport:
     """`replace_layers`, after which each of transformers' models within `model` saves itself as fractalmm's."""
     ties = declared_ties(model)
-    report = replace_layers(model, *arguments, activations=config.activations)
+    report = replace_layers(model, *arguments, activations=config.activations, quantize_tied=config.quantize_tied)
     for part, declared in ties:
         if any(isinstance(module, QuantLinear | GroupedLinear) for module in part.modules()):
             forget_replaced(part, declared)

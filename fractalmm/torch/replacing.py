@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import checks
 from ..checkpoints.layers import DENSE, NOT_LINEAR, SKIPPED, LayerReport, is_large, skipped
 from ..errors import ArgumentError, FormatError
 from ..formats.quantize import quantize
 from ..formats.weights import QuantizedWeight
+from .embedding import TiedEmbedding, can_follow_a_head
 from .experts import full_name, grouped_layer, install, obstacle_in, stacks_of
 from .grouped import GroupedLinear
 from .layers import QuantLinear, dense_weight
@@ -69,13 +71,21 @@ def _obstacle_in_weight(weight: Any) -> str | None:
     return None if weight.numel() else "it has no values"
 
 
+def check_ties(untie: Any, quantize_tied: Any) -> bool:
+    if checks.flag("untie", untie) & checks.flag("quantize_tied", quantize_tied):
+        raise ArgumentError("untie keeps a dense embedding, and quantize_tied does not. Pass only one of them.")
+    return bool(quantize_tied)
+
+
 def weight_name(model: Any, layer: str) -> str:
     """That of a dense layer's parameter. A stack of experts counts as a layer, and is a parameter itself."""
     owner, _, name = layer.rpartition(".")
     return layer if name in stacks_of(model.get_submodule(owner)) else f"{layer}.weight"
 
 
-def obstacles(model: Any, skip: str | Iterable[str] = (), untie: bool = False) -> dict[str, str | None]:
+def obstacles(
+    model: Any, skip: str | Iterable[str] = (), untie: bool = False, quantize_tied: bool = False
+) -> dict[str, str | None]:
     """For each layer and stack, why it must stay dense, or None. It needs no values, so it serves before loading."""
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: (module, module.weight) for name, module in modules.items() if is_linear(module)}
@@ -90,10 +100,15 @@ def obstacles(model: Any, skip: str | Iterable[str] = (), untie: bool = False) -
             layers |= {stack: (module, weight) for stack, weight in stacks.items()}
             reasons[id(module)] = obstacle_in(module) or _first(map(_obstacle_in_weight, stacks.values()))
     reasons |= {id(layers[name][0]): SKIPPED for name in skipped(layers, skip)}
-    dense = {id(p) for m in modules.values() if reasons.get(id(m), NOT_LINEAR) for p in m.parameters(recurse=False)}
+    staying = (m for m in modules.values() if reasons.get(id(m), NOT_LINEAR) and not (quantize_tied and _can_follow(m)))
+    dense = {id(p) for m in staying for p in m.parameters(recurse=False)}
     tied = None if untie else "it shares its weight with a layer that stays dense"
     sharing = {id(module) for module, weight in layers.values() if id(weight) in dense}
     return {name: reasons[id(m)] or (tied if id(m) in sharing else None) for name, (m, _) in layers.items()}
+
+
+def _can_follow(module: Any) -> bool:
+    return can_follow_a_head(module) and not has_hooks(module)
 
 
 def _first(reasons: Iterable[str | None]) -> str | None:
@@ -173,6 +188,7 @@ def replace_layers(
     only_marked: bool = False,
     *,
     activations: str | None = None,
+    quantize_tied: bool = False,
 ) -> LayerReport:
     """A layer takes its stored weight, or is quantised with `options`. If any cannot be, none is replaced."""
     report, modules = LayerReport(), dict(model.named_modules(remove_duplicate=False))
@@ -180,7 +196,7 @@ def replace_layers(
     layers: dict[int, QuantLinear] = {}
     by_stack: dict[tuple[Any, ...], GroupedLinear] = {}
     grouped: dict[Any, dict[str, GroupedLinear]] = defaultdict(dict)
-    for name, obstacle in obstacles(model, skip, untie).items():
+    for name, obstacle in obstacles(model, skip, untie, quantize_tied).items():
         owner, _, stack = name.rpartition(".")
         linear, experts = modules.get(name), modules[owner]
         # A module of experts runs one implementation, so its stacks are quantised together or not at all.
@@ -202,6 +218,10 @@ def replace_layers(
                 by_weight[key] = layer.to(linear.weight.device)
             layer = layers[id(linear)] = by_weight[key].with_bias(linear.bias).train(linear.training)
             vars(layer).update(vars(linear) | vars(layer))  # a model may read attributes that it gave the layer
+    heads = {id(modules[name].weight): layers[id(modules[name])] for name in report.quantized if name in modules}
+    for name, module in modules.items():
+        if quantize_tied and _can_follow(module) and id(module.weight) in heads:
+            model.set_submodule(name, TiedEmbedding(module, heads[id(module.weight)]).train(module.training))
     for name in report.quantized:
         if name in modules:
             model.set_submodule(name, layers[id(modules[name])])

@@ -1,0 +1,133 @@
+"""What `fuse` puts in the place of modules' `forward`. Each checks that its layers are still those that it joined."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .dequantized import weight_of
+from .layers import QuantLinear
+from .replacing import has_hooks
+
+_JOINED = "packed", "scale", "offset"
+
+
+class Joint:
+    """Layers side by side, as one. Their own buffers become views of its."""
+
+    def __init__(self, members: Sequence[QuantLinear]) -> None:
+        first, self.members, self.widths = members[0], list(members), [each.out_features for each in members]
+        packed, scale, offset = (
+            None if getattr(first, name) is None else torch.cat([getattr(each, name) for each in members], -1)
+            for name in _JOINED
+        )
+        form = first.weight_dtype, first.in_features, sum(self.widths), False, first.group_size
+        self.layer: Any = QuantLinear(weight_of(packed, scale, offset, None, form), activations=first.activations)
+        self._views: list[tuple[QuantLinear, str, Tensor]] = []
+        for name in (name for name in _JOINED if name in first._buffers):
+            with torch.inference_mode(False):
+                views = getattr(self.layer, name).split([getattr(each, name).shape[-1] for each in members], -1)
+            for member, view in zip(members, views, strict=True):
+                member._buffers[name] = view = view.detach()
+                self._views.append((member, name, view))
+        self.is_open = False
+        self.pending: tuple[Tensor, Sequence[Tensor]] | None = None
+
+    def serves(self, x: Tensor) -> bool:
+        """Moving a member, or giving it another weight, ends the joint for good. Training only goes around it."""
+        if self.layer is not None and not all(member._buffers[name] is view for member, name, view in self._views):
+            self.dissolve()
+        if self.layer is None or x.is_nested or (x.requires_grad and torch.is_grad_enabled()):
+            return False
+        return all(each._values[-1] == self.layer._values[-1] for each in self.members)
+
+    def dissolve(self) -> None:
+        for member, name, view in self._views:
+            if member._buffers[name] is view:
+                with torch.inference_mode(False):
+                    member._buffers[name] = view.clone(memory_format=torch.contiguous_format)
+        self.layer, self._views = None, []
+
+    def multiply(self, x: Tensor, epilogue: Any = None) -> Tensor:
+        biases = [each._parameters.get("bias") for each in self.members]
+        if all(bias is None for bias in biases):
+            return self.layer.multiply(x, None, epilogue)
+        pairs = zip(biases, self.widths, strict=True)
+        whole = torch.cat([x.new_zeros(width) if bias is None else bias for bias, width in pairs])
+        return self.layer.multiply(x, whole, epilogue)
+
+
+class Fused:
+    """An instance's own `forward`, which stands before its class's."""
+
+    joints: Sequence[Joint] = ()
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def unfused(self, *arguments: Any, **named: Any) -> Any:
+        return type(self.module).forward(self.module, *arguments, **named)
+
+
+class Member(Fused):
+    """The first member to get an x multiplies it for all."""
+
+    def __init__(self, joint: Joint, place: int) -> None:
+        super().__init__(joint.members[place])
+        self._joint, self._place = joint, place
+
+    def __call__(self, x: Tensor, *more: Any, **named: Any) -> Tensor:
+        joint, pending = self._joint, self._joint.pending
+        if more or named or not joint.is_open:
+            return self.unfused(x, *more, **named)
+        if pending is None or pending[0] is not x:
+            if self._place or not joint.serves(x):
+                return self.unfused(x)
+            joint.pending = pending = x, joint.multiply(x).split(joint.widths, -1)
+        return pending[1][self._place].contiguous()
+
+
+class Sharing(Fused):
+    """The members' parent. Their results are kept only while it runs."""
+
+    def __init__(self, module: Any, joints: Sequence[Joint]) -> None:
+        super().__init__(module)
+        self.joints = joints
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        for joint in self.joints:
+            joint.is_open = True
+        try:
+            return self.unfused(*arguments, **named)
+        finally:
+            for joint in self.joints:
+                joint.is_open, joint.pending = False, None
+
+
+class Mlp(Fused):
+    """The layers named `first`, with the activation as their epilogue, and then `last`."""
+
+    def __init__(self, module: Any, first: Sequence[str], last: str, epilogue: Any) -> None:
+        super().__init__(module)
+        self._first, self._last, self._epilogue = {name: module._modules[name] for name in first}, last, epilogue
+        self.joints = [Joint(list(self._first.values()))] if len(first) > 1 else []
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        children, layers = self.module._modules, self._first
+        if len(arguments) != 1 or named or self.module.training:
+            return self.unfused(*arguments, **named)
+        (x,) = arguments
+        if any(children[name] is not layer or has_hooks(layer) for name, layer in layers.items()):
+            return self.unfused(x)
+        if torch.is_grad_enabled() and (x.requires_grad or any(map(_trains_bias, layers.values()))):
+            return self.unfused(x)  # an epilogue has no gradient
+        if not self.joints:
+            return children[self._last](next(iter(layers.values()))(x, self._epilogue))
+        if not self.joints[0].serves(x):
+            return self.unfused(x)
+        return children[self._last](self.joints[0].multiply(x, self._epilogue))
+
+
+def _trains_bias(layer: QuantLinear) -> bool:
+    return (bias := layer._parameters.get("bias")) is not None and bias.requires_grad

@@ -1,0 +1,168 @@
+"""`fuse`, and an embedding that is tied to a quantised head."""
+
+import copy
+import io
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from support import E8M0, FP4, random_weight, thorough
+from tiny_models import TASKS, logits_of, tiny_model
+from torch import nn
+
+import fractalmm as fm
+from fractalmm.torch import FractalConfig, QuantLinear, fuse, load_model, quantize_model
+from fractalmm.torch.embedding import TiedEmbedding
+
+OPTIONS = "int4", 32
+from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+
+
+def assert_same(model, expected):
+    torch.testing.assert_close(logits_of(model), expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+def quantized(name="qwen2", **options):
+    quantize_model(model := tiny_model(name), *OPTIONS, **options)
+    return model, logits_of(model)
+
+
+def stored_bytes(model):
+    return sum(
+        {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in model.buffers()}.values()
+    )
+
+
+def test_a_fused_model_makes_fewer_calls_on_the_same_memory(monkeypatch):
+    model, expected = quantized()
+    before, state, calls, multiply = stored_bytes(model), copy.deepcopy(model.state_dict()), [], QuantLinear.multiply
+    assert str(fuse(model)).splitlines()[1:] == [
+        "  q_proj, k_proj, v_proj in one matmul: model.layers.0.self_attn, model.layers.1.self_attn",
+        "  gate_proj, up_proj and silu in one matmul: model.layers.0.mlp, model.layers.1.mlp",
+    ]
+    monkeypatch.setattr(QuantLinear, "multiply", lambda *given: calls.append(1) or multiply(*given))
+    assert_same(model, expected)
+    assert len(calls) == 2 * 4 + 1 and stored_bytes(model) == before
+    assert all(torch.equal(tensor, state[key]) for key, tensor in model.state_dict().items())
+
+
+def test_it_saves_copies_loads_and_compiles(tmp_path):
+    model, expected = quantized()
+    fuse(model)
+    model.save_pretrained(tmp_path)
+    torch.save(model.model.layers[0].mlp, file := io.BytesIO())
+    mlp, x = torch.load(io.BytesIO(file.getvalue()), weights_only=False), torch.randn(3, 32)
+    assert torch.equal(mlp(x), model.model.layers[0].mlp(x))
+    for same in (from_pretrained(tmp_path), copy.deepcopy(model)):
+        assert_same(same, expected)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    assert_same(model, expected)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_it_follows_a_new_state(assign):
+    (model, _), (other, _) = quantized(), quantized()
+    for name, buffer in other.named_buffers():
+        buffer *= 2 if name.endswith("scale") else 1
+    fuse(model)
+    model.load_state_dict(other.state_dict(), assign=assign)
+    assert_same(model, logits_of(other))
+
+
+def test_adapters_and_hooks_that_come_later_are_not_bypassed():
+    found = []
+    for prepare in (lambda model: None, fuse):
+        prepare(model := quantized()[0])
+        model.model.layers[1].mlp.up_proj.register_forward_hook(lambda module, x, y: 2 * y)
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=r".*0.*(k|gate)_proj", init_lora_weights=False)
+        model = peft.get_peft_model(model, config).eval()
+        model(torch.arange(5, 13)[None]).logits.sum().backward()
+        found.append([logits_of(model), *(each.grad for each in model.parameters() if each.requires_grad)])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+class Block(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.a, self.b, self.c, self.body = nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 32), body
+
+    def forward(self, x):
+        return self.body(self, x.clone() if self.body.__name__ == "changing" else x)
+
+
+def changing(block, x):
+    return block.a(x) + block.b(x.mul_(2)) + block.c(-x)
+
+
+@pytest.mark.parametrize(
+    ("body", "outcome"),
+    [
+        (lambda s, x: s.c(s.a(x) * nn.functional.gelu(s.b(x), approximate="tanh")), "b, a and gelu_tanh in one matmul"),
+        (lambda s, x: s.c(nn.functional.silu(s.a(x).clamp(max=500)) * s.b(x)), "a, b in one matmul"),
+        (lambda s, x: s.c(nn.functional.silu(s.a(x)) * s.b(x)) + x, "a, b in one matmul"),
+        (changing, "its layers take different inputs"),
+    ],
+)
+def test_only_what_a_block_really_computes_is_fused(body, outcome):
+    quantize_model(model := nn.Sequential(Block(body)).eval(), *OPTIONS)
+    with torch.no_grad():
+        expected, report = model(x := torch.randn(3, 32)), fuse(model, {"input": x})
+        assert report.fused | report.left_alone == {"0": outcome}
+        torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rng: random_weight(rng, "int4", 70, 45, 32, offset="float16"),
+        lambda rng: random_weight(rng, "int4", 70, 45, transposed=True, per_tensor=True),
+        lambda rng: random_weight(rng, "int8", 70, 45, transposed=True),
+        lambda rng: random_weight(rng, FP4, 70, 45, 32, E8M0),
+        lambda rng: fm.QuantizedWeight(
+            random_weight(rng, "float8_e4m3fn", 70, 45).packed, rng.random((3, 2), "f"), None, 32, rng.permutation(70)
+        ),
+    ],
+)
+def test_a_tied_embedding_has_the_heads_values(make):
+    w = make(np.random.default_rng(0))
+    embedding, tokens = TiedEmbedding(nn.Embedding(45, 70), QuantLinear(w)), torch.randperm(45).view(5, 9)
+    assert torch.equal(embedding(tokens), torch.from_numpy(w.dequantize()).T[tokens])
+    for token in (-1, 45):
+        with pytest.raises(IndexError):
+            embedding(torch.tensor([token]))
+
+
+@pytest.mark.parametrize("name", ["llama", thorough("gemma3_text")])
+def test_a_tied_head_is_stored_once_by_every_route(name, tmp_path):
+    (dense := tiny_model(name, tie_word_embeddings=True)).save_pretrained(tmp_path / "dense")
+    fm.convert(tmp_path / "dense", tmp_path / "converted.safetensors", *OPTIONS)
+    quantize_model(in_place := copy.deepcopy(dense), *OPTIONS, quantize_tied=True)
+    dense.lm_head.weight.data = in_place.lm_head.weight.clone()
+    quantize_model(dense, *OPTIONS)
+    in_place.save_pretrained(tmp_path / "saved")
+    for model in (
+        in_place,
+        from_pretrained(tmp_path / "saved"),
+        from_pretrained(tmp_path / "dense", quantization_config=FractalConfig(*OPTIONS, quantize_tied=True)),
+        load_model(tmp_path / "converted.safetensors", quantize_tied=True),
+    ):
+        model.tie_weights()
+        assert_same(model, logits_of(dense))
+        assert max(each.dim() for each in model.parameters()) == 1
+
+
+@pytest.mark.every_architecture
+@pytest.mark.parametrize("name", TASKS["causal"])
+def test_every_architecture(name):
+    try:
+        model = tiny_model(name)
+        assert logits_of(model).isfinite().all()
+    except Exception as error:
+        pytest.skip(f"{name} does not run dense at this size: {type(error).__name__}")
+    quantize_model(model, *OPTIONS, quantize_tied=True)
+    expected = logits_of(model)
+    fuse(model)
+    assert_same(model, expected)

@@ -223,6 +223,15 @@ def model() -> None:
     _record("model", suite.run())
 
 
+@main.command("whole-model")
+@click.option("--shape", "shapes", multiple=True, type=click.Choice(["135M", "1B"]))
+def whole_model(shapes: Any) -> None:
+    """Llama models in PyTorch, beside llama.cpp."""
+    from . import whole_model as suite
+
+    _record("whole_model", suite.run(shapes or suite.SHAPES))
+
+
 @main.command("gpu-bundle")
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--small", is_flag=True, help="A few tiny cases, for trying the folder itself.")

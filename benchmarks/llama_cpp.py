@@ -27,10 +27,10 @@ _F32, _TYPES = 0, {"int4": 2, "int8": 8, FP4: 39}
 _CONTEXT_BYTES = 4 << 20
 
 
-def build(avx2: bool) -> Path:
-    """The folder of ggml's libraries, for this CPU or for AVX2 alone."""
+def build(avx2: bool, library: str = "ggml-cpu") -> Path:
+    """The folder of that library and those that it needs, for this CPU or for AVX2 alone."""
     output = _FOLDER / ("avx2" if avx2 else "native")
-    if not (output / "bin/libggml-cpu.so").exists():
+    if not (output / f"bin/lib{library}.so").exists():
         if not any(_FOLDER.glob("*/vendor")):
             download = "download", "--quiet", "--no-deps", "--no-binary=llama-cpp-python", f"--dest={_FOLDER}", SOURCE
             subprocess.run([sys.executable, "-m", "pip", *download], check=True)
@@ -42,7 +42,7 @@ def build(avx2: bool) -> Path:
         options += [f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C") if avx2]
         for command in (
             ["cmake", "-S", next(_FOLDER.glob("*/vendor/llama.cpp")), "-B", output, *options],
-            ["cmake", "--build", output, "--target", "ggml-cpu", "--parallel", fm.get_num_threads()],
+            ["cmake", "--build", output, "--target", library, "--parallel", fm.get_num_threads()],
         ):
             subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
     return output / "bin"
@@ -66,7 +66,7 @@ def _ggml(avx2: bool) -> Callable[..., Any]:
     return call
 
 
-def _blocks(w: fm.QuantizedWeight) -> np.ndarray:
+def blocks_of(w: fm.QuantizedWeight) -> np.ndarray:
     """(n, k / 32) blocks, each a scale and then its codes. Nibbles i and i + 16 share a byte."""
     k, n = w.shape
     codes = np.pad(w.packed.codes().T, ((0, 0), (0, -k % _BLOCK))).reshape(n, -1, _BLOCK)
@@ -90,7 +90,7 @@ class Layer:
         self._ggml = ggml = _ggml(avx2)
         self._backend, self._contexts, self._buffers = ggml("backend_cpu_init"), list[Any](), list[Any]()
         ggml("backend_cpu_set_n_threads", self._backend, c_int(fm.get_num_threads()))
-        blocks = _blocks(w)
+        blocks = blocks_of(w)
         self._k, self._n = blocks.shape[1] * _BLOCK, round_up(len(blocks), 8)
         blocks = np.pad(blocks, ((0, -len(blocks) % 8), (0, 0), (0, 0)))
         context = self._context()

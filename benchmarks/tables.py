@@ -312,7 +312,7 @@ _TABLES = {
         *(epilogues, experts, relax, tensor_parallel, traffic),
         *(balance, estimates, all_gather, quantizers, slow_link, costs, model, tuning, optimisers),
     )
-} | {"gradient": values}
+} | {"gradient": values, "whole_model": model}
 
 
 def rewrite(page: Path, results: Path) -> None:

@@ -13,7 +13,7 @@ _HOPELESS = 2.5
 """A peer this much slower than the best rival in the first round runs no more rounds."""
 
 
-def _wait_for_quiet() -> None:
+def wait_for_quiet() -> None:
     """Each library's threads spin for a while after a call, which would slow the next library."""
     for _ in range(200):
         before = time.process_time()
@@ -27,7 +27,7 @@ def race_apart(ours: Mapping[str, Call], peers: Mapping[str, Call], rivals: list
     times: dict[str, list[float]] = {name: [] for name in (*ours, *peers)}
     for turn in range(_ROUNDS):
         for group in (ours, *({name: call} for name, call in peers.items())):
-            _wait_for_quiet()
+            wait_for_quiet()
             for name, call in group.items():
                 if turn and min(times[name]) < LONG_SECONDS:
                     call()  # it wakes the threads, and faults in memory that the last library had the allocator return

@@ -13,7 +13,7 @@ from tiny_models import TASKS, logits_of, tiny_model
 from torch import nn
 
 import fractalmm as fm
-from fractalmm.torch import FractalConfig, QuantLinear, fuse, load_model, quantize_model
+from fractalmm.torch import FractalConfig, QuantLinear, StaticStep, fuse, load_model, quantize_model
 from fractalmm.torch.embedding import TiedEmbedding
 
 OPTIONS = "int4", 32
@@ -54,9 +54,13 @@ def test_it_saves_copies_loads_and_compiles(tmp_path):
     model.save_pretrained(tmp_path)
     torch.save(model.model.layers[0].mlp, file := io.BytesIO())
     mlp, x = torch.load(io.BytesIO(file.getvalue()), weights_only=False), torch.randn(3, 32)
+    mlp.requires_grad_(False)
     assert torch.equal(mlp(x), model.model.layers[0].mlp(x))
     for same in (from_pretrained(tmp_path), copy.deepcopy(model)):
         assert_same(same, expected)
+    program = torch.export.export(mlp, (x,))
+    assert torch.equal(program.module()(x), mlp(x)) and mlp.forward.__self__.joints[0].serves(x)
+    assert sum(node.op == "call_function" and "fractalmm" in str(node.target) for node in program.graph.nodes) == 2
     model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
     assert_same(model, expected)
 
@@ -69,6 +73,20 @@ def test_it_follows_a_new_state(assign):
     fuse(model)
     model.load_state_dict(other.state_dict(), assign=assign)
     assert_same(model, logits_of(other))
+
+
+def test_a_static_step_follows_the_model_and_exports():
+    (model, expected), tokens = quantized("llama"), torch.arange(5, 21).view(2, 8)
+    fuse(model)
+    step = StaticStep(model, 8, batch=2)
+    with torch.no_grad():
+        exported, state = torch.export.export(step, (tokens[:, :1], step.new_state())).module(), step.new_state()
+        found = [step(tokens[:, :6], state), *(exported(tokens[:, place, None], state) for place in (6, 7))]
+        torch.testing.assert_close(torch.stack(found, 1), expected[:, 5:], rtol=0, atol=1e-4)
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            exported(tokens[:, :1], state)
+    with pytest.raises(fm.ArgumentError, match="full attention"):
+        StaticStep(tiny_model("mistral", sliding_window=4), 8)
 
 
 def test_adapters_and_hooks_that_come_later_are_not_bypassed():

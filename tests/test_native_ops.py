@@ -8,6 +8,7 @@ from support import constant_weight
 
 import fractalmm as fm
 from fractalmm.torch import QuantLinear, layers, ops
+from fractalmm.torch.native_ops import fields_of
 
 NATIVE = torch.ops.fractalmm.launch_weight_quant_matmul.default
 FORM = ops.weight_quant_form(False, ("int4", 64, 16, "nz", False, 0, None))
@@ -67,3 +68,9 @@ def test_it_keeps_no_tensor(layer):
         with pytest.raises(RuntimeError, match="scale has shape"):
             NATIVE(x, layer.packed, x, *[None] * 9, FORM)
     assert (x._use_count(), y._use_count(), layer.packed._use_count()) == (1, 1, 1)
+
+
+def test_a_form_can_be_written_into_cpp_as_it_is():
+    """Inductor's `cpp_wrapper` does not escape a custom op's strings."""
+    form = ops.fused_form("weight_quant_matmul", ("int4", 64, 16, "nz", False, 32, "int8"), "t0 *\t2", 1, torch.float32)
+    assert form.isprintable() and not set(form) & set('"\\') and fields_of(form)["epilogue"] == "t0 * 2.0"

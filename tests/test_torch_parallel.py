@@ -141,7 +141,7 @@ def test_a_fused_model_with_a_quantised_embedding_is_shared_and_stays_fused(llam
     quantize_model(model := copy.deepcopy(llama), "int4", 32, quantize_tied=True)
     npu.fuse(model)
     shared, report = check_parallel(model, 2)
-    assert report.whole == ["lm_head"] and shared.model.layers[0].mlp.forward.joints[0].widths == [64, 64]
+    assert report.whole == ["lm_head"] and shared.model.layers[0].mlp.forward.__self__.joints[0].widths == [64, 64]
 
 
 def test_blocks_that_cannot_keep_their_columns_apart_gather_them(llama):

@@ -19,6 +19,7 @@ from .npu_grouped import npu_grouped_matmul
 from .npu_reduce import npu_mm_all_reduce_base, npu_mm_reduce_scatter_base
 from .parallel import parallelize
 from .parallel_layers import AllGatherLinear, ColumnParallelLinear, RowParallelLinear
+from .static_step import StaticStep
 
 if TYPE_CHECKING:
     from .quantizer import FractalConfig as FractalConfig
@@ -42,6 +43,7 @@ __all__ = [
     "GroupedLinear",
     "QuantLinear",
     "RowParallelLinear",
+    "StaticStep",
     "fuse",
     "load_model",
     "npu_all_gather_base_mm",

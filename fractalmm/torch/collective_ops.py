@@ -1,6 +1,5 @@
 """The collectives as torch.library custom ops. A group is its name, from `groups.name_of`."""
 
-import json
 from functools import lru_cache
 from typing import Any
 
@@ -22,7 +21,7 @@ from ..runtime.call import Bound
 from ..runtime.collective import call_collective
 from ..runtime.communicators.exchange import Exchange
 from .groups import name_of, named
-from .native_ops import check_devices, fake
+from .native_ops import check_devices, fake, fields_of
 from .nz import tiles_of
 from .ops import needs_the_op, refuse_tangents, without_gradients
 from .tensors import tensor_of
@@ -146,7 +145,7 @@ def collective(*given: Any) -> Tensor:
 @collective.register_fake
 def _(*given: Any) -> Tensor:
     *inputs, form, _, ranks, rank = given
-    y, fields = fake(*inputs, form), json.loads(form)
+    y, fields = fake(*inputs, form), fields_of(form)
     if fields["kind"] == AllGatherWeightQuantMatmul.kind:
         return y.new_empty((ranks * y.shape[0], *y.shape[1:]))
     return y.new_empty(((y.shape[0] + ranks - 1 - rank) // ranks, *y.shape[1:])) if fields.get("scatter") else y
@@ -167,11 +166,11 @@ def _launch(form: str, inputs: tuple[Any, ...], comm: Any) -> Tensor:
 
 @lru_cache(1024)
 def _key_length(form: str) -> int:
-    return 2 + len(KINDS[json.loads(form)["kind"]].inputs())
+    return 2 + len(KINDS[fields_of(form)["kind"]].inputs())
 
 
 def _bind(form: str, inputs: tuple[Any, ...], ranks: int, rank: int) -> Bound:
-    fields, (x, weight, *others) = json.loads(form), inputs[: -len(epilogue_rules.NO_OPERANDS)]
+    fields, (x, weight, *others) = fields_of(form), inputs[: -len(epilogue_rules.NO_OPERANDS)]
     epilogue, out = epilogue_rules.from_fields(fields, inputs[2 + len(others) :]), fields.get("out")
     flags = {name: fields.get(name, False) for name in ("scatter", "before_sum")}
     if fields["kind"] == MatmulReduce.kind:

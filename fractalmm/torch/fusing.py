@@ -75,9 +75,9 @@ def fuse(model: Any, example: Mapping[str, Any] | None = None) -> FusionReport:
 
 def unfuse(model: Any) -> bool:
     """Whether it had been fused."""
-    found = [module for module in model.modules() if isinstance(vars(module).get("forward"), Fused)]
+    found = [module for module in model.modules() if isinstance(getattr(module.forward, "__self__", None), Fused)]
     for module in found:
-        for joint in vars(module).pop("forward").joints:
+        for joint in vars(module).pop("forward").__self__.joints:
             joint.dissolve()
     return bool(found)
 
@@ -121,8 +121,8 @@ def _obstacle(layers: Sequence[QuantLinear]) -> str | None:
 def _join(module: Any, joints: list[Joint], layers: Mapping[str, QuantLinear]) -> str:
     for joint in joints:
         for place, member in enumerate(joint.members):
-            member.forward = Member(joint, place)
-    module.forward, names = Sharing(module, joints), {layer: name for name, layer in layers.items()}
+            member.forward = Member(joint, place).forward
+    module.forward, names = Sharing(module, joints).forward, {layer: name for name, layer in layers.items()}
     return "; ".join(f"{', '.join(names[each] for each in joint.members)} in one matmul" for joint in joints)
 
 
@@ -168,7 +168,7 @@ def _fuse_mlp(module: Any, layers: Mapping[str, QuantLinear]) -> str | None:
         for name, epilogue in _epilogues_between(module, dict(zip(first, taken, strict=True)), last):
             fits = epilogue.parts == 1 or layers[last].in_features % HALF_MULTIPLE == 0
             if fits and (_is_plain(taken[0]) if len(taken) == 1 else not _obstacle(taken)):
-                module.forward = Mlp(module, first, last, epilogue)
+                module.forward = Mlp(module, first, last, epilogue).forward
                 return f"{', '.join(first)} and {name} in one matmul"
     return None
 

@@ -31,22 +31,36 @@ class Joint:
             for member, view in zip(members, views, strict=True):
                 member._buffers[name] = view = view.detach()
                 self._views.append((member, name, view))
+        for member in members:
+            member._joint = self
         self.is_open = False
         self.pending: tuple[Tensor, Sequence[Tensor]] | None = None
 
-    def serves(self, x: Tensor) -> bool:
-        """Moving a member, or giving it another weight, ends the joint for good. Training only goes around it."""
-        if self.layer is not None and not all(member._buffers[name] is view for member, name, view in self._views):
+    def _is_intact(self) -> bool:
+        return all(member._buffers[name] is view for member, name, view in self._views)
+
+    def check(self) -> None:
+        """A member calls it after it has moved, or been given another weight. That ends the joint."""
+        if not self._is_intact():
             self.dissolve()
-        if self.layer is None or x.is_nested or (x.requires_grad and torch.is_grad_enabled()):
+
+    def serves(self, x: Tensor) -> bool:
+        """While a model is exported its buffers are stand-ins. Any other swap, such as `functional_call`'s, counts."""
+        if self.layer is None or not (torch.compiler.is_exporting() or self._is_intact()):
+            return False
+        if x.is_nested or (x.requires_grad and torch.is_grad_enabled()):
             return False
         return all(each._values[-1] == self.layer._values[-1] for each in self.members)
 
     def dissolve(self) -> None:
+        if self.layer is None:
+            return
         for member, name, view in self._views:
             if member._buffers[name] is view:
                 with torch.inference_mode(False):
                     member._buffers[name] = view.clone(memory_format=torch.contiguous_format)
+        for member in self.members:
+            vars(member).pop("_joint", None)
         self.layer, self._views = None, []
 
     def multiply(self, x: Tensor, epilogue: Any = None) -> Tensor:
@@ -59,7 +73,7 @@ class Joint:
 
 
 class Fused:
-    """An instance's own `forward`, which stands before its class's."""
+    """Its `forward` becomes a module's own, which stands before that of the module's class."""
 
     joints: Sequence[Joint] = ()
 
@@ -77,7 +91,7 @@ class Member(Fused):
         super().__init__(joint.members[place])
         self._joint, self._place = joint, place
 
-    def __call__(self, x: Tensor, *more: Any, **named: Any) -> Tensor:
+    def forward(self, x: Tensor, *more: Any, **named: Any) -> Tensor:
         joint, pending = self._joint, self._joint.pending
         if more or named or not joint.is_open:
             return self.unfused(x, *more, **named)
@@ -95,7 +109,7 @@ class Sharing(Fused):
         super().__init__(module)
         self.joints = joints
 
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
+    def forward(self, *arguments: Any, **named: Any) -> Any:
         for joint in self.joints:
             joint.is_open = True
         try:
@@ -113,7 +127,7 @@ class Mlp(Fused):
         self._first, self._last, self._epilogue = {name: module._modules[name] for name in first}, last, epilogue
         self.joints = [Joint(list(self._first.values()))] if len(first) > 1 else []
 
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
+    def forward(self, *arguments: Any, **named: Any) -> Any:
         children, layers = self.module._modules, self._first
         if len(arguments) != 1 or named or self.module.training:
             return self.unfused(*arguments, **named)

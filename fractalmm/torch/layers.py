@@ -62,6 +62,9 @@ def _own(array: Any) -> Any:
 class _PackedLinear(nn.Module):
     """Its buffers change device with the module, but never dtype. `form` guards a state_dict of another kind."""
 
+    _joint: Any = None
+    """Set while `fuse` has it joined with other layers."""
+
     def __init__(self, packed: Packed, scaling: int, bias: Any, /, *stack_form: int, **buffers: Any) -> None:
         nn.Module.__init__(self)  # nn.Linear's would make a dense weight
         self.in_features, self.out_features = packed.shape
@@ -88,12 +91,19 @@ class _PackedLinear(nn.Module):
                 done[tensor] = moved.view(tensor.dtype) if moved.dtype == torch.uint8 else tensor.to(moved.device)
             return done[tensor]
 
-        return super()._apply(keeping_bits, recurse)
+        super()._apply(keeping_bits, recurse)
+        self._buffers_changed()
+        return self
+
+    def _buffers_changed(self) -> None:
+        if self._joint is not None:
+            self._joint.check()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in PARTS and isinstance(value, Tensor):  # it stays a buffer, even if it was None or is a Parameter
             self.__dict__.pop(name, None)
             self.register_buffer(name, value.detach() if isinstance(value, nn.Parameter) else value)
+            self._buffers_changed()
         elif name != "weight":
             super().__setattr__(name, value)
         elif not _is_state_version(value):
@@ -211,7 +221,8 @@ class QuantLinear(_PackedLinear, nn.Linear):
             or weight.__tensor_flatten__()[0] != self.weight.__tensor_flatten__()[0]
         ):
             raise ArgumentError(f"weight is of another kind than this layer's: {self}. Use with_bias on its layer.")
-        return self._buffers.update({name: getattr(weight, name) for name in PARTS if name in self._buffers})
+        self._buffers.update({name: getattr(weight, name) for name in PARTS if name in self._buffers})
+        return self._buffers_changed()
 
     @cached_property
     def _values(self) -> tuple[Any, ...]:

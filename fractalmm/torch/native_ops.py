@@ -1,10 +1,10 @@
 """A native op for each operator whose one result is y, from its table: torch.ops.fractalmm.launch_<kind>.
 
 Compiled graphs call these. Their kernel is C, which comes to Python only with a key that is not in the cache yet. Their
-`form` is JSON: the operator's `kind`, the fields that `bind_arrays` needs, `n`, and `out` unless y has x's dtype.
+`form` is a dict as text: the `kind`, the fields that `bind_arrays` needs, `n`, and `out` unless y has x's dtype.
 """
 
-import json
+import ast
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
+from ..formats.formula import parse
 from ..operators import KINDS
 from ..packaging.sources import IN_USE
 from ..runtime import native
@@ -21,13 +22,23 @@ from .nz import tiles_of
 _library = torch.library.Library("fractalmm", "FRAGMENT")
 
 
+def form_of(fields: dict[str, Any]) -> str:
+    """Inductor writes it into C++ without escaping, so it has no double quote and no backslash."""
+    formula = {"epilogue": parse(fields["epilogue"]).text} if "epilogue" in fields else {}
+    return repr(fields | formula)
+
+
+def fields_of(form: str) -> dict[str, Any]:
+    return dict(ast.literal_eval(form))
+
+
 def launch(form: str, inputs: tuple[Any, ...]) -> Tensor:
     """What such an op does, without PyTorch's dispatcher."""
     return call(IN_USE, (form, *inputs, None), _bind, form, inputs)
 
 
 def _bind(form: str, inputs: tuple[Any, ...]) -> Bound:
-    fields, (x, weight, *others) = json.loads(form), inputs
+    fields, (x, weight, *others) = fields_of(form), inputs
     if fields.get("layout") == "nd" and (tiles := tiles_of(weight, fields["weight"])) is not None:
         weight, fields["layout"] = tiles, "nz"
     with torch.no_grad():
@@ -52,7 +63,7 @@ def check_devices(x: Tensor, *others: Any) -> None:
 
 def fake(x: Tensor, *rest: Any) -> Tensor:
     check_devices(x, *rest)
-    fields = json.loads(rest[-1])
+    fields = fields_of(rest[-1])
     return x.new_empty(
         (*x.shape[:-1], fields["n"]), dtype=getattr(torch, fields["out"]) if "out" in fields else x.dtype
     )

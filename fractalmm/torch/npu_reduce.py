@@ -1,6 +1,5 @@
 """torch_npu's matmuls that end in a sum across ranks. As there, each rank's bias goes into its own part."""
 
-import json
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from ..operators.scaled import MODES, mode_of
 from ..operators.vendor import check_comm_mode, check_group_sizes, check_reserved
 from . import collective_ops
 from .groups import Group, group_for
+from .native_ops import form_of
 from .npu import _BITS, _element_type, _relabelled, _weight, scaled_output
 
 
@@ -20,7 +20,7 @@ from .npu import _BITS, _element_type, _relabelled, _weight, scaled_output
 def _form(kind: str, weight: tuple[Any, ...], out: Any, has_x3: bool, more: tuple[tuple[str, Any], ...]) -> str:
     fields = dict(zip(("weight", "k", "n", "layout", "transposed"), weight, strict=True))
     finish = {"out": checks.dtype_name("the output's dtype", out, FLOATS), "epilogue": "t0 + a0" if has_x3 else "t0"}
-    return json.dumps({"kind": kind, **fields, **finish, "before_sum": True, "activations": None, **dict(more)})
+    return form_of({"kind": kind, **fields, **finish, "before_sum": True, "activations": None, **dict(more)})
 
 
 def _scaled(

@@ -3,7 +3,6 @@
 A packed operand is its bytes, with the `dtype`, shape, `layout` and `transposed` that `Packed` takes.
 """
 
-import json
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +19,7 @@ from ..operators import KINDS, GroupedMatmul, WeightQuantGradient, WeightQuantMa
 from ..operators.epilogue import NO_OPERANDS, OUTPUT_TYPES, check_epilogue
 from ..packaging.sources import IN_USE
 from ..runtime import native
-from .native_ops import check_devices, fake, launch
+from .native_ops import check_devices, fake, fields_of, form_of, launch
 
 _PLAIN = Tensor, torch.nn.Parameter
 _NO_GRADIENTS = (
@@ -54,7 +53,7 @@ def weight_quant_matmul(
 def weight_quant_form(gives_int8: bool, values: tuple[Any, ...]) -> str:
     """For the native op. `values` are this op's, from `dtype` to `group_size`, and `activations`."""
     fields = dict(zip(("weight", "k", "n", "layout", "transposed", "group_size", "activations"), values, strict=True))
-    return json.dumps({"kind": WeightQuantMatmul.kind, **fields, **({"out": "int8"} if gives_int8 else {})})
+    return form_of({"kind": WeightQuantMatmul.kind, **fields, **({"out": "int8"} if gives_int8 else {})})
 
 
 def call_weight_quant_matmul(
@@ -109,7 +108,7 @@ _SCHEMA = f"({''.join(f'Tensor? input_{slot}, ' for slot in range(_SLOTS))}str f
 
 def _native_arguments(*given: Any) -> tuple[str, tuple[Any, ...]]:
     """The operator's kind, and its own inputs."""
-    kind = json.loads(given[-1])["kind"]
+    kind = fields_of(given[-1])["kind"]
     return kind, given[: len(KINDS[kind].inputs())]
 
 
@@ -138,12 +137,12 @@ def fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out
 
 @lru_cache(1024)
 def _cached_fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any, scatter: bool) -> str:
-    fields = json.loads(weight_quant_form(False, values))
+    fields = fields_of(weight_quant_form(False, values))
     if fields["n"] % parts:
         raise ArgumentError(f"the weight has {fields['n']} columns, which parts=2 cannot pair. Pass 2n.")
     fields |= {"kind": kind, "n": fields["n"] // parts, "epilogue": formula, "parts": parts}
     fields |= {"scatter": True} if scatter else {}
-    return json.dumps(fields | ({} if out is None else {"out": checks.dtype_name("out_dtype", out, OUTPUT_TYPES)}))
+    return form_of(fields | ({} if out is None else {"out": checks.dtype_name("out_dtype", out, OUTPUT_TYPES)}))
 
 
 def call_fused(kind: str, inputs: tuple[Any, ...], values: tuple[Any, ...], epilogue: Any, out_dtype: Any) -> Tensor:

@@ -71,7 +71,7 @@ def opened(model: Any, most_tokens: int) -> Iterator[Any]:
             "-lllama",
         )
         glue = Path(__file__).with_suffix(".c")
-        subprocess.run(["gcc", "-shared", "-fPIC", glue, *flags, "-o", f"{folder}/glue.so"], check=True)
+        subprocess.run(["gcc", "-shared", "-fPIC", "-w", glue, *flags, "-o", f"{folder}/glue.so"], check=True)
         _write(model, Path(folder, "model.gguf"))
         library = ctypes.CDLL(f"{folder}/glue.so")
         library.open_model.restype = ctypes.c_void_p

@@ -121,7 +121,7 @@ def _obstacle(layers: Sequence[QuantLinear]) -> str | None:
 def _join(module: Any, joints: list[Joint], layers: Mapping[str, QuantLinear]) -> str:
     for joint in joints:
         for place, member in enumerate(joint.members):
-            member.forward = Member(joint, place).forward
+            member.forward = Member(joint, place).forward  # type: ignore[method-assign]
     module.forward, names = Sharing(module, joints).forward, {layer: name for name, layer in layers.items()}
     return "; ".join(f"{', '.join(names[each] for each in joint.members)} in one matmul" for joint in joints)
 
@@ -142,7 +142,7 @@ def _sharing_an_input(model: Any, example: Mapping[str, Any] | None) -> Mapping[
             stack.callback(setattr, module, "training", module.training)
             module.training = False
         for layer in (layer for layer in parents if "forward" not in vars(layer)):
-            layer.forward = partial(stand_in, layer)
+            layer.forward = partial(stand_in, layer)  # type: ignore[method-assign]
             stack.callback(delattr, layer, "forward")
         device = next(iter(parents)).packed.device
         try:

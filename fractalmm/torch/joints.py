@@ -60,7 +60,7 @@ class Joint:
                 with torch.inference_mode(False):
                     member._buffers[name] = view.clone(memory_format=torch.contiguous_format)
         for member in self.members:
-            vars(member).pop("_joint", None)
+            member._joint = None
         self.layer, self._views = None, []
 
     def multiply(self, x: Tensor, epilogue: Any = None) -> Tensor:

@@ -5,8 +5,10 @@ import sys
 import pytest
 import torch
 from support import constant_weight
+from torch._dynamo.utils import counters
 
 import fractalmm as fm
+from fractalmm.packaging.cache import source_digest
 from fractalmm.torch import QuantLinear, layers, ops
 from fractalmm.torch.native_ops import fields_of
 
@@ -74,3 +76,14 @@ def test_a_form_can_be_written_into_cpp_as_it_is():
     """Inductor's `cpp_wrapper` does not escape a custom op's strings."""
     form = ops.fused_form("weight_quant_matmul", ("int4", 64, 16, "nz", False, 32, "int8"), "t0 *\t2", 1, torch.float32)
     assert form.isprintable() and not set(form) & set('"\\') and fields_of(form)["epilogue"] == "t0 * 2.0"
+
+
+def test_a_graph_that_another_release_compiled_is_not_reused(layer, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    tag, hits = torch.compiler.config.cache_key_tag, []
+    for release in (tag.replace(source_digest("operators", "torch"), "earlier"), tag, tag):
+        torch.compiler.reset(), counters.clear()
+        with torch.compiler.config.patch(cache_key_tag=release), torch.no_grad():
+            assert torch.compile(layer)(torch.ones(1, 64, dtype=torch.float16)).tolist() == [[65] * 16]
+        hits.append(counters["aot_autograd"]["autograd_cache_hit"])
+    assert hits == [0, 0, 1]

@@ -32,14 +32,18 @@ def folder() -> Path:
 @cache
 def compiler_version() -> str:
     """A digest of all that decides what the compiler emits."""
+    parts = source_digest(*_COMPILER_PACKAGES), *map(metadata.version, ("apache-tvm", "apache-tvm-ffi"))
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+
+def source_digest(*packages: str) -> str:
     digest = hashlib.sha256()
-    for package in _COMPILER_PACKAGES:
+    for package in packages:
         spec = util.find_spec(f"fractalmm.{package}")
         assert spec and spec.origin
         for path in sorted(Path(spec.origin).parent.rglob("*.*")):
             if path.suffix in (".py", ".c", ".h", ".cuh"):
                 digest.update(path.read_bytes())
-    digest.update(" ".join(map(metadata.version, ("apache-tvm", "apache-tvm-ffi"))).encode())
     return digest.hexdigest()
 
 

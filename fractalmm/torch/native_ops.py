@@ -14,12 +14,15 @@ from torch import Tensor
 from ..errors import ArgumentError
 from ..formats.formula import parse
 from ..operators import KINDS
+from ..packaging.cache import source_digest
 from ..packaging.sources import IN_USE
 from ..runtime import native
 from ..runtime.call import Bound, call
 from .nz import tiles_of
 
 _library = torch.library.Library("fractalmm", "FRAGMENT")
+# PyTorch keeps compiled graphs on disk by their custom ops' names alone, though each release lowers those its own way.
+torch.compiler.config.cache_key_tag += f" fractalmm {source_digest('operators', 'torch')}"
 
 
 def form_of(fields: dict[str, Any]) -> str:

@@ -18,7 +18,10 @@ from fractalmm.schedules.search import Search
 from fractalmm.schedules.settings import Override, Schedule, Tiling
 from fractalmm.schedules.space import CpuSpace, GatheringSpace
 from fractalmm.tuning import workers
+from fractalmm.tuning.bench import Bench, TimingRequest
 from fractalmm.tuning.database import Database
+from fractalmm.tuning.lookup import key_here
+from fractalmm.tuning.ranks import TuningRanks
 from fractalmm.tuning.timer import faster
 
 OP = fm.WeightQuantMatmul(520, 200, "float16", "int4", 128)
@@ -180,6 +183,14 @@ op = fm.WeightQuantMatmulReduce(64 + 32 * comm.rank, 40, scatter=True, epilogue=
 report = fm.tune(op, m=9, seconds=600, database=sys.argv[1], comm=comm)
 assert not report.errors and report.schedule.gathering != fm.compile(op).schedule.gathering
 """
+
+
+def test_a_sum_is_checked_against_each_ranks_own_operator():
+    def check(comm):
+        op = fm.WeightQuantMatmulReduce(64 + 32 * comm.rank, 40, bias="float32")
+        return Bench(key_here(op, "cpu"), TuningRanks(comm)).time_schedules(TimingRequest([None], 5, 1, 1)).shape
+
+    assert fm.run_local(2, check) == [(1, 1)] * 2  # a result out of bounds would have raised
 
 
 @pytest.mark.thorough

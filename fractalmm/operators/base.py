@@ -213,7 +213,11 @@ class Operator(ABC):
         return self.random_rows(m, rng) | self.random_weights(rng)
 
     def random_for_ranks(self, m: int, ranks: int, rng: np.random.Generator) -> list[Arguments]:
-        return [self.random_arguments(m, rng) for _ in range(ranks)]
+        return self.in_agreement([self.random_arguments(m, rng) for _ in range(ranks)])
+
+    def in_agreement(self, each: list[Arguments]) -> list[Arguments]:
+        """The ranks' samples, with rank 0's value of any argument that all must pass alike."""
+        return each
 
 
 @cache

@@ -99,8 +99,7 @@ class Reducing(Operator):
             self, arguments, lambda rows: rows[bounds_of(len(rows), 1, transport.rank, transport.size)]
         )
 
-    def random_for_ranks(self, m: int, ranks: int, rng: np.random.Generator) -> list[Arguments]:
-        each = super().random_for_ranks(m, ranks, rng)
+    def in_agreement(self, each: list[Arguments]) -> list[Arguments]:
         shared = {name: value for name, value in each[0].items() if name in _AFTER_THE_SUM and not self.before_sum}
         return [own | shared for own in each]
 

@@ -62,7 +62,7 @@ def tune_all(
         searched = {op: op.tuned_as(is_gpu(target)) for op in operators}
         keys = [key_here(op, target) for op in dict.fromkeys(searched.values())]
         records = Database(database, create=True)
-    # Ranks may have different numbers of columns.
+    # Ranks may have different shares of the weight.
     ranks.check_same({"m": sizes, "op": [key.op.shared_facts for key in keys], "target": keys[0].target})
     budget, reports = float(seconds), {}
     with Workers(ranks.size == 1, is_gpu(target)) as workers, progress_bar("tuning", ranks.rank == 0) as bar:

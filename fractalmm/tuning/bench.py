@@ -1,7 +1,7 @@
 """Checks and times the candidates for one operator, on cold weights."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import reference
 from ..formats.random import bytes_of, some_columns
+from ..operators.base import Arguments, Operator
 from ..packaging.compiler import compile
 from ..packaging.host import is_gpu
 from ..runtime.arrays import as_array, moved, to_host
@@ -42,7 +43,9 @@ class Bench:
         self._op, self._target, self._ranks = key.op, key.target, ranks or TuningRanks(only_rank())
         rng, self._on_gpu = np.random.default_rng(0), is_gpu(key.target)
         self._where = "cuda" if self._on_gpu else "cpu"
-        self._weights = key.op.random_weights(rng)
+        self._ops = self._ranks.all_gather(key.op)
+        self._weights_of_ranks = self._samples(lambda op: op.random_weights(np.random.default_rng(0)))
+        self._weights = self._weights_of_ranks[self._ranks.rank]
         self._weight_bytes = bytes_of(self._weights)
         self._cold = rotation(placed(self._weights, self._where), self._weight_bytes)
         self._columns = some_columns(key.op.n, _COLUMNS, rng)
@@ -53,11 +56,16 @@ class Bench:
     def _compile(self, schedule: Schedule | None) -> Any:
         return compile(self._op, self._target, schedule=schedule)
 
-    def _random_rows(self, m: int) -> dict[str, Any]:
-        return self._op.random_rows(m, np.random.default_rng(m))
+    def _samples(self, sample_of: Callable[[Operator], Arguments]) -> list[Arguments]:
+        """Every rank's, since their operators may differ, and this rank's result depends on them all."""
+        made = {op: sample_of(op) for op in set(self._ops)}
+        return self._op.in_agreement([made[op] for op in self._ops])
+
+    def _random_rows(self, m: int) -> list[Arguments]:
+        return self._samples(lambda op: op.random_rows(m, np.random.default_rng(m)))
 
     def _call(self, schedule: Schedule | None, m: int) -> Call:
-        kernel, rows = self._kernel(schedule), placed(self._rows(m), self._where)
+        kernel, rows = self._kernel(schedule), placed(self._rows(m)[self._ranks.rank], self._where)
         return lambda: self._op.alone(kernel, rows | next(self._cold), self._ranks.comm)
 
     def _result(self, schedule: Schedule | None, m: int) -> np.ndarray:
@@ -69,7 +77,7 @@ class Bench:
 
     def _expect(self, m: int) -> tuple[reference.Expected, np.ndarray]:
         """The reference on a sample of columns, and the default kernel's whole result."""
-        arguments = [self._rows(m) | self._weights] * self._ranks.size
+        arguments = [rows | weights for rows, weights in zip(self._rows(m), self._weights_of_ranks, strict=True)]
         return self._op.expected(arguments, self._ranks.rank, self._columns), self._result(None, m)
 
     def check(self, schedule: Schedule | None, m: int) -> None:

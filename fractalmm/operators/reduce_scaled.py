@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from .. import reference
-from ..errors import ArgumentError
 from ..runtime.arrays import common_device
 from ..runtime.call import Bound, Key
 from ..runtime.collective import call_collective, call_key
 from ..runtime.entry import Source
 from . import epilogue as epilogue_rules
 from .base import Arguments
-from .reducing import Reducing
+from .reducing import Reducing, check_one_part
 from .scaled import ScaledMatmul, dtype_form, template_of
 from .table import Parameter, Tensor
 
@@ -80,8 +79,7 @@ class MatmulReduce(Reducing, ScaledMatmul):
         fused, operands = epilogue_rules.bind_epilogue(
             epilogue, None, compiled, op.row_shape_of_y(rows, ranks, rank), op.n
         )
-        if fused.get("parts", 1) > 1:
-            raise ArgumentError("the epilogue has parts=2, but one after a sum across ranks takes a single total.")
+        check_one_part(fused.get("parts", 1))
         common_device({"x1": inputs[0]} | operands)
         own = {name: fused[name] for name in ("epilogue", "operands") if fused}
         op = replace(op, before_sum=compiled.before_sum if compiled else before_sum, **own)

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 _AFTER_THE_SUM = "bias", "epilogue"
 
 
+def check_one_part(parts: int) -> None:
+    if parts > 1:
+        raise ArgumentError("the epilogue has parts=2, but one after a sum across ranks takes a single total.")
+
+
 @dataclass(frozen=True)
 class Reducing(Operator):
     """It comes before a matmul's class. With `scatter` each rank gets its share of y's rows, and otherwise all.
@@ -43,8 +48,7 @@ class Reducing(Operator):
         has_more = bool(self.bias or self.epilogue)
         vars(self).update(scatter=checks.flag("scatter", self.scatter), n=checks.integer("n", self.n, 1))
         vars(self).update(before_sum=checks.flag("before_sum", self.before_sum) and has_more)
-        if self.parts > 1:
-            raise ArgumentError("the epilogue has parts=2, but one after a sum across ranks takes a single total.")
+        check_one_part(self.parts)
         if self.scatter and self.before_sum and self.epilogue:
             raise ArgumentError("before_sum and scatter are both set, so there can be no epilogue. Drop one of them.")
 

@@ -32,9 +32,9 @@ _TENSORS = "".join(f"Tensor? input_{slot}, " for slot in range(_SLOTS))
 _SCHEMA = f"({_TENSORS}str form, str group, int ranks, int rank) -> Tensor"
 
 
-def _check_size(comm: Any, ranks: int) -> None:
-    if size_of_group(comm) != ranks:
-        raise ArgumentError(f"world_size is {ranks}, but the group has {size_of_group(comm)} ranks.")
+def check_world_size(world_size: int, size: int) -> None:
+    if size != world_size:
+        raise ArgumentError(f"world_size is {world_size}, but the group has {size} ranks.")
 
 
 @torch.library.custom_op("fractalmm::all_gather_matmul", mutates_args=())
@@ -78,7 +78,7 @@ def _all_gather(
     x1: Tensor, x2: Tensor, factors: Any, form: Any, out_dtype: Any, comm: Any, ranks: int, gather_out: bool
 ) -> tuple[Tensor, Any]:
     """Unless `gather_out`, the gathered rows are None."""
-    _check_size(comm, ranks)
+    check_world_size(ranks, size_of_group(comm))
 
     def shaped(gathered: Any) -> Tensor:
         return tensor_of(gathered.data).view(x1.dtype).view(ranks * len(x1), x1.shape[1])
@@ -137,7 +137,7 @@ def collective(*given: Any) -> Tensor:
     Its form is that of a native op, with `scatter` and `before_sum`.
     """
     *inputs, form, group, ranks, _ = given
-    _check_size(comm := named(group), ranks)
+    check_world_size(ranks, size_of_group(comm := named(group)))
     with torch.no_grad():
         return _launch(form, tuple(inputs), comm)
 

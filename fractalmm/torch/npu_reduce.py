@@ -54,8 +54,7 @@ def npu_mm_reduce_scatter_base(
     checks.choice("reduce_op", reduce_op, ("sum",))
     check_reserved(comm_turn=comm_turn)
     check_comm_mode("ai_cpu" if comm_mode is None else comm_mode)
-    if (group := group_for(hcom)).size != world_size:
-        raise ArgumentError(f"world_size is {world_size}, but the group has {group.size} ranks.")
+    collective_ops.check_world_size(world_size, (group := group_for(hcom)).size)
     out = scaled_output(input, x2_scale, output_dtype)
     return _scaled(input, x2, group, (bias, x1_scale, x2_scale), None, out, (None, None), True)
 

@@ -45,3 +45,9 @@ def shape(argument: str, array: np.ndarray, allowed: tuple[tuple[int, ...], ...]
     if array.shape not in allowed:
         wanted = " or ".join(map(str, dict.fromkeys(allowed)))
         raise ArgumentError(f"{argument} has shape {array.shape}, but {why} needs {wanted}. {way_out}")
+
+
+def width_of_a_part(columns: int, parts: int) -> int:
+    if columns % parts:
+        raise ArgumentError(f"the weight has {columns} columns, which parts=2 cannot pair. Pass 2n.")
+    return columns // parts

@@ -38,11 +38,10 @@ def share_of(w: "QuantizedWeight", rank: Any, ranks: Any, axis: Any) -> slice:
 
 
 def checked_share(share: Any, extent: int, parts: int = 1) -> slice:
-    if extent % parts:
-        raise ArgumentError(f"the weight has {extent} columns, which parts=2 cannot pair. Pass 2n.")
-    start, stop, step = share.indices(extent // parts) if isinstance(share, slice) else (0, 0, 0)
+    width = checks.width_of_a_part(extent, parts)
+    start, stop, step = share.indices(width) if isinstance(share, slice) else (0, 0, 0)
     if step != 1 or start >= stop or (share.stop or 0) > stop:
-        raise ArgumentError(f"share is {share!r}, but must be a slice of some of {extent // parts}, with no step.")
+        raise ArgumentError(f"share is {share!r}, but must be a slice of some of {width}, with no step.")
     return slice(start, stop)
 
 

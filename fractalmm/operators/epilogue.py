@@ -121,9 +121,7 @@ def bind_epilogue(
     epilogue, y = check_epilogue(epilogue, compiled), compiled.y if compiled and out_dtype is None else out_dtype
     if epilogue.formula == "t0" and y is None and not epilogue.operands and epilogue.parts == 1:
         return {}, {}
-    if columns % epilogue.parts:
-        raise ArgumentError(f"the weight has {columns} columns, which parts=2 cannot pair. Pass 2n.")
-    shape, kinds, arrays = (*row_shape, columns // epilogue.parts), [], {}
+    shape, kinds, arrays = (*row_shape, checks.width_of_a_part(columns, epilogue.parts)), [], {}
     for number, operand in enumerate(epilogue.operands):
         name = epilogue.names[number] if epilogue.names else f"operand_{number}"
         array, own = as_array(name, operand), compiled and compiled.operands[number:]

@@ -14,7 +14,6 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from .. import checks
-from ..errors import ArgumentError
 from ..operators import KINDS, GroupedMatmul, WeightQuantGradient, WeightQuantMatmul
 from ..operators.epilogue import NO_OPERANDS, OUTPUT_TYPES, check_epilogue
 from ..packaging.sources import IN_USE
@@ -138,9 +137,7 @@ def fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out
 @lru_cache(1024)
 def _cached_fused_form(kind: str, values: tuple[Any, ...], formula: str, parts: int, out: Any, scatter: bool) -> str:
     fields = fields_of(weight_quant_form(False, values))
-    if fields["n"] % parts:
-        raise ArgumentError(f"the weight has {fields['n']} columns, which parts=2 cannot pair. Pass 2n.")
-    fields |= {"kind": kind, "n": fields["n"] // parts, "epilogue": formula, "parts": parts}
+    fields |= {"kind": kind, "n": checks.width_of_a_part(fields["n"], parts), "epilogue": formula, "parts": parts}
     fields |= {"scatter": True} if scatter else {}
     return form_of(fields | ({} if out is None else {"out": checks.dtype_name("out_dtype", out, OUTPUT_TYPES)}))
 

@@ -5,6 +5,7 @@ import os
 import resource
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,7 @@ from . import toolchain
 from .driver import CpuDriver
 from .module import Driver, kernel_module, module_of, to_llvm
 from .quantizer import QuantizerDriver
+from .routines import SeparateRoutines
 
 _ONE_AT_A_TIME = threading.RLock()
 _HEADER_BYTES = 16 << 10
@@ -98,7 +100,18 @@ class Build:
         return object_code(self.llvm)
 
     def library(self) -> bytes:
-        return toolchain.link_kernels(self.target.machine, [self.object_code()])
+        """LLVM takes most of the time, so other threads compile each loop nest while this one lowers the next."""
+        jobs: list[Future[bytes]] = []
+        with keeping_interrupts(), ThreadPoolExecutor(os.process_cpu_count()) as threads:
+
+            def compile_apart(module: Any) -> None:
+                jobs.append(threads.submit(lambda: object_code(to_llvm(module, self.target))))
+
+            with running_passes():
+                compile_apart(
+                    kernel_module(self._op, self._driver, self.name, routines=SeparateRoutines(compile_apart))
+                )
+        return toolchain.link_kernels(self.target.machine, [job.result() for job in jobs])
 
     def source(self, stage: str) -> str:
         return str(self.llvm.inspect_source("ll" if stage == "llvm" else "asm"))

@@ -124,13 +124,13 @@ class CpuDriver:
 
     def _multiply(self, routines: Routines, arguments: dict[str, Expr], rows: Expr) -> Stmt:
         """A call of the first loop nest that serves `rows` rows."""
-        calls, fewest = [], 1
-        for tiling in self.schedule.tilings:
+        calls: list[tuple[int, Stmt]] = []
+        for piece in reversed(self.schedule.pieces()):  # the last takes longest to compile, so it starts first
+            tiling, fewest = piece.tiling, piece.first
             dot = self.cpu.for_one_row.get(self.dot, self.dot) if tiling.rows == 1 else self.dot
             scheduled = schedule_multiply(Definition(self.matmul, dot.arithmetic), self.cpu, dot, tiling, fewest)
             nest = lower(scheduled, flags_overflow=self.wide is not None)
-            calls.append((tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", nest)(arguments)))
-            fewest = tiling.up_to + 1
+            calls.insert(0, (tiling.up_to, routines.add_lowered(f"multiply_{tiling.up_to or 'any'}", nest)(arguments)))
         return by_rows(rows, calls)
 
 

@@ -39,12 +39,12 @@ class MatmulDriver(Driver, Protocol):
         """Adds `sum_of_parts`."""
 
 
-def kernel_module(op: Operator, driver: Any, name: str, on_gpu: bool = False) -> Any:
+def kernel_module(op: Operator, driver: Any, name: str, on_gpu: bool = False, routines: Routines | None = None) -> Any:
     """It exports `name_workspace` and `name_run`, in C's convention.
 
     There is no `Driver` if there are no columns: an AllGather then has only its gathering to do.
     """
-    routines, matmul = Routines(), op.computation() if op.is_collective() else None
+    routines, matmul = routines or Routines(), op.computation() if op.is_collective() else None
     multiply = driver.add_routines(routines) if driver else None
 
     rows, ranks, answer = tirx.Var("rows", "int64"), tirx.Var("ranks", "int64"), pointer("size")

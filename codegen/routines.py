@@ -1,6 +1,6 @@
 """Functions within one kernel, which call each other with plain pointers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,11 +37,15 @@ def serial(variable: Expr, extent: Expr, body: Stmt) -> Stmt:
 @dataclass(frozen=True)
 class Routine:
     symbol: Any
+    """A `GlobalVar` of the caller's module, or the name of a function in another object file."""
     parameters: tuple[str, ...]
 
     def __call__(self, arguments: Mapping[str, Expr]) -> Stmt:
         """A call that takes, from `arguments`, the ones that the routine has."""
-        return tirx.Evaluate(ir.Call(self.symbol, [arguments[name] for name in self.parameters], ret_ty="int32"))
+        given = [arguments[name] for name in self.parameters]
+        if isinstance(self.symbol, str):
+            return tirx.Evaluate(tirx.call_extern("int32", self.symbol, *given))
+        return tirx.Evaluate(ir.Call(self.symbol, given, ret_ty="int32"))
 
 
 class Routines:
@@ -55,6 +59,21 @@ class Routines:
         self.functions[symbol] = tirx.PrimFunc(params, whole, ir.PrimType("int32")).with_attr(attributes)
         return Routine(symbol, tuple(str(param.name) for param in params))
 
-    def add_lowered(self, name: str, func: PrimFunc) -> Routine:
+    def add_lowered(self, name: str, func: PrimFunc, public: bool = False) -> Routine:
         params, declarations = by_address(func)
-        return self.add(name, params, tirx.SeqStmt([*declarations, func.body]))
+        return self.add(name, params, tirx.SeqStmt([*declarations, func.body]), public)
+
+
+class SeparateRoutines(Routines):
+    """Gives each loop nest to `compile_apart` as a module of its own, as soon as it has been lowered."""
+
+    def __init__(self, compile_apart: Callable[[ir.IRModule], None]) -> None:
+        super().__init__()
+        self._compile_apart, self._count = compile_apart, 0
+
+    def add_lowered(self, name: str, func: PrimFunc, public: bool = False) -> Routine:
+        self._count += 1
+        symbol, own = f"fmm_{name}_{self._count}", Routines()
+        routine = own.add_lowered(symbol, func, public=True)
+        self._compile_apart(ir.IRModule(own.functions))
+        return Routine(symbol, routine.parameters)

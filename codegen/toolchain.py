@@ -134,7 +134,13 @@ def link_packed(architecture: str, wrappers: bytes, objects: list[bytes], public
 def link_kernels(architecture: str, objects: list[bytes], *flags: str) -> bytes:
     """A library of TVM's object files."""
     inputs = sources("slots.c") | {f"{number}.o": code for number, code in enumerate(objects)}
-    return link_files(architecture, inputs | {support_soname(): support_library(architecture)}, "-lm", "-ldl", *flags)
+    return link_files(architecture, inputs | {support_soname(): _support_stub(architecture)}, "-lm", "-ldl", *flags)
+
+
+@cache
+def _support_stub(architecture: str) -> bytes:
+    """The linker needs only the support library's name, and a symbol that shows it to be used."""
+    return link_files(architecture, {"stub.c": b"void fmm_launch(void) {}"}, f"-Wl,-soname,{support_soname()}")
 
 
 def openmp_library(architecture: str) -> dict[str, bytes]:

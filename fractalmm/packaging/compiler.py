@@ -16,7 +16,7 @@ from ..runtime.entry import Convention, Entry, Source
 from ..runtime.known_answers import check_on_cpu, warn_of_stand_in
 from ..runtime.machine import UNPROVEN, open_kernels, unfit
 from . import cache as library_cache
-from .host import gpu_named, is_gpu, load_runtime, resolve_target, this_machine
+from .host import building_runtime, gpu_named, is_gpu, load_runtime, resolve_target, this_machine
 
 if TYPE_CHECKING:
     from ..codegen.build import Build
@@ -108,9 +108,10 @@ class _CpuKernel(Kernel):
         return this_machine().lacks(self._build.target.machine, self._build.target.features)
 
     def _link(self) -> bytes:
-        if self._lacking():
-            raise _ForeignTarget
-        return self._build.library()
+        with building_runtime():
+            if self._lacking():
+                raise _ForeignTarget
+            return self._build.library()
 
     def _load(self, device: str) -> Entry:
         if self._library is None:

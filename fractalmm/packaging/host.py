@@ -1,6 +1,9 @@
 """This machine: its CPU and GPUs, and the two libraries of our own C that every kernel needs."""
 
 import platform
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,11 +31,25 @@ def load_runtime(carried: Path | None = None) -> None:
     """The native entry. A package's copy serves if it is of the same sources, and then no compiler is needed."""
     if native.is_loaded:
         return
-    opener, host = partial(native.load, soname=toolchain.runtime_soname()), platform.machine()
+    opener = partial(native.load, soname=toolchain.runtime_soname())
     if carried and carried.name == toolchain.runtime_soname():
         opener(carried)
     else:
-        library_cache.load(("runtime", host, platform.libc_ver()), partial(toolchain.runtime_library, host), opener)
+        _with_runtime(opener)
+
+
+def _with_runtime(opener: Callable[[Path], None]) -> None:
+    host = platform.machine()
+    library_cache.load(("runtime", host, platform.libc_ver()), partial(toolchain.runtime_library, host), opener)
+
+
+@contextmanager
+def building_runtime() -> Iterator[None]:
+    """Has gcc build the native entry meanwhile, if the cache lacks it. `load_runtime` reports any failure."""
+    with ThreadPoolExecutor(1) as beside:
+        if not native.is_loaded:
+            beside.submit(_with_runtime, lambda path: None)
+        yield
 
 
 native.ensure_loaded = load_runtime

@@ -86,11 +86,12 @@ def traffic() -> None:
 @main.command()
 @click.option("--seed", default=104, show_default=True)
 @click.option("--cases", default=200, show_default=True)
-def sweep(seed: int, cases: int) -> None:
-    """Random cases of both operators, through every interface, beside their peers."""
+@click.option("--only", type=int, multiple=True, help="The number of a case to run alone.")
+def sweep(seed: int, cases: int, only: tuple[int, ...]) -> None:
+    """Random cases of every matmul, through every interface, beside their peers."""
     from . import sweep as suite
 
-    _record("sweep", suite.run(seed, cases))
+    _record("sweep" + "_part" * bool(only), suite.run(seed, cases, only))
 
 
 @main.command()

@@ -84,7 +84,7 @@ def together(world: Any, call: Call, seconds: float = _TURN_SECONDS) -> float:
     return float(max(world.allgather(statistics.median([timed() for _ in range(int(seconds / first))] or [first]))))
 
 
-def _race(world: Any, calls: Mapping[str, Call], peers: Mapping[str, Call]) -> dict[str, float]:
+def race_together(world: Any, calls: Mapping[str, Call], peers: Mapping[str, Call]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in (*calls, *peers)}
     for turn in range(_ROUNDS):
         for name, call in {**calls, **peers}.items():
@@ -97,7 +97,7 @@ def _race(world: Any, calls: Mapping[str, Call], peers: Mapping[str, Call]) -> d
     return {name: statistics.median(found) for name, found in times.items()}
 
 
-def _fastest_gather(world: Any, arrays: list[np.ndarray]) -> tuple[str, Callable[[], list[Any]]]:
+def fastest_gather(world: Any, arrays: list[np.ndarray]) -> tuple[str, Callable[[], list[Any]]]:
     shards = [np.ascontiguousarray(array).view(np.uint8) for array in arrays]
     wholes = [np.empty((world.size * len(shard), *shard.shape[1:]), np.uint8) for shard in shards]
     tensors, whole_tensors = (list(map(torch.from_numpy, group)) for group in (shards, wholes))
@@ -124,7 +124,7 @@ def race(world: Any, op: fm.AllGatherMatmul, arguments: dict[str, Any], ours: Ma
         first = [torch.from_numpy(array[:_SCREENED_ROWS].view(np.uint8)) for array in sent]
         times = {name: together(world, partial(multiply, first, x1_scale)) for name, multiply in multiplies.items()}
         multiplies = {name: multiplies[name] for name in times if times[name] < 5 * min(times.values())}
-    transport, gather = _fastest_gather(world, sent)
+    transport, gather = fastest_gather(world, sent)
     peers = {name: lambda multiply=multiply: multiply(gather(), x1_scale) for name, multiply in multiplies.items()}
     expected = fm.all_gather_matmul(x1, x2, world, None, x1_scale, x2_scale, gather_out=False)[0]
     for name, call in peers.items():
@@ -132,7 +132,7 @@ def race(world: Any, op: fm.AllGatherMatmul, arguments: dict[str, Any], ours: Ma
     floor = Floor(op)
     for contender in (*ours.values(), *peers.values()):
         together(world, contender, 0.1)
-    times = _race(world, {**ours, **floor.probes}, peers)
+    times = race_together(world, {**ours, **floor.probes}, peers)
     peer = min(peers, key=times.__getitem__)
     least, best = floor.seconds(world.size * m, size, times), min(times[name] for name in ours)
     return {

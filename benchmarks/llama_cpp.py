@@ -80,7 +80,7 @@ def blocks_of(w: fm.QuantizedWeight) -> np.ndarray:
 
 
 def takes(w: fm.QuantizedWeight) -> bool:
-    return w.dtype != FP4 or w.scale.dtype.name == E8M0
+    return w.packed.format.integer or w.scale.dtype.name == E8M0
 
 
 class Layer:

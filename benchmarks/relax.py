@@ -28,13 +28,14 @@ _HOPELESS = 3
 """A candidate whose first call is this much slower than the best so far gets no more."""
 
 
-def _libraries(dense: np.ndarray, copies: int) -> Iterator[Any]:
-    """`main` of one library with m symbolic. Each load makes another copy of its weight."""
-    x = relax.Var("x", relax.TensorType((tvm.tirx.Var("m", "int64"), len(dense)), "float32"))
+def libraries(dense: np.ndarray, copies: int, bias: np.ndarray | None = None, **options: Any) -> Iterator[Any]:
+    """`main` of one library with m symbolic, from the pass with these `options`. Each load copies its weight."""
+    x = relax.Var("x", relax.TensorType((tvm.tirx.Var("m", "int64"), len(dense)), dense.dtype.name))
     builder = relax.BlockBuilder()
     with builder.function("main", [x]):
-        builder.emit_func_output(relax.op.matmul(x, relax.const(dense)))
-    mod = QuantizeMatmuls("int4", _GROUP)(builder.get())
+        y = relax.op.matmul(x, relax.const(tvm.runtime.tensor(dense)))
+        builder.emit_func_output(y if bias is None else relax.op.add(y, relax.const(tvm.runtime.tensor(bias))))
+    mod = QuantizeMatmuls(**options)(builder.get())
     with tempfile.TemporaryDirectory() as folder:
         tvm.compile(mod, "llvm").export_library(path := f"{folder}/matmul.so")
         return cycle([relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["main"] for _ in range(copies)])
@@ -77,10 +78,11 @@ def run(k: int, n: int, rows: Iterable[int], seconds: float) -> Iterator[dict[st
     rng = np.random.default_rng(0)
     dense = rng.standard_normal((k, n), np.float32) / np.float32(k**0.5)
     w = fm.quantize(dense, "int4", _GROUP)
-    libraries, contest, rounded = _libraries(dense, cold_copies(w.nbytes)), _Contest(w), w.dequantize()
+    cold = libraries(dense, cold_copies(w.nbytes), dtype="int4", group_size=_GROUP)
+    contest, rounded = _Contest(w), w.dequantize()
     for m in rows:
         x = tvm.runtime.tensor(rng.standard_normal((m, k), np.float32))
-        ours, expected = partial(_on_the_next, libraries, x), x.numpy() @ rounded
+        ours, expected = partial(_on_the_next, cold, x), x.numpy() @ rounded
         check_peer("fractalmm", ours().numpy(), expected)
         found = {
             "dlight": contest.best(peers.from_dlight(m, w), x, expected),

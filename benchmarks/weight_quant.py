@@ -40,17 +40,24 @@ class Field:
         self._bytes, self._plain = w.nbytes, fm.QuantizedWeight(w.packed, w.scale, None, w.group_size)
         self._peers, self._dense = peers_for(self._plain, x_type), self._plain.dequantize()
 
-    def race(self, op: fm.WeightQuantMatmul, x: np.ndarray, ours: Call, **others: Call) -> dict[str, Any]:
-        """`others` are timed too, but are no peers."""
-        floor, expected = Floor(op), x[:_CHECKED_ROWS].astype(np.float32) @ self._dense
-        peers = _in_the_running(self._peers, x, op.n)
+    def bound(self, op: fm.WeightQuantMatmul, x: np.ndarray) -> tuple[dict[str, Call], list[str]]:
+        """Each peer's call on x, checked and warm, and the names of those that are as exact as `op`."""
+        peers, expected = _in_the_running(self._peers, x, op.n), x[:_CHECKED_ROWS].astype(np.float32) @ self._dense
         theirs = {peer.name: peer.bind(x) for peer in peers}
-        rivals = [peer.name for peer in peers if peer.exact or op.activations]
         for name, call in theirs.items():
             check_peer(name, call(), expected)
-        for call in (*theirs.values(), ours, *others.values()):
+            warm(call, cold_copies(self._bytes))
+        return theirs, [peer.name for peer in peers if peer.exact or op.activations]
+
+    def race(
+        self, op: fm.WeightQuantMatmul, x: np.ndarray, ours: Call, matmuls: int = 1, **others: Call
+    ) -> dict[str, Any]:
+        """`ours` does as much as that many `matmuls` of x, and is timed for one. `others` are no peers."""
+        floor, (theirs, rivals) = Floor(op), self.bound(op, x)
+        for call in (ours, *others.values()):
             warm(call, cold_copies(self._bytes))
         times = race_apart({"fractalmm": ours} | others | floor.probes, theirs, rivals)
+        times["fractalmm"] /= matmuls
         least, best = floor.seconds(len(x), self._bytes, times), min(times[name] for name in rivals)
         return {
             "ms": {name: 1e3 * times[name] for name in ("fractalmm", *others, *theirs)} | {"floor": 1e3 * least},

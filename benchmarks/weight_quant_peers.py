@@ -13,7 +13,7 @@ import onnxruntime
 import torch
 
 import fractalmm as fm
-from fractalmm.formats.table import E8M0, FP4, round_up
+from fractalmm.formats.table import E8M0, FP4, FP8, round_up
 from fractalmm.runtime.arrays import like
 from fractalmm.tuning.measure import Call, cold_copies
 
@@ -27,6 +27,7 @@ import openvino.opset13 as ops  # noqa: E402
 
 _WARMING_PRODUCTS = 3 * 10**10
 _BUILDING_SECONDS = 0.5
+_OPENVINO_TYPES = {"int4": "i4", "int8": "i8", FP4: "f4e2m1", FP8[0]: "f8e4m3", FP8[1]: "f8e5m2"}
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def pytorch(layer: Layer) -> list[Peer]:
 
 
 def onnx_runtime(layer: Layer) -> list[Peer]:
-    if layer.w.dtype == FP4:
+    if not layer.w.packed.format.integer:
         return []
     group, scale = layer.in_groups()
     options = onnxruntime.SessionOptions()
@@ -118,8 +119,8 @@ def openvino(layer: Layer, rounding_group: int = 0) -> list[Peer]:
     # It has no float16 arithmetic here, and bfloat16 would round float16 activations.
     bfloat16 = layer.x_type == "bfloat16" and not held_to_avx2() and not rounding_group
     precision = ov.Type.bf16 if bfloat16 else ov.Type.f32
-    element = {"int4": ov.Type.i4, "int8": ov.Type.i8, FP4: ov.Type.f4e2m1}[layer.w.dtype]
-    stored = layer.codes if layer.w.dtype == "int8" else layer.codes[:, 0::2] | layer.codes[:, 1::2] << 4
+    element, bits = getattr(ov.Type, _OPENVINO_TYPES[layer.w.dtype]), layer.w.packed.format.bits
+    stored = layer.codes if bits == 8 else layer.codes[:, 0::2] | layer.codes[:, 1::2] << 4
     group = layer.w.group_size
     shape = [layer.n, layer.k // group, group] if group else [layer.n, layer.k]
     settings = {
@@ -180,5 +181,5 @@ def peers_for(w: fm.QuantizedWeight, x_type: str) -> list[Peer]:
     """`w` has no offsets."""
     layer = Layer(w, x_type)
     llama = [Peer("llama.cpp, int8 x", llama_cpp.Layer(w, held_to_avx2()).bind, False)] if llama_cpp.takes(w) else []
-    rounding = openvino(layer, min(w.group_size or 128, 128)) if w.dtype != FP4 else []
+    rounding = openvino(layer, min(w.group_size or 128, 128)) if w.packed.format.integer else []
     return [*pytorch(layer), *onnx_runtime(layer), *openvino(layer), *rounding, *llama]

@@ -5,6 +5,8 @@ import ctypes
 import platform
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -71,16 +73,52 @@ def _from_c(op: fm.WeightQuantMatmul, x: np.ndarray, weights: list[Any], extras:
     return call
 
 
+def _function(op: Operator, interface: str) -> Callable[..., Any]:
+    """It takes the arguments of `op`'s kernel."""
+    if interface != "function":
+        return fm.load(_exported(op)).op if interface == "export" else fm.compile(op)
+    reduce = fm.matmul_reduce_scatter if getattr(op, "scatter", False) else fm.matmul_all_reduce
+    function = {
+        fm.WeightQuantMatmul: fm.weight_quant_matmul,
+        fm.GroupedMatmul: fm.grouped_matmul,
+        fm.AllGatherWeightQuantMatmul: fm.all_gather_matmul,
+        fm.WeightQuantMatmulReduce: reduce,
+    }[type(op)]
+    return partial(function, activations="int8") if getattr(op, "activations", None) else function
+
+
+def native_call(op: Operator, interface: str, arguments: dict[str, Any], copies: int, comm: Any = None) -> Call:
+    """For any operator on a quantised weight."""
+    function, cold = _function(op, interface), cycle([copy.deepcopy(arguments["w"]) for _ in range(copies)])
+    x, rest = (
+        arguments["x"],
+        {key: each for key, each in arguments.items() if key not in ("x", "w") and each is not None},
+    )
+    if op.gathered:
+        return lambda: function(x, next(cold), comm, **rest, gather_out=False)[0]
+    if op.is_collective():
+        return lambda: function(x, next(cold), comm, **rest)
+    return lambda: function(x, next(cold), **rest)
+
+
+def layers_for(op: fm.WeightQuantMatmul, arguments: dict[str, Any], copies: int) -> tuple[list[Any], list[Any]]:
+    """Copies of a `QuantLinear`, and its arguments."""
+    given = [tensor_of(arguments["x"])]
+    if epilogue := arguments.get("epilogue"):
+        given.append(replace(epilogue, operands=tuple(map(tensor_of, epilogue.operands))))
+    w, bias = arguments["w"], tensor_of(arguments["bias"])
+    return [QuantLinear(w, bias, activations=op.activations) for _ in range(copies)], given
+
+
 def weight_quant_call(op: fm.WeightQuantMatmul, interface: str, arguments: dict[str, Any], copies: int) -> Call:
+    if interface in ("function", "kernel", "export"):
+        return native_call(op, interface, arguments, copies)
+    if interface == "QuantLinear":
+        built, given = layers_for(op, arguments, copies)
+        layers = cycle(built)
+        return lambda: next(layers)(*given)
     x, w, bias, quant_scale = (arguments[name] for name in ("x", "w", "bias", "quant_scale"))
-    weights = [copy.deepcopy(w) for _ in range(copies)]
-    y, cold = np.empty((len(x), op.n), FORMATS[op.out].dtype), cycle(weights)
-    if interface in ("function", "kernel"):
-        function = fm.weight_quant_matmul if interface == "function" else fm.compile(op)
-        return lambda: function(x, next(cold), bias, quant_scale)
-    if interface == "export":
-        exported, arrays = fm.load(_exported(op)).op, cycle([each.arrays for each in weights])
-        return lambda: exported(x, *next(arrays), bias=bias, quant_scale=quant_scale)
+    weights, y = [copy.deepcopy(w) for _ in range(copies)], np.empty((len(x), op.n), FORMATS[op.out].dtype)
     if interface == "C":
         return _from_c(op, x, weights, [bias, quant_scale], y)
     if interface == "two-phase":
@@ -88,12 +126,6 @@ def weight_quant_call(op: fm.WeightQuantMatmul, interface: str, arguments: dict[
         parts = cycle([(each.packed, each.scale, each.offset) for each in weights])
         return lambda: both(x, *next(parts), quant_scale, None, bias, op.group_size, y)
     rows, bias, quant_scale = map(tensor_of, (x, bias, quant_scale))
-    if interface == "QuantLinear":
-        built = [QuantLinear(each, bias) for each in weights]
-        for layer in built:  # like each copy of a peer, it checks its weight and finds its kernel at its first call
-            layer(rows[:1])
-        layers = cycle(built)
-        return lambda: next(layers)(rows)
     parts = cycle([(_tensor(each.packed), tensor_of(each.scale), tensor_of(each.offset)) for each in weights])
     return lambda: npu_weight_quant_batchmatmul(rows, *next(parts), quant_scale, None, bias, op.group_size)
 

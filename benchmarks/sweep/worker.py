@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import numpy as np
+import torch
 
 import fractalmm as fm
 from fractalmm.formats.random import bytes_of, some_columns
@@ -13,9 +14,10 @@ from fractalmm.tuning.measure import cold_copies
 from ..all_gather import as_a_rank
 from ..instructions import held_to_avx2, hold_the_rest
 from .cases import Case, draw
-from .interfaces import all_gather_call, weight_quant_call
+from .interfaces import all_gather_call, native_call, weight_quant_call
 
 _CHECKED_COLUMNS = 4
+_MOST_BYTES = 4 << 30
 
 
 def _check(case: Case, y: Any, arguments: list[dict[str, Any]], rank: int = 0) -> None:
@@ -23,13 +25,43 @@ def _check(case: Case, y: Any, arguments: list[dict[str, Any]], rank: int = 0) -
     case.op.expected(arguments, rank, columns).check(as_numpy("y", y)[:, columns])
 
 
-def _weight_quant(op: fm.WeightQuantMatmul, case: Case) -> dict[str, Any]:
+def _weight_quant(op: fm.WeightQuantMatmul, case: Case, world: Any) -> dict[str, Any]:
+    from ..weight_quant import Field
+    from .graphs import compiled_call, relax_call
+
+    arguments, matmuls = op.random_arguments(case.m, np.random.default_rng(0)), 1
+    copies = cold_copies(arguments["w"].nbytes)
+    if case.interface == "Relax":
+        call, arguments["w"] = relax_call(op, arguments, copies)
+    elif case.interface == "torch.compile":
+        call, matmuls = compiled_call(op, arguments, copies)
+    else:
+        call = weight_quant_call(op, case.interface, arguments, copies)
+    _check(case, call().numpy() if case.interface == "Relax" else call(), [arguments])  # type: ignore[attr-defined]
+    return Field(arguments["w"], op.x).race(op, arguments["x"], call, matmuls)
+
+
+def _experts(op: fm.GroupedMatmul, case: Case, world: Any) -> dict[str, Any]:
+    """The peers loop over the experts. So that one bound call serves them, all that have rows have equally many."""
     from ..weight_quant import Field
 
-    arguments = op.random_arguments(case.m, np.random.default_rng(0))
-    call = weight_quant_call(op, case.interface, arguments, cold_copies(arguments["w"].nbytes))
+    rng, busy = np.random.default_rng(0), min(case.m, op.experts)
+    arguments = op.random_arguments(busy * (each := case.m // busy), rng)
+    arguments["counts"] = rng.permutation([each] * busy + [0] * (op.experts - busy))
+    w = arguments["w"]
+    call = native_call(op, case.interface, arguments, min(cold_copies(busy * w[0].nbytes), _MOST_BYTES // w.nbytes))
     _check(case, call(), [arguments])
-    return Field(arguments["w"], op.x).race(op, arguments["x"], call)
+    return Field(w[0], op.x).race(op.each, arguments["x"][:each], call, busy) | {"m": busy * each, "busy": busy}
+
+
+def _sharded(op: fm.WeightQuantMatmul, case: Case, world: Any) -> dict[str, Any]:
+    from .sharded import race
+
+    each = op.random_for_ranks(case.m, world.size, np.random.default_rng(0))
+    own = each[world.rank]
+    call = native_call(op, case.interface, own, cold_copies(own["w"].nbytes), world)
+    _check(case, call(), each, world.rank)
+    return race(world, op, own, call)
 
 
 def _all_gather(op: fm.AllGatherMatmul, case: Case, world: Any) -> dict[str, Any]:
@@ -43,6 +75,14 @@ def _all_gather(op: fm.AllGatherMatmul, case: Case, world: Any) -> dict[str, Any
     return race(world, op, own, {"fractalmm": call})
 
 
+_RACES: dict[type, Any] = {
+    fm.WeightQuantMatmul: _weight_quant,
+    fm.GroupedMatmul: _experts,
+    fm.AllGatherMatmul: _all_gather,
+}
+
+
+@torch.no_grad()
 def _main(folder: str, seed: str, count: str, numbers: str) -> None:
     from ..all_gather import join
 
@@ -54,7 +94,7 @@ def _main(folder: str, seed: str, count: str, numbers: str) -> None:
     use_threads(fm.get_num_threads())
     for number in json.loads(numbers):
         case, op = cases[number], cases[number].op
-        found = _weight_quant(op, case) if isinstance(op, fm.WeightQuantMatmul) else _all_gather(op, case, world)
+        found = _RACES.get(type(op), _sharded)(op, case, world)
         where = {"threads": fm.get_num_threads(), "ranks": world.size, "target": fm.compile(op).target}
         if world.rank == 0:
             row = {"seed": int(seed), "case": number, **op.record(), "m": case.m, "interface": case.interface}

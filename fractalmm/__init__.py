@@ -25,7 +25,7 @@ from .operators import (
 )
 from .packaging.compiler import Kernel, compile
 from .packaging.export import export
-from .packaging.sources import get_num_threads, load, set_num_threads, use
+from .packaging.sources import get_num_threads, load, set_num_threads, use, used_operators
 from .quantize_operands import quantize_x1, quantize_x2, shard_x2
 from .runtime.communicators.gathering import Gathering
 from .runtime.communicators.local import run_local
@@ -92,5 +92,6 @@ __all__ = [
     "tune",
     "unpack",
     "use",
+    "used_operators",
     "weight_quant_matmul",
 ]

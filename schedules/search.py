@@ -6,13 +6,28 @@ from typing import Any
 
 import optuna
 
-from .space import Space
+from .space import Point, Space
 
 _RANDOM_TRIALS = 2
 _MOST_REPEATS = 40
 """After this many proposals in a row that were all tried before, there is taken to be nothing left."""
 _WORST = 2.0
 """The cost of a failure. Slower trials are cut to it too: how slow they were says nothing about the fast ones."""
+
+
+def _nearest(space: Space, point: Point) -> dict[str, int]:
+    """Its place on each axis."""
+    return {
+        name: min(enumerate(values), key=lambda item: abs(item[1] - point[name]))[0]
+        for name, values in space.axes.items()
+    }
+
+
+def changed_alike(space: Space, setting: Any, before: Any, after: Any) -> Any:
+    """`setting`, with the changes that took another operator's from `before` to `after`."""
+    old, new = space.point(before), space.point(after)
+    point = {**space.point(setting), **{name: new[name] for name in space.axes if new[name] != old[name]}}
+    return space.setting({name: space.axes[name][place] for name, place in _nearest(space, point).items()})
 
 
 class Search:
@@ -48,10 +63,5 @@ class Search:
         return self._space.setting({name: values[trial.params[name]] for name, values in self._space.axes.items()})
 
     def tell(self, setting: Any, cost: float) -> None:
-        point = self._space.point(setting)
-        nearest = {
-            name: min(enumerate(values), key=lambda item: abs(item[1] - point[name]))[0]
-            for name, values in self._space.axes.items()
-        }
-        value = math.log(min(cost, _WORST))
+        nearest, value = _nearest(self._space, self._space.point(setting)), math.log(min(cost, _WORST))
         self._study.add_trial(optuna.trial.create_trial(params=nearest, distributions=self._axes, value=value))

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -180,13 +181,14 @@ def test_each_rank_loads_only_its_share_and_all_hear_of_damage(llama, tmp_path, 
     )
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
     assert len(report.sharded) == 7 and sum(a.nbytes for a in copied if a is not None and a.dtype == np.uint8) == whole
-    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    (damaged := tmp_path / "damaged.safetensors").write_bytes(path.read_bytes()[:-1] + b"?")
 
-    def rank(comm):
+    def rank(paths, comm):
         with pytest.raises((fm.FormatError, fm.CollectiveError), match="checksum"):
-            load_model(path, comm=comm)
+            load_model(paths[comm.rank], comm=comm)
 
-    fm.run_local(2, rank)
+    for paths in ([damaged, damaged], [path, damaged], [damaged, path]):  # each machine may have its own copy
+        fm.run_local(2, partial(rank, paths))
 
 
 @pytest.mark.thorough

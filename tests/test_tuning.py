@@ -56,8 +56,10 @@ UNROLLED_WINS = "cost = lambda tiling, m: 1 if tiling.unroll == 1 else 0.8 if 4 
 def scripted(monkeypatch):
     """Sets the workers' `cost` and `spoil`, and ends the search after a number of trials instead of at a time."""
 
+    ask = Search.ask
+
     def script(code, trials):
-        asked, ask = [], Search.ask
+        asked = []
         monkeypatch.setattr(Search, "ask", lambda self: ask(self) if asked.append(1) or len(asked) <= trials else None)
         source = WORKER.format(cost=f"spoil = lambda kernel, tiling: kernel\n{code}")
         monkeypatch.setattr(workers, "COMMAND", python_command(source))
@@ -82,6 +84,18 @@ def test_a_winner_takes_over_where_it_wins_and_a_second_run_goes_on(scripted, tm
     again = fm.tune(OP, m=16, seconds=600, database=tmp_path)
     assert again.resumed == report.trials < again.trials
     assert all(tiling.unroll == 1 for tiling in again.schedule.tilings)
+
+
+def test_a_shape_first_tries_what_won_on_another(scripted, tmp_path):
+    scripted(UNROLLED_WINS, 30)
+    fm.tune(OP, m=16, seconds=600, database=tmp_path)
+    scripted(UNROLLED_WINS, 1)
+    other = replace(OP, k=1030, n=330)
+    reports = fm.tune(
+        {"other": other, "x1": fm.QuantizeX1(64, "float16", "int8")}, m=20, seconds=600, database=tmp_path
+    )
+    assert list(reports) == ["other"] and reports["other"].trials == 1
+    assert reports["other"].schedule.tiling_for(20).unroll > 1
 
 
 def test_a_candidate_that_was_only_lucky_is_not_chosen(scripted, tmp_path):

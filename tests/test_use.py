@@ -33,6 +33,21 @@ def package(tmp_path_factory):
     return fm.export({"linear": LINEAR, "gather": GATHER}, tmp_path_factory.mktemp("use") / "kernels", "portable")
 
 
+def test_the_operators_that_a_process_used_are_all_that_it_needs(tmp_path):
+    code = """
+        import sys, numpy as np, fractalmm as fm
+        fm.use(*sys.argv[1:])
+        x, w = np.ones((2, 64), np.float16), fm.quantize(np.ones((64, 64), np.float32), "int8")
+        results = [fm.weight_quant_matmul(x, w, epilogue=e) for e in (None, fm.epilogues.relu(), None)]
+        print(*fm.used_operators(), float(results[1][0, 0].round()), "tvm" in sys.modules)
+    """
+    names = "weight_quant_matmul_64x64 weight_quant_matmul_64x64_1 64.0"
+    export = f"fm.export(fm.used_operators(), {str(tmp_path / 'kernels')!r}, 'portable')"
+    assert run_python(code + f"    {export}").startswith(names)
+    used = code.replace("*sys.argv[1:]", repr(str(tmp_path / "kernels")))
+    assert run_python(used, env={**os.environ, "XDG_CACHE_HOME": str(tmp_path / "empty")}) == f"{names} False"
+
+
 def two_phases():
     y = np.empty((2, 16), np.float16)
     status, size, executor = aclnn.weight_quant_batch_matmul_nz_get_workspace_size(

@@ -18,7 +18,7 @@ from ..formats.stacked import stack
 from ..formats.table import FLOATS
 from ..formats.weight_files import load_weights
 from ..formats.weights import QuantizedWeight
-from ..operators import GroupedMatmul, Operator, WeightQuantMatmul
+from ..operators import GroupedMatmul, Operator, WeightQuantMatmul, named
 from ..operators.scaled import SCALE_BLOCK
 from .configs import nested
 from .experts import GATE_UP, can_fuse_gate, stacks_of_layers, without_stacks
@@ -56,13 +56,11 @@ def as_stored(settings: Mapping[str, Any]) -> np.ndarray:
 
 def operators_in(path: PathLike, activations: str | None = None) -> dict[str, Operator]:
     """One for each distinct layer or stack of experts, named after the first and its shape."""
-    converted, names = Converted(path, verify=False), dict[Operator, str]()
-    for word, op in chain(_layer_operators(converted, activations), _grouped_operators(converted, activations)):
-        name = f"{word}_{op.k}x{op.columns}"
-        names.setdefault(op, name if name not in names.values() else f"{name}_{len(names)}")
-    if not names:
+    converted = Converted(path, verify=False)
+    found = named(chain(_layer_operators(converted, activations), _grouped_operators(converted, activations)))
+    if not found:
         raise FormatError(f"{path} holds no quantised layer. Write it with `fractalmm convert`.")
-    return {name: op for op, name in names.items()}
+    return found
 
 
 def _layer_operators(converted: Converted, activations: str | None) -> Iterator[tuple[str, WeightQuantMatmul]]:

@@ -121,11 +121,9 @@ def tune(
     from ..tuning.picture import check_path, draw
 
     listed, plot = read_operators(operators, activations), check_path(plot or database / "report.png")
-    listed = {name: op for name, op in listed.items() if op.is_tunable} or listed
     with launched(comm) as (world, rank):
-        found = tuning.tune_all(list(listed.values()), target, rows, seconds, database, comm=world)
+        reports = tuning.tune(listed, target, rows, seconds, database, comm=world)
     if rank == 0:
-        reports = {name: found[op] for name, op in listed.items()}
         draw(reports, plot)
         lines = [f"{name}: {report}\n" for name, report in reports.items()]
         result = {name: dataclasses.asdict(report) for name, report in reports.items()}

@@ -1,5 +1,7 @@
 """The operators. An instance is all that a kernel is compiled for, which the numbers of rows and ranks are not."""
 
+from collections.abc import Iterable
+
 from .all_gather import AllGatherMatmul
 from .base import Operator
 from .gathered import AllGatherWeightQuantMatmul
@@ -36,3 +38,12 @@ KINDS: dict[str, type[Operator]] = {
         QuantizeX1,
     )
 }
+
+
+def named(operators: Iterable[tuple[str, Operator]]) -> dict[str, Operator]:
+    """Each distinct operator, under the first word that it comes with and its weight's shape."""
+    names: dict[Operator, str] = {}
+    for word, op in operators:
+        name = f"{word}_{op.k}x{getattr(op, 'columns', op.n)}"
+        names.setdefault(op, name if name not in names.values() else f"{name}_{len(names)}")
+    return {name: op for op, name in names.items()}

@@ -13,7 +13,7 @@ from typing import Any
 from .. import checks
 from ..errors import ArgumentError, CompileError
 from ..formats.files import PathLike
-from ..operators import Operator
+from ..operators import Operator, named
 from ..runtime.entry import Entry, Source
 from ..runtime.machine import MAX_THREADS
 from .compiler import compile
@@ -29,6 +29,7 @@ class _Settings:
 
 
 _settings = _Settings()
+_used: dict[Operator, None] = {}
 
 
 class _NeedsCompiler(CompileError):
@@ -82,6 +83,14 @@ def use(*sources: PathLike) -> None:
     forget_kernels()
 
 
+def used_operators() -> dict[str, Operator]:
+    """The operators that this process has run through functions, layers and graphs, in a form for `tune` and `export`.
+
+    Run a model once, and these are the kernels that it needs. Each is named by its kind and its weight's shape.
+    """
+    return named((op.kind, op) for op in list(_used))
+
+
 def _database(folder: Path) -> str:
     if not any(folder.glob("*.jsonl")):
         raise ArgumentError(f"{folder} is neither an exported package nor a tuning database. Pass one's folder.")
@@ -113,7 +122,9 @@ class _FrontEnds(Source):
         self._database = database
 
     def _find(self, op: Operator, device: str) -> Entry:
-        return kernel_for(op, device, self._database).entry(op, device)
+        entry = kernel_for(op, device, self._database).entry(op, device)
+        _used[op] = None
+        return entry
 
 
 IN_USE = _FrontEnds(None)

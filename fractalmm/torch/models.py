@@ -1,8 +1,11 @@
 """Whole models: quantising their linear layers, and loading converted checkpoints."""
 
+import os
+import platform
 import sys
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -129,11 +132,20 @@ def load_model(
 
 
 def _opened_together(path: PathLike, comm: Any) -> Converted:
-    """Each rank checks its share of the checksums, and all hear of any damage."""
+    """The ranks that read one copy of the file share its checksums between them, and all hear of any damage."""
     with Exchange(comm, None) as exchange:
+        copies = exchange.share((("the call", "load_model"),), repr((platform.node(), _file_identity(path))).encode())
+        readers = [rank for rank, copy in enumerate(copies) if copy == copies[exchange.rank]]
         try:
-            converted = Converted(path, lambda key: zlib.crc32(key.encode()) % exchange.size == exchange.rank)
+            converted = Converted(path, lambda key: readers[zlib.crc32(key.encode()) % len(readers)] == exchange.rank)
         except Exception as error:
             exchange.refuse(error)
         exchange.agree((("the call", "load_model"), ("the number of tensors", len(converted.tensors))))
     return converted
+
+
+def _file_identity(path: Any) -> tuple[int, int] | None:
+    with suppress(OSError, TypeError, ValueError):  # opening it will say what is wrong
+        status = os.stat(os.path.expanduser(path))
+        return status.st_dev, status.st_ino
+    return None

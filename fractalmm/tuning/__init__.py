@@ -1,7 +1,8 @@
 """`tune`: a search for faster schedules, whose findings `compile` and `export` take from a database."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from numbers import Real
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..packaging.host import is_gpu
 from .progress import progress_bar
 from .ranks import TuningRanks
 from .report import Report
+from .workers import Workers
 
 ROWS = (1, 16, 512)
 MOST_ROWS = 1 << 16
@@ -22,27 +24,41 @@ _MOST_SECONDS = 7 * 86400
 
 
 def tune(
-    op: Operator,
+    op: Operator | Mapping[str, Operator],
     target: str = "cpu",
     m: int | Iterable[int] = ROWS,
     seconds: float = 60,
     database: PathLike = "tuning",
     *,
     comm: Any = None,
-) -> Report:
-    """Searches at each number of rows in `m`, for `seconds` in all, going on from the trials in `database`.
+) -> Any:
+    """Searches for faster schedules, and keeps what it finds for `compile`, `export` and `use`.
 
-    With `comm`, all its ranks call this together, and the way that an AllGather's rows travel is tuned too.
+    Args:
+        op: An operator, or several by name. Those that have nothing to tune are then passed over.
+        target: "cpu", "cuda" or a target's name. This machine must run it.
+        m: The numbers of rows to search at.
+        seconds: The time for the whole run. Several operators get equal shares.
+        database: A folder. The search goes on from the trials in it, and tries first what won on other shapes.
+        comm: A communicator, all of whose ranks call this together. The way that data travels is then tuned too.
+
+    Returns:
+        A `Report`, or for several operators a dict of them.
     """
-    return tune_all([op], target, m, seconds, database, comm=comm)[op]
+    if not isinstance(op, Mapping):
+        return _tune_each([op], target, m, seconds, database, comm)[op]
+    tunable = {name: each for name, each in op.items() if getattr(each, "is_tunable", True)} or op
+    reports = _tune_each(list(tunable.values()), target, m, seconds, database, comm)
+    return {name: reports[each] for name, each in tunable.items()}
 
 
-def tune_all(
-    operators: Sequence[Operator], target: str, m: Any, seconds: Any, database: PathLike, *, comm: Any = None
+def _tune_each(
+    operators: Sequence[Operator], target: str, m: Any, seconds: Any, database: PathLike, comm: Any
 ) -> dict[Operator, Report]:
-    """`tune` for each distinct operator, with an equal share of the `seconds`."""
     start, ranks = time.monotonic(), TuningRanks(comm)
     with ranks.propagating_errors():
+        if not operators:
+            raise ArgumentError("op is empty, but must name an operator. Run the model before `used_operators`.")
         for op in operators:
             check_operator("op", op)
             checks.integer("n", op.n, 1)
@@ -54,18 +70,20 @@ def tune_all(
         if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) <= _MOST_SECONDS:
             raise ArgumentError(f"seconds is {seconds!r}, but must be above 0, and at most a week.")
 
-        from .database import Database
-        from .lookup import key_here
-        from .run import Run
-        from .workers import Workers
+    with ExitStack() as stack, progress_bar("tuning", ranks.rank == 0) as bar:
+        with ranks.propagating_errors():
+            workers = stack.enter_context(Workers(ranks.size == 1, is_gpu(target)))
+            workers.start()  # they import the compiler while this process does
+            from .database import Database
+            from .lookup import key_here
+            from .run import Run
 
-        searched = {op: op.tuned_as(is_gpu(target)) for op in operators}
-        keys = [key_here(op, target) for op in dict.fromkeys(searched.values())]
-        records = Database(database, create=True)
-    # Ranks may have different shares of the weight.
-    ranks.check_same({"m": sizes, "op": [key.op.shared_facts for key in keys], "target": keys[0].target})
-    budget, reports = float(seconds), {}
-    with Workers(ranks.size == 1, is_gpu(target)) as workers, progress_bar("tuning", ranks.rank == 0) as bar:
+            searched = {op: op.tuned_as(is_gpu(target)) for op in operators}
+            keys = [key_here(op, target) for op in dict.fromkeys(searched.values())]
+            records = Database(database, create=True)
+        # Ranks may have different shares of the weight.
+        ranks.check_same({"m": sizes, "op": [key.op.shared_facts for key in keys], "target": keys[0].target})
+        budget, reports = float(seconds), {}
 
         def progress() -> None:
             bar(round(time.monotonic() - start), round(budget))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CompileError, TuningWarning
+from ..operators import Operator
 from ..packaging.host import resolve_target
 from ..schedules.cuda.space import GpuSpace
 from ..schedules.settings import Schedule
@@ -59,14 +60,16 @@ class Run:
             for rows in dict.fromkeys(map(self._rows_at_once, sizes))
         ]
         self._studies += [GatheringStudy(timer, baseline, tuple(sizes))] if self._together else []
-        earlier = [trial for trial in database.trials() if (trial.key, trial.ranks) == (key, ranks.size)]
+        here = [t for t in database.trials() if (replace(t.key, op=key.op), t.ranks) == (key, ranks.size)]
+        alike = {op for op in {t.key.op for t in here} - {key.op} if _inner_loop(op) == _inner_loop(key.op)}
+        earlier, others = [t for t in here if t.key == key], [t for t in here if t.key.op in alike]
         for study in self._studies:
             found = [t for t in earlier if t.m == study.m and type(t.setting) is type(study.default)]
             current = [trial for trial in found if trial.default == study.default]
             if stale := len(found) - len(current):
                 message = f"skipped {stale} trials at m={study.m[0]}, which raced a default that has since changed."
                 warnings.warn(message, TuningWarning, stacklevel=4)
-            study.resume(ranks.broadcast(current), [study.setting_in(incumbent)])
+            study.resume(ranks.broadcast(current), [study.setting_in(incumbent), *study.lessons_from(others)])
         self._resumed = sum(len(study.trials) for study in self._studies)
 
     def _rows_at_once(self, m: int) -> int:
@@ -196,6 +199,12 @@ class Run:
             return tiling, self._key.op.rows_per_chunk(whole.gathering, m, self._ranks.size)
 
         return at_m(schedule) != at_m(self._baseline)
+
+
+def _inner_loop(op: Operator) -> tuple[Any, ...]:
+    """What decides the instructions of its register tile."""
+    matmul = op.computation()
+    return matmul.a, matmul.b.format, matmul.b.nz, matmul.b.transposed, matmul.rounding_block
 
 
 def _timing(m: int, times: np.ndarray, changed: bool) -> Timing:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from ..runtime.communicators.gathering import Gathering
-from ..schedules.search import Search
+from ..schedules.search import Search, changed_alike
 from ..schedules.settings import Override, Schedule
 from ..schedules.space import GatheringSpace, Space
 from .database import Trial
@@ -24,6 +24,7 @@ _PRUNING_RATIO = 1.08
 _LOSS = 1.04
 """A trial's ratio is above this only rarely by noise alone."""
 _REVIEW_EVERY = 10
+_LESSONS = 4
 _MANY_ROWS = 1024
 """A tiling that still wins here serves any number of rows."""
 
@@ -56,6 +57,15 @@ class Study(ABC):
         """Goes on from `trials`, and tries the `first` settings before any other."""
         self.trials = trials
         self.search = Search(self._space, {t.setting: t.ratio for t in trials} | {self.default: 1.0}, first)
+
+    def lessons_from(self, others: Iterable[Trial]) -> list[Any]:
+        """Settings that differ from the default as the best trials of other operators did, on about as many rows."""
+        ratios = defaultdict(list)
+        for trial in others:
+            if type(trial.setting) is type(self.default) and 1 / 2 <= trial.m[0] / self.m[0] <= 2:
+                ratios[trial.default, trial.setting].append(trial.ratio)
+        best = sorted((pair for pair in ratios if max(ratios[pair]) < 1), key=lambda pair: max(ratios[pair]))
+        return list(dict.fromkeys(changed_alike(self._space, self.default, *pair) for pair in best))[:_LESSONS]
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)

@@ -1,24 +1,31 @@
-"""A process that runs a `Bench` for its parent: python -m fractalmm.tuning.worker SOCKET."""
+"""A process that runs a `Bench` for its parent: python -m fractalmm.tuning.worker SOCKET CACHE cpu|cuda."""
 
 import os
 import shutil
 import sys
 import threading
+from importlib import import_module
 from multiprocessing.connection import Connection
+from typing import Any
 
+from ..packaging.host import load_runtime, this_machine
 from ..packaging.sources import set_num_threads
-from .bench import Bench
-from .database import Key
 
 
 def _follow_parent() -> None:
     """Ends this process when its parent ends, even by a kill, and even if a kernel is stuck."""
     os.read(0, 1)
-    shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+    shutil.rmtree(sys.argv[2], ignore_errors=True)
     os._exit(0)
 
 
-def _opened(key: Key, threads: int, gpu: int | None) -> Bench:
+def _opened(key: Any, threads: int, gpu: int | None) -> Any:
+    from .bench import Bench
+
+    # Our own C comes from the user's cache, and the candidates stay out of it.
+    this_machine()
+    load_runtime()
+    os.environ["XDG_CACHE_HOME"] = sys.argv[2]
     set_num_threads(threads)
     if gpu:
         import torch
@@ -29,6 +36,9 @@ def _opened(key: Key, threads: int, gpu: int | None) -> Bench:
 
 def main() -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
+    if sys.argv[3] == "cpu":  # tvm-ffi would import PyTorch, which takes seconds
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    import_module(".bench", "fractalmm.tuning")  # before the first request
     reply: tuple[object, str | None]
     parent, bench = Connection(int(sys.argv[1])), None
     try:

@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..packaging.host import gpu_named
 from ..packaging.sources import get_num_threads
-from .database import Key
+
+if TYPE_CHECKING:
+    from .database import Key
 
 COMMAND = [sys.executable, "-P", "-m", "fractalmm.tuning.worker"]
 _LONGEST_WAIT = 14 * 86400
@@ -32,32 +34,35 @@ class OutOfTime(Exception):
 
 
 class Worker:
-    """It starts at its first request, and again after each that ends it."""
+    """A request starts it if it is not running."""
 
-    def __init__(self, cache: str, gpu: int | None) -> None:
-        self._cache, self._threads, self._gpu = cache, get_num_threads(), gpu
+    def __init__(self, cache: str, on_gpu: bool) -> None:
+        self._cache, self._threads, self._on_gpu = cache, get_num_threads(), on_gpu
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._opened: Key | None = None
         self.closed = False
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+    def start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        if self._running:
+            return self._running
         ours, theirs = Pipe()
-        # The candidates stay out of the user's cache, and NumPy's threads would spin while they are timed.
-        environment = {**os.environ, "XDG_CACHE_HOME": self._cache, "OPENBLAS_NUM_THREADS": "1"}
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # NumPy's threads would spin during the timings
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path[1:]))
         with theirs:
             process = subprocess.Popen(
-                [*COMMAND, str(theirs.fileno())],
+                [*COMMAND, str(theirs.fileno()), self._cache, "cuda" if self._on_gpu else "cpu"],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 process_group=0,  # Ctrl-C is for the parent
             )
-        return process, ours
+        self._running = process, ours
+        return self._running
 
     def open(self, key: Key, deadline: float) -> None:
         if self._opened != key:
-            self._exchange(("open", (key, self._threads, self._gpu)), deadline, float("inf"))
+            gpu = gpu_named().ordinal if self._on_gpu else None
+            self._exchange(("open", (key, self._threads, gpu)), deadline, float("inf"))
             self._opened = key
 
     def request(self, key: Key, method: str, arguments: tuple[Any, ...], deadline: float, limit: float) -> Any:
@@ -69,7 +74,7 @@ class Worker:
         left = deadline - time.monotonic()
         if left <= 0 or self.closed:
             raise OutOfTime
-        process, connection = self._running = self._running or self._start()
+        process, connection = self.start()
         try:
             connection.send(message)
             if not connection.poll(min(left, limit, _LONGEST_WAIT)):
@@ -82,7 +87,7 @@ class Worker:
             cause = signal.Signals(-status).name if status < 0 else f"status {status}"
             raise Failure(f"its process ended with {cause}") from None
         if error:
-            if self._gpu is not None:  # after a fault, a GPU refuses all else that the process asks
+            if self._on_gpu:  # after a fault, a GPU refuses all else that the process asks
                 self.stop()
             raise Failure(error)
         return result
@@ -99,10 +104,13 @@ class Workers:
     """Each of several ranks has one. A process that is `alone` has several, to compile side by side."""
 
     def __init__(self, alone: bool, on_gpu: bool) -> None:
-        gpu = gpu_named().ordinal if on_gpu else None
         self._cache = tempfile.TemporaryDirectory(prefix="fractalmm-tuning-", ignore_cleanup_errors=True)
         count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if alone else 1
-        self.all, self._threads = [Worker(self._cache.name, gpu) for _ in range(count)], ThreadPoolExecutor(count)
+        self.all, self._threads = [Worker(self._cache.name, on_gpu) for _ in range(count)], ThreadPoolExecutor(count)
+
+    def start(self) -> None:
+        for worker in self.all:
+            worker.start()
 
     def each(self, job: Callable[[Worker, Any], Any], items: Iterable[Any]) -> list[Any]:
         """Gives each worker one of `items`, all at once."""

@@ -7,7 +7,7 @@ PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto -
 # mypy and import-linter do not follow setuptools' package-dir, so they read links laid out like the installed package.
 TREE := build/installed
 
-.PHONY: demo test thorough architectures lint bench gpu-bundle tree
+.PHONY: demo test thorough architectures lint reference bench gpu-bundle tree
 
 demo: .venv/.has-hub
 	$(BIN)/fractalmm demo $${MODEL:+"$$MODEL"}
@@ -26,6 +26,9 @@ lint: .venv/.has-lint tree
 	$(BIN)/ruff format --check .
 	cd $(TREE) && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p fractalmm -p benchmarks
 	cd $(TREE) && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache
+
+reference: .venv/.has-test
+	$(BIN)/python tests/reference_page.py > docs/reference.md
 
 # OpenVINO asks for a NumPy below 2.6, which pip would search for ever to reconcile. It runs with ours.
 bench: .venv/.has-bench

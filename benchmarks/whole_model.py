@@ -2,6 +2,7 @@
 
 import copy
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,15 +42,13 @@ def eager(model: Any) -> Feed:
 
 
 def packaged(model: Any) -> Feed:
-    """The prompt runs eagerly, and each new token through AOTInductor's package."""
-    step = StaticStep(model, PROMPT + NEW)
-    program = torch.export.export(step, (torch.ones(1, 1, dtype=torch.long), state := step.new_state()))
-    decode = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
+    with tempfile.TemporaryDirectory() as folder:
+        step = StaticStep(model, PROMPT + NEW).package(f"{folder}/model.pt2")
+    states = [step.new_state()]
 
     def feed(tokens: Any, anew: bool) -> Any:
-        for _, _, length in state if anew else ():
-            length.zero_()
-        return (step if anew else decode)(tokens.contiguous(), state)
+        states[0] = step.new_state() if anew else states[0]
+        return step(tokens, states[0])
 
     return feed
 
@@ -72,13 +71,12 @@ def run(shapes: Any) -> Iterator[dict[str, Any]]:
         plain = random_model(shape)
         fuse(fused := copy.deepcopy(plain))
         ours = {
-            "eager, bfloat16": eager(copy.deepcopy(plain).bfloat16()),
             "eager": eager(plain),
             "fused": eager(fused),
             "fused, AOTInductor": packaged(fused),
         }
         logits = [(feed(tokens[:, :PROMPT], True), feed(tokens[:, PROMPT:][:, :1], False))[1] for feed in ours.values()]
-        assert all((each - logits[1]).norm() < 0.1 * logits[1].norm() for each in logits)
+        assert all((each - logits[0]).norm() < 0.1 * logits[0].norm() for each in logits)
         with llama_model.opened(plain, PROMPT + NEW) as peer:
             feeds = {"llama.cpp": peer, **ours}
             turns = [{name: turn(feed, tokens) for name, feed in feeds.items()} for _ in range(_ROUNDS)]

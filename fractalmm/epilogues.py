@@ -78,41 +78,49 @@ class Epilogue:
 
 
 def epilogue(function: Any = None, *, parts: int = 1) -> Any:
-    """A decorator. The function gets the float32 total, bias included, and then its own operands, as TE expressions.
+    """A decorator, which makes a function of TE expressions into one that a matmul can apply to its results.
 
-    With `parts=2` the weight has 2n columns, y has n, and it gets the totals of columns j and n + j.
+    Args:
+        function: It gets the float32 total, bias included, and then its own operands.
+        parts: With 2, the weight has 2n columns, y has n, and the function gets the totals of columns j and n + j.
     """
     return partial(epilogue, parts=parts) if function is None else Epilogue(function, parts)
 
 
 # These are written as formulas, so that a package that has their kernels serves them with no TVM.
 def residual(values: Any) -> BoundEpilogue:
+    """total + `values`."""
     return BoundEpilogue("t0 + a0", 1, (values,), ("values",))
 
 
 def relu() -> BoundEpilogue:
+    """max(total, 0)."""
     return BoundEpilogue("max(t0, 0.0)")
 
 
 def gelu() -> BoundEpilogue:
+    """As PyTorch's."""
     return BoundEpilogue(f"0.5 * t0 * (1.0 + erf(t0 * {math.sqrt(0.5)}))")
 
 
 def gelu_tanh() -> BoundEpilogue:
-    """(1 + tanh(z)) / 2 is sigmoid(2z), which is cheaper, and accurate where it is small."""
+    """As PyTorch's, with approximate="tanh"."""
+    # (1 + tanh(z)) / 2 is sigmoid(2z), which is cheaper, and accurate where it is small.
     gain = math.sqrt(8 / math.pi)
     return BoundEpilogue(f"t0 * sigmoid(t0 * ({gain} + {gain * 0.044715} * t0 * t0))")
 
 
 def silu() -> BoundEpilogue:
+    """total * sigmoid(total)."""
     return BoundEpilogue("t0 * sigmoid(t0)")
 
 
 def swiglu() -> BoundEpilogue:
+    """silu(gate) * up, for a weight that has gate's columns and then up's."""
     return BoundEpilogue("t0 * sigmoid(t0) * t1", 2)
 
 
 def clamped_swiglu(alpha: float = 1.702, limit: float = 7.0) -> BoundEpilogue:
-    """gpt-oss's."""
+    """gpt-oss's: g * sigmoid(`alpha` * g) * (u + 1), where g is at most `limit`, and u within ±`limit`."""
     gate, up = f"min(t0, {float(limit)})", f"max(min(t1, {float(limit)}), {-float(limit)})"
     return BoundEpilogue(f"{gate} * sigmoid({gate} * {float(alpha)}) * ({up} + 1.0)", 2)

@@ -31,12 +31,22 @@ def weight_quant_matmul(
     epilogue: Any = None,
     out_dtype: Any = None,
 ) -> Any:
-    """`x @ w.dequantize() + bias`, summed in float32 and rounded once, to `out_dtype` or x's.
+    """`x @ w.dequantize() + bias`, summed in float32 and rounded once.
 
-    `x` is (..., k), in float16, bfloat16 or float32. With `quant_scale` the result is int8:
-    `round(result * quant_scale + quant_offset)`, clamped. It is written to `out` if that is given.
-    `database` is a folder that `tune` has written. `activations="int8"` allows x to be rounded, which is faster.
-    An `epilogue`, such as `fm.epilogues.silu()`, is applied before the rounding.
+    Args:
+        x: The activations, of shape (..., k), in float16, bfloat16 or float32.
+        w: A weight of shape (k, n), from `quantize`.
+        bias: A value for each column.
+        quant_scale: It makes the result int8: `round(y * quant_scale + quant_offset)`, clamped.
+        quant_offset: It has `quant_scale`'s shape.
+        out: An array to write the result to.
+        database: A folder that `tune` has written.
+        activations: "int8" allows x to be rounded, which is faster.
+        epilogue: A function to apply before the rounding, such as `fm.epilogues.silu()`.
+        out_dtype: The result's, if it is not x's.
+
+    Returns:
+        An array of shape (..., n), of x's library.
     """
     source = IN_USE if database is None else source_with(database)
     return WeightQuantMatmul.call(source, x, w, bias, quant_scale, quant_offset, out, activations, epilogue, out_dtype)
@@ -54,9 +64,13 @@ def grouped_matmul(
     epilogue: Any = None,
     out_dtype: Any = None,
 ) -> Any:
-    """`weight_quant_matmul` for each expert of `w`, in one call. x's rows are in order of expert.
+    """`weight_quant_matmul` for all the experts of a layer, in one call. The arguments not listed here are its own.
 
-    `counts[e]` of them are expert e's, and `bias` has a row for each expert.
+    Args:
+        x: The activations, of shape (m, k), with their rows in order of expert.
+        w: The experts' weights, from `stack`.
+        counts: How many of the rows are each expert's.
+        bias: A row for each expert.
     """
     source = IN_USE if database is None else source_with(database)
     return GroupedMatmul.call(source, x, w, counts, bias, out, activations, epilogue, out_dtype)
@@ -78,12 +92,25 @@ def all_gather_matmul(
     activations: Any = None,
     epilogue: Any = None,
 ) -> tuple[Any, Any]:
-    """Stacks every rank's (m, k) `x1` in rank order, and multiplies that by this rank's (k, n) `x2`.
+    """Stacks every rank's rows in order of rank, and multiplies them by this rank's weight.
 
-    Every rank of `comm` calls it together, and gets `(y, gathered)`; `gathered` is None unless `gather_out`.
-    The mode follows from x1's dtype and the scales. `timeout` bounds each wait for another rank, 300 s by default.
-    `database` is a folder that `tune` has written. `fast_accumulate` allows FP8 tensor cores, which lose bits.
-    If x2 is a `QuantizedWeight` there are no scales to pass, and it takes `activations` and an `epilogue`.
+    Args:
+        x1: This rank's activations, of shape (m, k).
+        x2: This rank's weight, of shape (k, n): a `QuantizedWeight`, a `Packed` or an array.
+        comm: A communicator, all of whose ranks call this together.
+        bias: A value for each column.
+        x1_scale: From `quantize_x1`. The scales and x1's dtype decide the mode.
+        x2_scale: From `quantize_x2`. A `QuantizedWeight` takes neither scale.
+        out_dtype: The result's.
+        gather_out: Whether to return the stacked rows too.
+        timeout: The seconds of each wait for another rank; 300 by default.
+        database: A folder that `tune` has written.
+        fast_accumulate: It allows a GPU's FP8 tensor cores, which lose bits.
+        activations: As in `weight_quant_matmul`. It needs a `QuantizedWeight`.
+        epilogue: The same.
+
+    Returns:
+        y, of shape (ranks * m, n); and the stacked rows, or None.
     """
     source = IN_USE if database is None else source_with(database)
     if isinstance(x2, QuantizedWeight) and x1_scale is None and x2_scale is None:

@@ -24,10 +24,14 @@ _operator = lru_cache(256)(QuantizeX1)
 def quantize_x1(
     dense: Any, dtype: Any, mode: str | None = None, comm: Any = None, timeout: Any = None
 ) -> tuple[Any, Any]:
-    """Rounds (m, k) activations to `dtype`, and gives `(x1, x1_scale)` for `mode`.
+    """Rounds activations for a collective, and gives `(x1, x1_scale)`.
 
-    With `comm`, the ranks agree on one per_tensor scale. The plain and per_channel modes have no x1_scale: the values
-    are rounded as they are, on the CPU.
+    Args:
+        dense: A matrix of shape (m, k).
+        dtype: The type to round to.
+        mode: Which elements share a scale. "plain" and "per_channel" have none, and round the values as they are.
+        comm: A communicator, whose ranks then agree on one "per_tensor" scale.
+        timeout: The seconds of each wait for another rank.
     """
     if comm is None:
         x, format, mode, extent = *_checked_rows(dense, dtype, mode), None
@@ -69,7 +73,15 @@ def _extent(x: Any) -> float:
 def quantize_x2(
     dense: Any, dtype: Any, mode: str | None = None, layout: str = "nz", transposed: bool = False
 ) -> tuple[Packed, Any]:
-    """Rounds a (k, n) weight to `dtype`, and gives `(x2, x2_scale)` for `mode`. For a PyTorch layer, pass its `.T`."""
+    """Rounds a weight for a collective, and gives `(x2, x2_scale)`.
+
+    Args:
+        dense: A matrix of shape (k, n). For a PyTorch layer, pass `weight.T`.
+        dtype: The type to round to.
+        mode: Which elements share a scale.
+        layout: As in `pack`.
+        transposed: As in `pack`.
+    """
     format, mode = _checked(dtype, mode)
     lines, scale = as_matrix("dense", dense).T, None
     if mode == "plain":
@@ -82,7 +94,11 @@ def quantize_x2(
 
 
 def shard_x2(x2: Packed, x2_scale: Any, rank: int, ranks: int) -> tuple[Packed, Any, slice]:
-    """One rank's columns of a per_block weight, their scales, and which columns they are. Blocks stay whole."""
+    """The share of `rank` among `ranks` in a per_block weight, `x2` with its `x2_scale`. Blocks stay whole.
+
+    Returns:
+        Its columns, their scales, and the slice that they are.
+    """
     ranks = checks.integer("ranks", ranks, 1)
     rank, (k, n), scale = checks.integer("rank", rank, 0, ranks - 1), x2.shape, as_array("x2_scale", x2_scale)
     blocks = cdiv(n, SCALE_BLOCK)

@@ -85,7 +85,7 @@ class _Rules:
         """Their arithmetic is so quick that a few tiles still wait for memory, unless they read it in order."""
         blocks, strips = min(2 * self.blocks, 16, self.all_blocks), self.layout.format.tile_width // PANEL
         some = self._in_slabs(Tiling(24, tall, 1, blocks, cdiv(24, tall), strips, buffered=True), _ACROSS_SLAB_BYTES)
-        tilings = *few, some, replace(self.blocked(0, tall, 1), bursts=True)
+        tilings = *few, some, self.blocked(0, tall, 1)
         # A step of nibbles, or of one row, is too short to pay for its own loop.
         return tuple(
             replace(tiling, unroll=2 if self.layout.format.bits == 4 or tiling.rows == 1 else 1) for tiling in tilings
@@ -137,6 +137,7 @@ class _Rules:
         # A burst for an instruction that takes more weights would flood the miss queues.
         most_bits = 8 if self.is_narrow and self.block == 32 else 4
         bursts = not up_to and layout.format.bits <= most_bits and self.arithmetic.depth <= 2
+        bursts |= self.rounds and self.is_narrow  # its steps have no room for another instruction
         tiling = Tiling(up_to, rows, panels, self.blocks, tiles, across, buffered=True, bursts=bursts)
         strip_bytes = layout.k * panels * PANEL * layout.format.bits // 8
         if up_to and self.along_k and strip_bytes <= (_SHORT_STRIP_BYTES if layout.nz else _SLAB_BYTES):

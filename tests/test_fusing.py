@@ -75,16 +75,24 @@ def test_it_follows_a_new_state(assign):
     assert_same(model, logits_of(other))
 
 
-def test_a_static_step_follows_the_model_and_exports():
+@torch.no_grad()
+def test_a_static_step_and_its_package_follow_the_model(tmp_path):
     (model, expected), tokens = quantized("llama"), torch.arange(5, 21).view(2, 8)
     fuse(model)
-    step = StaticStep(model, 8, batch=2)
-    with torch.no_grad():
-        exported, state = torch.export.export(step, (tokens[:, :1], step.new_state())).module(), step.new_state()
-        found = [step(tokens[:, :6], state), *(exported(tokens[:, place, None], state) for place in (6, 7))]
-        torch.testing.assert_close(torch.stack(found, 1), expected[:, 5:], rtol=0, atol=1e-4)
-        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
-            exported(tokens[:, :1], state)
+    eager = StaticStep(model, 8, batch=2)
+    for step in (eager, compiled := eager.package(tmp_path / "model.pt2")):
+        state = step.new_state()
+        found = [step(tokens[:, first:end], state) for first, end in ((0, 1), (1, 6), (6, 7), (7, 8))]  # strided
+        torch.testing.assert_close(torch.stack(found, 1), expected[:, [0, 5, 6, 7]], rtol=0, atol=1e-4)
+    for given, own_state, message in [
+        (tokens[:, :1], state, "would have 9 tokens"),
+        (tokens[:1], compiled.new_state(), "has 1 texts"),
+        (tokens.int(), compiled.new_state(), "int64"),
+        (-tokens, compiled.new_state(), "an id outside"),
+        (tokens, StaticStep(model, 9, batch=2).new_state(), "not this step's"),
+    ]:
+        with pytest.raises(fm.ArgumentError, match=message):
+            compiled(given, own_state)
     with pytest.raises(fm.ArgumentError, match="full attention"):
         StaticStep(tiny_model("mistral", sliding_window=4), 8)
 

@@ -60,7 +60,9 @@ def test_the_readmes_model():
 
 @pytest.mark.usefixtures("hub")
 def test_language_model(tmp_path):
-    answers = dict(re.findall(r"^(\w+)\S*: '(.*)'$", output_of("language_model.py", tmp_path), re.MULTILINE))
+    output = output_of("language_model.py", tmp_path, "1")
+    answers = dict(re.findall(r"^(\w+)\S*: '(.*)'$", output, re.MULTILINE))
+    assert "the compiler was loaded: False" in output
     assert "Paris" in answers["SmolLM2"] and "Berlin" in answers["flan"], answers
 
 

@@ -1,8 +1,8 @@
-"""Quantise two real models as they load, save them, and ask them questions in a new process.
+"""Take two real models to int8 and int4, export the kernels, and ask them questions in a new process.
 
-It needs the transformers extra, and downloads 580 MB.
+It needs the transformers extra and `pip install auto-round`, downloads 580 MB, and takes four minutes on two cores.
 
-python tutorials/language_model.py [FOLDER]
+python tutorials/language_model.py [FOLDER [CALIBRATION_STEPS]]
 """
 
 import subprocess
@@ -10,42 +10,66 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from fractalmm.torch import FractalConfig  # this import also lets from_pretrained read a saved model
+import fractalmm as fm
+from fractalmm.torch import FractalConfig, fuse, load_model  # this also lets from_pretrained read a saved model
 
 CHAT, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
 
 
-def quantise_and_save(out: Path) -> None:
-    """Each layer is quantised as it is read, so the dense model is never in memory."""
-    for name, kind, config in (
-        (CHAT, AutoModelForCausalLM, FractalConfig("int4", group_size=32, offset=True)),
-        (T5, AutoModelForSeq2SeqLM, FractalConfig("int8")),
-    ):
-        model = kind.from_pretrained(name, quantization_config=config)
-        print(name, model.quantization_report, sep="\n")
-        model.save_pretrained(out / name)
-        AutoTokenizer.from_pretrained(name).save_pretrained(out / name)
+def to_int8(out: Path) -> None:
+    """Eight bits need no calibration. Each layer is rounded as it is read, so the dense model is never in memory."""
+    model = AutoModelForSeq2SeqLM.from_pretrained(T5, quantization_config=FractalConfig("int8"))
+    print(model.quantization_report)
+    model.save_pretrained(out / "t5")
 
 
-def load_and_ask(out: Path) -> None:
-    """The first call compiles a kernel for each shape of layer, into the cache."""
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(out / CHAT), AutoTokenizer.from_pretrained(out / CHAT)
+def to_int4(out: Path, steps: int) -> None:
+    """Four bits do. auto-round chooses the weights' values, and `convert` keeps those exactly."""
+    from auto_round import AutoRound
+
+    model = AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
+    torch.manual_seed(0)  # it calibrates on the model's own writing here. Your users' texts would be better.
+    starts = torch.randint(100, 20000, (min(4 * steps, 32), 1))
+    texts = model.generate(starts, do_sample=True, min_new_tokens=127, max_new_tokens=127)
+    data = {"dataset": list(texts[:, None]), "nsamples": len(texts), "seqlen": 128, "batch_size": 4}
+    options = {"group_size": 64, "sym": False, "iters": steps, "amp": False, "enable_torch_compile": False}
+    calibration = AutoRound(model, AutoTokenizer.from_pretrained(CHAT), scheme="W4A16", **data, **options)
+    _, checkpoint = calibration.quantize_and_save(str(out / "calibrated"), format="auto_round")
+    print(fm.convert(checkpoint, out / "chat.safetensors"))
+
+
+def ask_chat(out: Path) -> str:
+    model, tokenizer = load_model(out / "chat.safetensors", activations="int8"), AutoTokenizer.from_pretrained(CHAT)
+    fuse(model)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, prompt.input_ids.shape[1] :]
-    print(f"SmolLM2: {tokenizer.decode(tokens, skip_special_tokens=True)!r}")
+    return tokenizer.decode(tokens, skip_special_tokens=True)
 
-    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(out / T5), AutoTokenizer.from_pretrained(out / T5)
+
+def ask_t5(out: Path) -> str:
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(out / "t5"), AutoTokenizer.from_pretrained(T5)
     prompt = tokenizer("Anna lives in Berlin, and Tom lives in Rome. Where does Anna live?", return_tensors="pt")
-    tokens = model.generate(**prompt, max_new_tokens=16)[0]
-    print(f"flan-t5: {tokenizer.decode(tokens, skip_special_tokens=True)!r}")
+    return tokenizer.decode(model.generate(**prompt, max_new_tokens=16)[0], skip_special_tokens=True)
+
+
+def export_kernels(out: Path) -> None:
+    """One run shows which kernels the model needs. Leave out `targets` to serve every CPU of this architecture."""
+    ask_chat(out)
+    operators = fm.used_operators()
+    fm.export(operators, out / "kernels", targets=[fm.compile(next(iter(operators.values()))).target])
 
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else tempfile.mkdtemp())
 if "--ask" in sys.argv:
-    load_and_ask(folder)
+    fm.use(folder / "kernels")
+    print(f"SmolLM2: {ask_chat(folder)!r}\nthe compiler was loaded: {'tvm' in sys.modules}")
+    print(f"flan-t5: {ask_t5(folder)!r}")  # the package lacks its kernels, so they are compiled now
 else:
-    quantise_and_save(folder)
+    to_int8(folder)
+    to_int4(folder, int(sys.argv[2]) if len(sys.argv) > 2 else 20)
+    export_kernels(folder)
     subprocess.run([sys.executable, __file__, folder, "--ask"], check=True)

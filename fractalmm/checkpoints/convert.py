@@ -56,9 +56,18 @@ def convert(
     offset: bool = False,
     skip: str | Iterable[str] = (),
 ) -> LayerReport:
-    """Writes the safetensors checkpoint `source` as a weight file, holding about two tensors at a time.
+    """Writes a checkpoint as a weight file. A dense one is quantised, and a quantised one keeps its values.
 
-    A dense one's linear layers are quantised, as by `quantize`, to `weight` or int4. A quantised one keeps its values.
+    Args:
+        source: A safetensors file, a folder of them, or a model's name on Hugging Face.
+        path: The file to write. An earlier one is replaced only on success.
+        weight: The type for a dense checkpoint's linear layers, as in `quantize`; int4 by default.
+        group_size: As in `quantize`.
+        offset: As in `quantize`.
+        skip: Patterns of the layers to leave dense.
+
+    Returns:
+        A report of which layers were quantised, and why others were not.
     """
     checkpoint, report = Checkpoint(source), LayerReport()
     if Path(path).expanduser().resolve() in {file.resolve() for file in checkpoint.files}:

@@ -31,10 +31,14 @@ def storage_shape(format: Format, shape: tuple[int, int], layout: str, transpose
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Packed(ArrayHolder):
-    """A matrix's bytes, with what it takes to read them. It wraps `data` without a copy when that is contiguous.
+    """A matrix's bytes, with what it takes to read them.
 
-    `shape` is logical, so (k, n) for a weight, and `transposed` describes only the order in memory.
-    `data` may be bytes, the type itself, or the int32 or float32 carrier of a 4-bit type.
+    Args:
+        data: Bytes, the type itself, or a 4-bit type's int32 or float32 carrier. It is not copied if it is contiguous.
+        dtype: The name of a number format.
+        shape: The matrix's own, so (k, n) for a weight.
+        layout: "nz" for FRACTAL_NZ's tiles, or "nd" for plain rows.
+        transposed: Whether memory holds the transpose.
     """
 
     data: np.ndarray
@@ -175,7 +179,14 @@ def as_matrix(argument: str, value: Any, on_any_device: bool = False) -> np.ndar
 
 
 def pack(values: Any, dtype: Any, layout: str = "nz", transposed: bool = False) -> Packed:
-    """Stores a matrix whose `values` are all exactly representable in `dtype`. To round, use `quantize`."""
+    """Stores a matrix without rounding it, and gives a `Packed`. To round, use `quantize`.
+
+    Args:
+        values: The matrix, all of whose elements `dtype` can hold.
+        dtype: The name of a number format.
+        layout: "nz" for FRACTAL_NZ's tiles, or "nd" for plain rows.
+        transposed: Whether to store the transpose.
+    """
     format = FORMATS[checks.dtype_name("dtype", dtype, PACKABLE)]
     matrix = as_matrix("values", values)
     own_type = matrix.dtype == format.dtype and format.dtype.name == format.name
@@ -210,7 +221,7 @@ def _round_trip(block: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarr
 
 
 def unpack(packed: Packed) -> np.ndarray:
-    """The values, in the logical shape: int8 for int4, float32 for fp4 and hifloat8, and otherwise their own type."""
+    """The values of `packed`: int8 for int4, float32 for fp4 and hifloat8, and otherwise their own type."""
     if not isinstance(packed, Packed):
         raise ArgumentError(f"packed is a {type(packed).__name__}, but must be a Packed. Wrap it with Packed().")
     format, codes = packed.format, packed.codes()

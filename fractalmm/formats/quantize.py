@@ -24,11 +24,16 @@ def quantize(
     scale_dtype: Any = None,
     transposed: bool = False,
 ) -> QuantizedWeight:
-    """Rounds a (k, n) weight to "int8", "int4", "float4_e2m1fn", "mxfp4", "float8_e4m3fn" or "float8_e5m2".
+    """Rounds a weight to the nearest values of a narrow type, and gives a `QuantizedWeight`.
 
-    For a PyTorch layer, pass `weight.T`. `group_size` defaults to 0 (a scale per column) for 8 bits, 32 for mxfp4, and
-    otherwise 128. Scales are bfloat16 unless `scale_dtype` says otherwise, and E8M0 for mxfp4. With `offset`, groups
-    of integers need not be centred on zero.
+    Args:
+        dense: A matrix of shape (k, n). For a PyTorch layer, pass `weight.T`.
+        dtype: "int8", "int4", "float4_e2m1fn", "mxfp4", "float8_e4m3fn" or "float8_e5m2".
+        group_size: How many weights down a column share a scale; 0 for all. It defaults to 0 for 8 bits, 32 for
+            mxfp4, and otherwise 128.
+        offset: Whether each group of integers has an offset, and so need not be centred on zero.
+        scale_dtype: bfloat16 by default. mxfp4's scales are E8M0.
+        transposed: Whether to store the (n, k) matrix, which is slower for few rows.
     """
     name = checks.dtype_name("dtype", dtype, (*WEIGHT_TYPES, "mxfp4"))
     scale_types = (E8M0,) if name == "mxfp4" else ("bfloat16", *FLOATS)

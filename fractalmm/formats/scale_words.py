@@ -15,7 +15,7 @@ _OFFSET_SHIFT = 37
 
 
 def trans_quant_param(scale: Any, offset: Any = None, round_mode: int = 0) -> Any:
-    """Packs float32 scales and offsets into int64 words. `round_mode` 0 truncates the scale, and 1 rounds it."""
+    """Packs a float32 `scale` and `offset` into int64 words. `round_mode` 0 truncates the scale, and 1 rounds it."""
     scales = as_numpy("scale", scale, constant=True)
     offsets = np.zeros((), np.float32) if offset is None else as_numpy("offset", offset, constant=True)
     checks.dtype_name("scale", scales.dtype, ("float32",))

@@ -19,7 +19,7 @@ MOST_EXPERTS = 4096
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StackedWeight(ArrayHolder):
-    """`QuantizedWeight`s of one kind. Each array has a first axis of experts, and `data` a row of bytes for each."""
+    """What `stack` gives: `QuantizedWeight`s of one kind. Each array has a first axis of experts, and `w[e]` is one."""
 
     data: Any
     scale: Any
@@ -82,7 +82,7 @@ class StackedWeight(ArrayHolder):
 
 
 def stack(weights: Sequence[QuantizedWeight]) -> StackedWeight:
-    """A copy of weights of one kind and shape, for `grouped_matmul`."""
+    """Copies a list of `weights` of one kind and shape into a `StackedWeight`, for `grouped_matmul`."""
     if not isinstance(weights, Sequence) or not weights or not all(isinstance(w, QuantizedWeight) for w in weights):
         raise ArgumentError("weights must be a list of one or more QuantizedWeight. Make each with quantize().")
     first = weights[0]

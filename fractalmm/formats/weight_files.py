@@ -58,9 +58,12 @@ def _crc(data: Any) -> int:
 
 
 def save_weights(path: PathLike, weights: Mapping[str, Any] | Iterator[tuple[str, Any]]) -> None:
-    """Stores each `QuantizedWeight`, `Packed` or plain array under its name, replacing the file only on success.
+    """Writes a weight file.
 
-    From an iterator of names and weights, only one is in memory at a time.
+    Args:
+        path: The file. An earlier one is replaced only on success.
+        weights: Each `QuantizedWeight`, `Packed` or plain array under its name. From an iterator of such pairs, only
+            one is in memory at a time.
     """
     if not isinstance(weights, Mapping | Iterator):
         raise ArgumentError(f"weights is a {type(weights).__name__}, but must map names to weights.")
@@ -123,9 +126,11 @@ def _description(path: Path) -> dict[str, Any]:
 
 
 def load_weights(path: PathLike, verify: bool | Callable[[str], bool] = True) -> dict[str, Any]:
-    """The weights of a file from `save_weights`, read-only and memory-mapped.
+    """The weights in a file by name, read-only and memory-mapped.
 
-    `verify` checks every tensor's checksum, which reads the whole file once. It may be a function of their names.
+    Args:
+        path: A file from `save_weights` or `convert`.
+        verify: Whether to check the tensors' checksums, which reads the whole file. It may be a function of a name.
     """
     path = Path(path).expanduser()
     with path.open("rb") as file:

@@ -49,10 +49,13 @@ def check_order(order: Any, k: int) -> Any:
 class QuantizedWeight(ArrayHolder):
     """A (k, n) weight whose values are `(packed + offset) * scale`.
 
-    `scale` has one element, one for each column, or a row for each group of `group_size` along k. Left out,
-    `group_size` is 32 for E8M0 scales (uint8 is read as E8M0), 128 for other scales of several rows, and else 0.
-    An FP8 weight may instead have a scale for each square block whose side is `group_size`.
-    With `order`, stored row p is the weight's row `order[p]`, so that a group may be any rows.
+    Args:
+        packed: The codes, from `pack`.
+        scale: One element, one for each column, or a row for each group. uint8 is read as E8M0. An FP8 weight may
+            instead have one for each square block whose side is `group_size`.
+        offset: For integers; it has the scale's shape.
+        group_size: The rows of a group. It defaults to 32 for E8M0 scales, 128 for others of several rows, and else 0.
+        order: Stored row p is the weight's row `order[p]`, so that a group may be any rows.
     """
 
     packed: Packed

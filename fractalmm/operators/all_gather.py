@@ -23,7 +23,23 @@ _name_of = lru_cache(64)(lambda dtype: str(dtype).removeprefix("torch."))
 
 @dataclass(frozen=True)
 class AllGatherMatmul(ScaledMatmul):
-    """y = all_gather(x1) @ x2. It has `ScaledMatmul`'s fields."""
+    """y = all_gather(x1) @ x2, for any number of rows and ranks. `like` reads the fields off some arguments.
+
+    Args:
+        k: x2's rows.
+        n: x2's columns on this rank.
+        x1: Its dtype.
+        x2: Its dtype, which defaults to x1's.
+        mode: How they are scaled. It defaults to the first mode that takes x1.
+        out: y's dtype: x1's in "plain", and otherwise bfloat16 by default.
+        bias: None, a dtype, or True.
+        layout: x2's. A plain array is "nd".
+        transposed: Whether x2 is stored as (n, k).
+        packed_scale: Whether `x2_scale` holds the words of `trans_quant_param`.
+        scale_transposed: Whether an "mx" `x2_scale` lies in memory as (n, ceil(k / 64), 2).
+        local_scale: Whether a "per_tensor" `x1_scale` stays on its rank, as in CANN.
+        fast_accumulate: It allows a GPU's FP8 tensor cores, which lose bits.
+    """
 
     kind = "all_gather_matmul"
     PARAMETERS = (

@@ -52,7 +52,7 @@ def as_x1(units: Any, format: Format, shape: tuple[int, ...], template: Any) -> 
 
 @dataclass(frozen=True)
 class QuantizeX1(Operator):
-    """`quantize_x1` for (m, k) activations of the dtype `x`. `mode` defaults to the first that scales `dtype`.
+    """`quantize_x1` for rows of `k` activations of the dtype `x`. `mode` defaults to the first that scales `dtype`.
 
     Ranks that agree on a per_tensor scale take it in two steps. With `step="extents"`, y is the greatest magnitude in
     each row. With `step="codes"`, the scale covers the `extent` that is passed, which must be at least as large.

@@ -23,9 +23,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MatmulReduce(Reducing, ScaledMatmul):
-    """The sum of every rank's x1 @ x2. It has the fields of `ScaledMatmul` and `Reducing`, and an epilogue's.
+    """The sum of every rank's x1 @ x2. It has the fields of `AllGatherMatmul`, and these.
 
     Each rank has its own scales, so in every mode the bias comes after them.
+
+    Args:
+        scatter: As in `WeightQuantMatmulReduce`.
+        before_sum: The same.
+        epilogue: As in `WeightQuantMatmul`.
+        operands: The same.
     """
 
     kind = "matmul_reduce"

@@ -21,7 +21,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WeightQuantMatmulReduce(Reducing, WeightQuantCollective):
-    """The sum of every rank's `WeightQuantMatmul`. It has that one's fields, and `Reducing`'s."""
+    """The sum of every rank's `WeightQuantMatmul`. It has that one's fields, and these.
+
+    Args:
+        scatter: Whether each rank gets only its share of the rows.
+        before_sum: Whether each rank applies its own bias and epilogue to its own part, as CANN does.
+    """
 
     kind = "weight_quant_matmul_reduce"
     PARAMETERS = (*WeightQuantCollective.INPUTS, WeightQuantMatmul.PARAMETERS[-1])

@@ -29,14 +29,28 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WeightQuantMatmul(Operator):
-    """y = x @ ((weight + offset) * scale) + bias, for x of shape (m, k) and a FRACTAL_NZ weight of shape (k, n).
+    """y = x @ ((weight + offset) * scale) + bias, for any number of rows. `like` reads the fields off some arguments.
 
-    `x`, `weight` and `scale` are dtypes; `scale` defaults to x's, and `weight="mxfp4"` is short for fp4 with E8M0
-    scales in groups of 32. `offset`, `bias` and `quant_scale` are None, a dtype, or True for the usual one.
-    With `group_size=0` there is a scale per column, or one in all if `per_tensor`. With `per_block`, an FP8 weight has
-    one for each square of side `group_size`. A `quant_scale` makes y int8. With `order`, the weight has one, and the
-    kernel applies it to x. With `activations="int8"`, the kernel may round x to int8, in blocks along each row.
-    `epilogue` is a formula of `parts` totals and of `operands`, each a kind and a dtype. `y` defaults to x's dtype.
+    Args:
+        k: The weight's rows, and x's columns.
+        n: y's columns.
+        x: The activations' dtype.
+        weight: The codes' dtype. "mxfp4" is short for fp4 with E8M0 scales in groups of 32.
+        group_size: How many weights down a column share a scale; 0 for all.
+        scale: Its dtype, which defaults to x's. `quantize` gives bfloat16 unless told otherwise.
+        offset: None, a dtype, or True for the scale's.
+        bias: None, a dtype, or True for x's.
+        transposed: Whether the weight is stored as (n, k).
+        per_tensor: Whether there is one scale in all.
+        quant_scale: None, a dtype, or True for float32. It makes y int8.
+        quant_offset: Whether there is one.
+        per_block: Whether an FP8 weight has a scale for each square whose side is `group_size`.
+        order: Whether the weight has one, which the kernel applies to x.
+        activations: "int8" allows x to be rounded.
+        epilogue: A formula of the totals and the operands.
+        parts: How many totals the epilogue takes.
+        operands: A kind and a dtype for each of the epilogue's, such as "column float32".
+        y: Its dtype, which defaults to x's.
     """
 
     kind = "weight_quant_matmul"

@@ -176,9 +176,16 @@ def check_operator(argument: str, op: object) -> None:
 def compile(
     op: Operator, target: str = "cpu", database: PathLike | None = None, *, schedule: Schedule | None = None
 ) -> Any:
-    """Compiles `op`, or loads it from the cache. "cpu" and "cuda" are the best targets that this machine runs.
+    """Compiles an operator, or loads it from the cache.
 
-    It takes the default schedule, with what `tune` has put in `database`, or else `schedule`.
+    Args:
+        op: An operator, such as a `WeightQuantMatmul`.
+        target: An instruction set. "cpu" and "cuda" are the best that this machine runs.
+        database: A folder that `tune` has written.
+        schedule: A `Schedule` of your own, in place of the default and of a database's.
+
+    Returns:
+        A `Kernel`.
     """
     check_operator("op", op)
     if schedule is not None:

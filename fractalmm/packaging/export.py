@@ -44,12 +44,19 @@ def export(
     version: str = "0.1",
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Path:
-    """Writes a package at `path`, named as its last part, with a function for each operator. It gives that path.
+    """Compiles operators into a package for Python and C, which needs neither fractalmm nor a compiler.
 
-    "cpu" stands for every target of this machine's architecture from AVX2 or NEON up, and "cuda" for sm_80
-    and sm_90a. With `wheel`, a wheel of that
-    `version` is written beside the package, and its path is given instead. `database` is a folder that
-    `tune` has written.
+    Args:
+        operators: Each one under the name that its function is to have.
+        path: The package's folder, whose last part is its name.
+        targets: "cpu" is every target of this architecture from AVX2 or NEON up, and "cuda" is sm_80 and sm_90a.
+        database: A folder that `tune` has written.
+        wheel: Whether to write a wheel beside the package too.
+        version: The wheel's.
+        progress: It is called with the number of kernels that are done, and their total.
+
+    Returns:
+        The path of the wheel if there is one, and else of the package.
     """
     folder = Path(path).expanduser().resolve()
     check_name("the package's name", folder.name, (*_TAKEN_MODULES, *sys.stdlib_module_names))

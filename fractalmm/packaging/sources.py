@@ -47,7 +47,7 @@ def _opened(folder: Path) -> Package:
 
 
 def load(path: PathLike) -> Any:
-    """Opens an exported package by its path. It runs the package's compiled code.
+    """Opens the exported package in the folder `path`, and runs its compiled code.
 
     It runs none of its Python, unless the package is from another release and this machine has no C compiler.
     """
@@ -64,10 +64,13 @@ def load(path: PathLike) -> Any:
 
 
 def use(*sources: PathLike) -> None:
-    """Has every front end in this process take its kernels from these exported packages, and this tuning database.
+    """Chooses where every function, layer and compiled graph in this process takes its kernels from.
 
-    The first package that has an operator serves it. Any other operator is compiled, with what the database has for
-    it. Each call replaces the last, so `use()` undoes it.
+    Each call replaces the last, so `use()` undoes it.
+
+    Args:
+        sources: The folders of exported packages, and of at most one tuning database. The first package that has an
+            operator serves it. Any other operator is compiled, with what the database has for it.
     """
     for source in sources:
         if not isinstance(source, str | os.PathLike):
@@ -153,7 +156,7 @@ def forget_kernels() -> None:
 
 
 def set_num_threads(threads: int | None) -> None:
-    """How many threads a call may use. None, the default, means the cores that the calling thread may run on."""
+    """Sets how many `threads` a call may use. None, the default, is the cores that the calling thread may run on."""
     _settings.threads = None if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
     for package in _settings.packages:
         package.set_num_threads(threads)
@@ -163,5 +166,6 @@ def set_num_threads(threads: int | None) -> None:
 
 
 def get_num_threads() -> int:
+    """How many threads a call may use."""
     on_cpu = (package for package in _settings.packages if package._machine)
     return (next(on_cpu, None) or this_machine()).get_num_threads()

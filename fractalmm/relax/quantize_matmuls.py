@@ -34,9 +34,9 @@ for _error in (ArgumentError, CompileError, FormatError):  # or TVM's pass manag
 class QuantizeMatmuls:
     """Quantises each matmul by a constant, and fuses the bias and the elementwise operations after it.
 
-    The first options are `quantize`'s, and `targets` and `database` are `export`'s. `skip` has patterns of names, which
-    are a function's and a variable's: "main.lv3". Afterwards `report` says what was left alone and why, and `operators`
-    has the operator of each name that was quantised.
+    The first options are `quantize`'s, `activations` is `weight_quant_matmul`'s, and `targets` and `database` are
+    `export`'s. `skip` has patterns of names, which are a function's and a variable's: "main.lv3". Afterwards `report`
+    says what was left alone and why, and `operators` has the operator of each name that was quantised.
     """
 
     def __init__(

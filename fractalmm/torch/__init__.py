@@ -19,7 +19,7 @@ from .npu_grouped import npu_grouped_matmul
 from .npu_reduce import npu_mm_all_reduce_base, npu_mm_reduce_scatter_base
 from .parallel import parallelize
 from .parallel_layers import AllGatherLinear, ColumnParallelLinear, RowParallelLinear
-from .static_step import StaticStep
+from .static_step import CompiledStep, StaticStep
 
 if TYPE_CHECKING:
     from .quantizer import FractalConfig as FractalConfig
@@ -40,6 +40,7 @@ hifloat8, int4, float4_e2m1fn_x2, float8_e8m0fnu = "hifloat8", "int4", "float4_e
 __all__ = [
     "AllGatherLinear",
     "ColumnParallelLinear",
+    "CompiledStep",
     "GroupedLinear",
     "QuantLinear",
     "RowParallelLinear",

@@ -46,7 +46,12 @@ class FusionReport:
 def fuse(model: Any, example: Mapping[str, Any] | None = None) -> FusionReport:
     """Joins the quantised layers that share an input, and folds each MLP's activation into its kernel, in place.
 
-    `example` has keyword arguments for a call of the model. A model of transformers brings its own.
+    Args:
+        model: A quantised model.
+        example: The keyword arguments of a call of the model. A model of transformers brings its own.
+
+    Returns:
+        A report: `fused` says how each module was rewritten, and `left_alone` why others were not.
     """
     unfuse(model)
     modules = dict(model.named_modules())

@@ -12,10 +12,15 @@ from .layers import _autocast, _PackedLinear
 
 
 class GroupedLinear(_PackedLinear):
-    """`grouped_matmul` as a layer. `bias` has a row for each expert.
+    """`grouped_matmul` as a layer, which is called with x and the counts.
 
-    Two flags say how its weight came from a model's dense stack, for saving. `k_first`: that was (experts, k, n), and
-    not (experts, n, k). `paired`: its even columns were moved before its odd ones.
+    Args:
+        weight: A `StackedWeight`.
+        bias: A row for each expert.
+        epilogue: It is applied in every call.
+        activations: "int8" allows x to be rounded, which is faster.
+        k_first: For saving: whether the model's dense stack was (experts, k, n), and not (experts, n, k).
+        paired: For saving: whether that stack's even columns were moved before its odd ones.
     """
 
     _is_hf_initialized = True

@@ -166,15 +166,18 @@ class _PackedLinear(nn.Module):
 
 
 class QuantLinear(_PackedLinear, nn.Linear):
-    """`x @ weight + bias` for a `QuantizedWeight` of shape (in_features, out_features), in x's dtype.
+    """`x @ weight + bias`, in x's dtype. It is an nn.Linear, so that libraries such as PEFT take it for one.
 
-    It is an nn.Linear, so that libraries such as PEFT take it for one.
+    Args:
+        weight: A `QuantizedWeight` of shape (in_features, out_features). `from_linear` makes one of a dense layer's.
+        bias: A value for each output.
+        dtype: What its `weight` claims to be, until the module is converted to another.
+        activations: "int8" allows x to be rounded, which is faster.
     """
 
     def __init__(
         self, weight: QuantizedWeight, bias: Any = None, dtype: Any = None, *, activations: Any = None
     ) -> None:
-        """`dtype` is what its `weight` claims to be, until the module is converted to another."""
         check_weight(weight)
         super().__init__(
             weight.packed, weight.group_size, bias, scale=weight.scale, offset=weight.offset, order=weight.order

@@ -68,11 +68,22 @@ def quantize_model(
     activations: Any = None,
     **options: Any,
 ) -> LayerReport:
-    """Replaces the model's linear layers with `QuantLinear`, and its stacks of experts with `GroupedLinear`, in place.
+    """Replaces a model's linear layers with `QuantLinear`, and its experts with `GroupedLinear`, in place.
 
-    It takes `quantize`'s options. Layers that share a weight go on sharing it. One that shares it with a layer that
-    stays dense, as a language model's head does with its embedding, is left alone unless `untie`, or `quantize_tied`,
-    with which the embedding reads the head's quantised weight. If any layer cannot be quantised, none is replaced.
+    Layers that share a weight go on sharing it. If any layer cannot be quantised, none is replaced.
+
+    Args:
+        model: A PyTorch module.
+        dtype: As in `fm.quantize`.
+        group_size: As in `fm.quantize`.
+        skip: Patterns of the layers to leave dense, such as "lm_head" or "*_proj".
+        untie: Whether to quantise a head that shares its weight with the embedding, which then stays dense.
+        quantize_tied: Whether to quantise such a head, and have the embedding read its rows from there.
+        activations: "int8" allows x to be rounded, which is faster.
+        options: The other arguments of `fm.quantize`.
+
+    Returns:
+        A report: `quantized` names the layers, and `left_alone` gives a reason for each of the others.
     """
     _check_model(model)
     checked = checked_options(dtype, group_size, **options)
@@ -91,12 +102,16 @@ def load_model(
     quantize_tied: bool = False,
     comm: Any = None,
 ) -> Any:
-    """The model in a weight file from `convert`, on the CPU, ready for inference, with a `quantization_report`.
+    """The model in a weight file, on the CPU, ready for inference, with a `quantization_report`.
 
-    It is built by transformers from the stored config.json, in `dtype` or its own, unless a `model` is given. That
-    one's parameters may be on the meta device. A stored tensor that the model has no place for is refused, unless it
-    is known to be harmless or `ignore` matches it. With `comm`, all its ranks call this together, and each reads the
-    share that `parallelize` would leave it.
+    Args:
+        path: A file from `fm.convert`.
+        model: One to fill, whose parameters may be on the meta device. By default transformers builds the file's own.
+        dtype: That of the activations and the dense tensors, if not the file's own.
+        ignore: Patterns of stored tensors that the model may have no place for. Any other such tensor is refused.
+        activations: "int8" allows x to be rounded, which is faster.
+        quantize_tied: As in `quantize_model`.
+        comm: A communicator. All its ranks call this together, and each reads the share that `parallelize` leaves it.
     """
     activations = check_activations(activations)
     converted, ignored = (

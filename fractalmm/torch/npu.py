@@ -232,6 +232,7 @@ def npu_format_cast(input: Any, acl_format: int, customize_dtype: Any = None, in
 
 
 def npu_trans_quant_param(scale: Any, offset: Any = None, round_mode: int | None = 0) -> Any:
+    """`fm.trans_quant_param`, for tensors."""
     given = as_array("scale", scale, constant=True)
     offsets = None if offset is None else to_host(as_array("offset", offset, constant=True))
     return tensor_of(moved(trans_quant_param(to_host(given), offsets, round_mode or 0), given))

@@ -46,7 +46,7 @@ class ParallelReport:
 
 
 def parallelize(model: Any, comm: Any) -> ParallelReport:
-    """Leaves each rank of `comm` its share of a quantised model of transformers, in place.
+    """Leaves each rank of `comm` its share of `model`, a quantised model of transformers, and gives a report.
 
     All ranks then make the same calls, and each gets the whole result.
     """

@@ -55,10 +55,15 @@ class ShardLinear(QuantLinear):
 
 
 class ColumnParallelLinear(ShardLinear):
-    """It has some columns of the weight and the bias, and gives those of y.
+    """A `QuantLinear` that has some columns of a layer, and gives those of y.
 
-    With `gather_input`, each rank passes its part of x's first axis, and those are gathered first. With `widths`, the
-    number of columns on each rank, it gives all the columns.
+    Args:
+        weight: This rank's columns, from `w.shard(rank, ranks, axis=1)`.
+        bias: The same columns of it.
+        comm: A communicator.
+        gather_input: Whether each rank passes only its part of x's first axis, which are then gathered.
+        widths: The number of columns on each rank. With them, it gives all the columns.
+        options: `QuantLinear`'s.
     """
 
     def __init__(
@@ -88,9 +93,15 @@ class ColumnParallelLinear(ShardLinear):
 
 
 class RowParallelLinear(ShardLinear):
-    """It has some rows of the weight, and the whole bias. It takes those columns of x, and gives the ranks' sum.
+    """A `QuantLinear` that has some rows of a layer. It takes those columns of x, and gives the ranks' sum.
 
-    With `scatter`, it gives only this rank's share of the rows. With `columns`, it takes all of x, and picks those.
+    Args:
+        weight: This rank's rows, from `w.shard(rank, ranks, axis=0)`.
+        bias: The whole of it.
+        comm: A communicator.
+        scatter: Whether it gives only this rank's share of y's rows.
+        columns: A slice. With it, the layer takes all of x, and picks those.
+        options: `QuantLinear`'s.
     """
 
     def __init__(
@@ -132,9 +143,15 @@ class SharedLinear(nn.Linear):
 
 
 class AllGatherLinear(_PackedLinear):
-    """A column-parallel layer whose input's first axis is split among the ranks of `comm`.
+    """A layer for `all_gather_matmul`'s scaled modes. Each rank has some columns, and passes its part of x's rows.
 
-    `x2` and `x2_scale` are this rank's columns, as `quantize_x2` or `shard_x2` gives them. None is one rank alone.
+    Args:
+        x2: This rank's columns, from `quantize_x2` or `shard_x2`.
+        x2_scale: Their scales.
+        bias: The same columns of it.
+        comm: A communicator, or None for one rank alone.
+        mode: The one that x2 was quantised for.
+        fast_accumulate: It allows a GPU's FP8 tensor cores, which lose bits.
     """
 
     fast_accumulate = False

@@ -8,7 +8,13 @@ from ...formats.table import cdiv
 
 @dataclass(frozen=True)
 class Gathering:
-    """The part of a schedule that says how a collective's rows travel. If all ranks overlap, they follow rank 0's."""
+    """The part of a schedule that says how a collective's rows travel. If all ranks overlap, they follow rank 0's.
+
+    Args:
+        overlap_from: From this many rows a rank, they travel in chunks while the arithmetic goes on.
+        chunk_rows: The fewest rows in a chunk.
+        most_chunks: The most chunks from a rank.
+    """
 
     overlap_from: int = 64
     """With fewer rows on a rank, there is one transfer and one matmul, which reads x2 only once."""

@@ -51,8 +51,7 @@ def weight_quant(weights: Any, x_types: Any, shapes: Any, rows: Any, int8: bool)
     """The weight-quantised matmul beside PyTorch, ONNX Runtime, OpenVINO and llama.cpp."""
     from . import weight_quant as suite
 
-    x_types = x_types or suite.X_TYPES[: 1 if int8 else None]
-    cases = weights or suite.WEIGHTS, x_types, shapes or suite.SHAPES, rows or suite.ROWS
+    cases = weights or suite.WEIGHTS, x_types or ["bfloat16"], shapes or suite.SHAPES, rows or suite.ROWS
     _record("weight_quant" + "_int8" * int8, suite.run(*cases, "int8" if int8 else None))
 
 
@@ -84,7 +83,7 @@ def traffic() -> None:
 
 
 @main.command()
-@click.option("--seed", default=202, show_default=True)
+@click.option("--seed", default=203, show_default=True)
 @click.option("--cases", default=120, show_default=True)
 @click.option("--only", type=int, multiple=True, help="The number of a case to run alone.")
 def sweep(seed: int, cases: int, only: tuple[int, ...]) -> None:
@@ -200,20 +199,21 @@ def costs() -> None:
 
 
 @main.command()
-@click.option("--seconds", default=60.0, show_default=True, help="Of the short search.")
-def tuning(seconds: float) -> None:
-    """What a short search finds, beside one ten times as long. It takes two hours, and goes on where it stopped."""
+@click.option("--cases", default=10, show_default=True)
+@click.option("--seconds", default=60.0, show_default=True, help="For each case.")
+def tuning(cases: int, seconds: float) -> None:
+    """What tuning gains on the worst cases of the last sweep."""
     from . import tuning as suite
 
-    _record("tuning", suite.run(RESULTS / "tuning", seconds))
+    _record("tuning", suite.run(RESULTS / "sweep.jsonl", cases, seconds))
 
 
-@main.command()
-def optimisers() -> None:
-    """The tuner's optimiser beside MetaSchedule's, on the same candidates."""
-    from . import optimisers as suite
+@main.command("cold-start")
+def cold_start() -> None:
+    """From a new process to a model's first token."""
+    from . import cold_start as suite
 
-    _record("optimisers", suite.run())
+    _record("cold_start", suite.run())
 
 
 @main.command()
@@ -263,13 +263,16 @@ def everything() -> None:
 
 @main.command()
 def tables() -> None:
-    """Rewrite the tables of docs/benchmarks.md, and the README's chart, from the last results."""
-    from .chart import draw
-    from .tables import rewrite
+    """Rewrite the tables and charts of docs/benchmarks.md from the last results."""
+    from .chart import draw_goals, draw_speed
+    from .suites import SUITES
+    from .tables import read_results, rewrite
 
-    rewrite(Path("docs/benchmarks.md"), RESULTS)
-    if (RESULTS / "weight_quant.jsonl").exists():
-        draw(RESULTS / "weight_quant.jsonl", Path("docs/speed.svg"))
+    rewrite(Path("docs/benchmarks.md"), results := read_results(RESULTS))
+    if "weight_quant" in results:
+        draw_speed(results["weight_quant"], Path("docs/speed.svg"))
+    if results.keys() >= SUITES.keys():
+        draw_goals(results, Path("docs/goals.svg"))
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ MODES = (
     "per_token:int4",
 )
 SHAPES = ((4096, 4096), (7168, 2048))
-ROWS = (1, 16, 256, 1024)
+ROWS = (1, 16, 256)
 MPIEXEC = [str(Path(sys.executable).with_name("mpiexec")), "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "UCX_TLS": "self,sm"}
 

@@ -25,7 +25,7 @@ Row = dict[str, Any]
 _X86 = ("x86-64-v3", "x86-64-v4", "x86-64-v4-bf16")
 
 
-def _row(what: str, value: float, unit: str, limit: float | None = None) -> Row:
+def row_of(what: str, value: float, unit: str, limit: float | None = None) -> Row:
     return {"what": what, "value": value, "unit": unit} | ({"limit": limit, "of goal": value / limit} if limit else {})
 
 
@@ -47,7 +47,7 @@ def compiling(folder: str) -> Iterator[Row]:
         ),
         ("compile AllGather, FP8 per_block", "AllGatherMatmul(4096, 4096, 'float8_e4m3fn', mode='per_block')"),
     ]:
-        yield _row(what, _printed_by(timed.format(op), folder), "s", 3)
+        yield row_of(what, _printed_by(timed.format(op), folder), "s", 3)
 
 
 def memory(folder: str) -> Iterator[Row]:
@@ -65,7 +65,7 @@ def memory(folder: str) -> Iterator[Row]:
         print((status("VmHWM") - before - x.nbytes) / fm.get_num_threads() / 1e6)
     """
     _printed_by(code, folder)  # this run compiles, which leaves freed memory behind
-    yield _row(
+    yield row_of(
         "memory beyond one copy of x, per thread (m = 256, k = 14336, float16)", _printed_by(code, folder), "MB", 2
     )
 
@@ -92,7 +92,7 @@ def busy_neighbour() -> Iterator[Row]:
         with subprocess.Popen([sys.executable, "-c", "import time\nwhile time.process_time() < 30: pass"]) as neighbour:
             busy = mean_seconds(x)
             neighbour.kill()
-        yield _row(f"slowdown beside a busy process, m = {m}", busy / quiet, "x", 2.5)
+        yield row_of(f"slowdown beside a busy process, m = {m}", busy / quiet, "x", 2.5)
 
 
 def exporting(folder: str) -> Iterator[Row]:
@@ -105,7 +105,7 @@ def exporting(folder: str) -> Iterator[Row]:
             operators[f"{mode}_{number}"] = fm.AllGatherMatmul(k, n, dtype, mode=mode)
     targets = _X86 if os.uname().machine == "x86_64" else ("cpu",)
     path = Path(folder, "kernels")
-    yield _row(
+    yield row_of(
         "export 20 operators for three targets", seconds_of(lambda: fm.export(operators, path, targets)), "s", 60
     )
 
@@ -118,7 +118,7 @@ def exporting(folder: str) -> Iterator[Row]:
         print(time.perf_counter() - start)
     """
     seconds = statistics.median(_printed_by(first_call, folder) for _ in range(5))
-    yield _row("import that package and call it, after its dependencies", seconds, "s", 0.1)
+    yield row_of("import that package and call it, after its dependencies", seconds, "s", 0.1)
 
     package = fm.load(path)
     for number, m in product((0, 3), (1, 64)):
@@ -131,7 +131,9 @@ def _exported_over_compiled(function: Any, op: fm.WeightQuantMatmul, m: int) -> 
     calls = {"compiled": lambda: kernel(x, next(cold)), "exported": lambda: function(x, *next(cold).arrays)}
     race(calls, 0.1)
     times = race(calls, 0.5, rounds=25)
-    return _row(f"exported over in-process time, {op.k} x {op.n}, m = {m}", times["exported"] / times["compiled"], "x")
+    return row_of(
+        f"exported over in-process time, {op.k} x {op.n}, m = {m}", times["exported"] / times["compiled"], "x"
+    )
 
 
 def tiny_calls() -> Iterator[Row]:
@@ -154,7 +156,7 @@ def tiny_calls() -> Iterator[Row]:
     numpy, pytorch = (1e6 * times[name] for name in peers)
     for name, seconds in times.items():
         limit = None if name in peers else pytorch if name in ("npu", "QuantLinear") else 2 * numpy
-        yield _row(f"a 1 x 64 x 64 call: {name}", 1e6 * seconds, "us", limit)
+        yield row_of(f"a 1 x 64 x 64 call: {name}", 1e6 * seconds, "us", limit)
 
 
 def run() -> Iterator[Row]:

@@ -1,15 +1,14 @@
-"""SmolLM2-135M-Instruct with each kind of linear layer. Every contender quantises the head too."""
+"""SmolLM2-135M-Instruct with each kind of linear layer. All that round to nearest quantise the head too."""
 
 import copy
 import math
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -18,7 +17,7 @@ import transformers
 from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from fractalmm.torch import QuantLinear, quantize_model
+from fractalmm.torch import QuantLinear, load_model, quantize_model
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP = 64
@@ -36,12 +35,7 @@ CONTENDERS: dict[str, Callable[[Any], object]] = {
     **{name: partial(quantize_model, **options) for name, options in OURS.items()},
 }
 _TEXT_TOKENS, _PROMPT_TOKENS, _NEW_TOKENS, _ROUNDS = 1024, 256, 12, 5
-_COLD_START = """
-import torch, transformers, fractalmm.torch
-model = transformers.AutoModelForCausalLM.from_pretrained({name!r}, dtype=torch.bfloat16, local_files_only=True)
-fractalmm.torch.quantize_model(model, **{options!r})
-model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=1)
-"""
+_CALIBRATED = Path("build/language_model/chat.safetensors")
 
 
 def _bytes(model: Any) -> int:
@@ -98,13 +92,11 @@ def _rounding(model: Any, plain: Any, tokens: Any) -> float:
     return float((model(tokens).logits - expected).norm() / (rounded(tokens).logits - expected).norm())
 
 
-def _cold_start(options: dict[str, Any]) -> float:
-    with tempfile.TemporaryDirectory() as cache:
-        models = {"HF_HOME": transformers.utils.hub.constants.HF_HOME}
-        code, start = _COLD_START.format(name=NAME, options=options), time.perf_counter()
-        environment = {**os.environ, **models, "XDG_CACHE_HOME": cache}
-        subprocess.run([sys.executable, "-c", code], env=environment, check=True, capture_output=True)
-        return time.perf_counter() - start
+def _calibrated(activations: str | None) -> Any:
+    """The tutorial's model, whose head is dense."""
+    if not _CALIBRATED.exists():
+        subprocess.run([sys.executable, "tutorials/language_model.py", _CALIBRATED.parent], check=True)
+    return load_model(_CALIBRATED, dtype=torch.bfloat16, activations=activations)
 
 
 @torch.no_grad()
@@ -116,11 +108,15 @@ def run() -> Iterator[dict[str, Any]]:
     for name, model in models.items():
         model.lm_head.weight = model.lm_head.weight if "PyTorch" in name else copy.deepcopy(model.lm_head.weight)
         CONTENDERS[name](model)
+    quantize_model(nearest := copy.deepcopy(plain), "int4", GROUP, offset=True)
+    models["fractalmm, int4 with offsets, dense head"] = nearest
+    models |= {"the same, calibrated": _calibrated(None), "the same, calibrated, int8 x": _calibrated("int8")}
+    for name, model in models.items():
         rows[name] = {"perplexity": math.exp(model(tokens, labels=tokens).loss), "MB": _bytes(model) / 1e6}
     clocks = {name: _LinearClock(model) for name, model in models.items()}
     turns = [{name: _turn(model, clocks[name], tokens) for name, model in models.items()} for _ in range(_ROUNDS)]
     for name, model in models.items():
         rows[name] |= {figure: statistics.median(turn[name][figure] for turn in turns) for figure in turns[0][name]}
         if name in OURS:
-            rows[name] |= {"logit error": _rounding(model, plain, tokens[:, :64]), "ready, s": _cold_start(OURS[name])}
+            rows[name] |= {"logit error": _rounding(model, plain, tokens[:, :64])}
         yield {"model": name, **rows[name]}

@@ -29,6 +29,10 @@ def run() -> Iterator[dict[str, Any]]:
     by_weight = {name: Contender(replace(op, weight=name, group_size=0)) for name in ("int8", *FP8)}
     for m in ROWS:
         times = race({name: int4.on(m, x=x) for name, x in _activations(m, op.k, op.x).items()}, _SECONDS)
-        yield from ({"case": name, "m": m, "ratio": times[name] / times["usual"]} for name in list(times)[1:])
+        yield from (_row(name, m, times[name] / times["usual"], 1.2) for name in list(times)[1:])
         times = race({name: each.on(m) for name, each in by_weight.items()}, _SECONDS)
-        yield from ({"case": f"{name} over int8", "m": m, "ratio": times[name] / times["int8"]} for name in FP8)
+        yield from (_row(name, m, times[name] / times["int8"], 1) for name in FP8)
+
+
+def _row(case: str, m: int, ratio: float, goal: float) -> dict[str, Any]:
+    return {"case": case, "m": m, "ratio": ratio, "of goal": ratio / goal}

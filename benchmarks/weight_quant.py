@@ -15,9 +15,8 @@ from .turns import LONG_SECONDS, race_apart, warm
 from .weight_quant_peers import Peer, peers_for, use_threads
 
 WEIGHTS = ("int4", "int8", "mxfp4")
-X_TYPES = ("bfloat16", "float16")
 SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096), (576, 1536))
-ROWS = (1, 2, 4, 8, 16, 64, 512, 2048)
+ROWS = (1, 4, 16, 64, 512)
 
 _CHECKED_ROWS = 16
 _SCREENED_ROWS = 64

@@ -78,6 +78,9 @@ class _Rules:
             return self.streaming(1, 1, 1), few[-1], self.blocked(0, tall, 1)
         if self.rounds and self.in_panels:
             return self._for_rounded_rows(few, tall)
+        if self.in_panels and layout.format.integer and self.arithmetic.depth == 1:
+            # Decoding an integer again in a second tile costs less than keeping it.
+            return *few, self.streaming(10, 5, 1), self.blocked(0, tall, 1)
         # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.
         return *(few if self.in_panels or layout.format.bits < 16 else few[-1:]), self.blocked(0, tall, 1)
 

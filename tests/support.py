@@ -140,3 +140,7 @@ def launcher(name, ranks):
 def launch(name, ranks, *script):
     command, environment = launcher(name, ranks)
     return subprocess.run([*command, *map(str, script)], env=environment, capture_output=True, text=True, timeout=280)
+
+
+def readme_examples():
+    return re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)

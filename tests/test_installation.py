@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import readme_examples
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ("pyproject.toml", "README.md", "fractalmm", "ir", "schedules", "targets", "codegen")
@@ -68,13 +69,18 @@ def test_a_wheel_exports_a_wheel_that_needs_no_compiler(checkout, tmp_path):
 
 
 @pytest.mark.thorough
-def test_installing_from_a_git_url(checkout, tmp_path):
-    if not shutil.which("git"):
-        pytest.skip("git is not installed")
-    for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.invalid commit -qm copy"):
-        run("git", *command.split(), cwd=checkout)
-    site = tmp_path / "site"
-    pip("install", "--no-deps", "--target", site, f"git+file://{checkout}")
+@pytest.mark.usefixtures("hub")
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_readmes_examples(source, checkout, tmp_path):
+    if source == "wheel":
+        pip("wheel", "--no-deps", "--wheel-dir", tmp_path / "dist", checkout)
+        (requirement,) = (tmp_path / "dist").iterdir()
+    else:
+        for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.invalid commit -qm copy"):
+            run("git", *command.split(), cwd=checkout)
+        requirement = f"git+file://{checkout}"
+    pip("install", "--no-deps", "--target", site := tmp_path / "site", requirement)
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "fractalmm"}
-    code = "import fractalmm as fm; fm.compile(fm.WeightQuantMatmul(35, 19)); print(fm.codegen.build.__file__)"
-    assert run(sys.executable, "-c", code, cwd=site) == str(site / "fractalmm" / "codegen" / "build.py")
+    code = "".join(readme_examples()).replace("seconds=30", "seconds=8") + "print(fm.codegen.build.__file__)"
+    printed = run(sys.executable, "-c", code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    assert printed == str(site / "fractalmm" / "codegen" / "build.py")

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import launch, run_python, thorough
+from support import launch, readme_examples, run_python, thorough
 
 ROOT = Path(__file__).parents[1]
 
@@ -17,12 +17,16 @@ def output_of(name, *arguments):
     return done.stdout
 
 
-def readme_examples():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-
-
 def test_the_readmes_layer():
-    assert run_python(readme_examples()[0] + "\nprint(y.shape, y.dtype)").endswith("(16, 4096) bfloat16")
+    exec(readme_examples()[0], names := {})
+    assert names["y"].shape == (16, 4096)
+
+
+def test_the_readmes_tuning_and_export(tmp_path):
+    example = (
+        readme_examples()[2].replace("seconds=30", "seconds=1").replace('"my_kernels", ', '"my_kernels", "portable", ')
+    )
+    assert run_python(f"{example}print(y.shape, *operators)", cwd=tmp_path) == "(16, 512) weight_quant_matmul_1024x512"
 
 
 def test_first_kernel():

@@ -69,6 +69,8 @@ def _all_gather(op: fm.AllGatherMatmul, case: Case, world: Any) -> dict[str, Any
 
     weights = op.random_weights(np.random.default_rng(0))
     each = [op.random_rows(case.m, np.random.default_rng(rank)) | weights for rank in range(world.size)]
+    if op.mode == "per_tensor":  # the vendor's interfaces and the peers take it that the ranks agree on this
+        each = [own | {"x1_scale": each[0]["x1_scale"]} for own in each]
     own = each[world.rank]
     call = all_gather_call(op, case.interface, own, world, cold_copies(bytes_of(weights)))
     _check(case, call(), each, world.rank)

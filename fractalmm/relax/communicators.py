@@ -21,7 +21,10 @@ for _error in (CollectiveError, MismatchError):
 
 @contextmanager
 def ranks(comm: Any, timeout: float | None = None) -> Iterator[None]:
-    """Within it, this thread's calls of a library from `QuantizeMatmuls` gather from the ranks of `comm`."""
+    """Within it, this thread's calls of a library from `QuantizeMatmuls` gather from the ranks of `comm`.
+
+    `timeout` is the seconds of each wait for another rank.
+    """
     if Exchange(comm, timeout).size == 1:
         raise ArgumentError("comm has one rank, so there is nothing to gather. Build the module without an allgather.")
     before, _lent.ranks = getattr(_lent, "ranks", None), (comm, timeout)

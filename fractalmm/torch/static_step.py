@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import checks
 from ..errors import ArgumentError, FormatError
-from ..formats.files import PathLike
+from ..formats.files import PathLike, replacing
 
 State = list[tuple[Tensor, Tensor, Tensor]]
 """Each layer's keys, its values, and how many tokens those hold."""
@@ -102,9 +103,9 @@ class StaticStep(nn.Module):
         vocabulary = self.model.get_input_embeddings().num_embeddings
         signature = _Signature(self._batch, self._most_tokens, vocabulary, str(tokens.device), _described(state))
         settings = {"aot_inductor.metadata": {_METADATA: json.dumps(asdict(signature))}}
-        with torch.no_grad():
+        with torch.no_grad(), replacing(Path(path)) as staged:
             program = torch.export.export(self, (tokens, state), dynamic_shapes=shapes)
-            torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+            torch._inductor.aoti_compile_and_package(program, package_path=str(staged), inductor_configs=settings)
         return CompiledStep(path)
 
 

@@ -1,0 +1,88 @@
+"""Random operators of each kind, on any target and ranks, against the reference, with every array at a guard page."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import FP4, HOST_TARGETS, examples, fenced, require
+
+import fractalmm as fm
+from fractalmm.formats.table import FLOATS, FP8
+from fractalmm.operators import WeightQuantGradient
+from fractalmm.operators.epilogue import BoundEpilogue
+
+SIZES = st.integers(1, 150)
+EPILOGUES = [
+    {},
+    {"epilogue": fm.epilogues.gelu_tanh().formula, "y": "float32"},
+    {"epilogue": "a0 + a1 * t0", "operands": ("element float16", "row bfloat16")},
+    {"epilogue": "max(t0, a0)", "operands": ("column float32",), "y": "int8"},
+]
+
+
+@st.composite
+def weights(draw):
+    weight = draw(st.sampled_from(["int4", "int8", FP4, "mxfp4", *FP8]))
+    fields = {"k": draw(SIZES), "n": draw(SIZES), "x": draw(st.sampled_from(FLOATS)), "weight": weight}
+    if weight != "mxfp4":
+        fields |= draw(st.sampled_from([{}, {"group_size": 32}, {"group_size": 96}, {"per_tensor": True}]))
+    return fields | {"offset": weight.startswith("int") and draw(st.booleans()), "transposed": draw(st.booleans())}
+
+
+@st.composite
+def layers(draw):
+    fields = draw(weights()) | draw(st.sampled_from(EPILOGUES)) | {"bias": draw(st.booleans())}
+    return fields | {"activations": "int8" if fields["weight"] not in FP8 and draw(st.booleans()) else None}
+
+
+def gated(fields):
+    return fields | {"n": 32 * (fields["n"] % 3 + 1), "epilogue": fm.epilogues.swiglu().formula, "parts": 2}
+
+
+OPERATORS = {
+    "plain": layers().map(lambda fields: fm.WeightQuantMatmul(**fields)),
+    "gated": weights().map(lambda fields: fm.WeightQuantMatmul(**gated(fields))),
+    "gradient": weights().map(lambda fields: WeightQuantGradient(**fields)),
+    "experts": st.builds(lambda fields, count: fm.GroupedMatmul(**fields, experts=count), layers(), st.integers(1, 9)),
+    "gathered": layers().map(lambda fields: fm.AllGatherWeightQuantMatmul(**fields)),
+    "sum": st.builds(
+        lambda fields, scatter: fm.WeightQuantMatmulReduce(**fields, scatter=scatter), layers(), st.booleans()
+    ),
+}
+
+
+def guarded(value, at_end):
+    def fence(array):
+        return None if array is None else guarded(array, at_end)
+
+    match value:
+        case np.ndarray():
+            return fenced(value, at_end)
+        case fm.Packed():
+            return replace(value, data=fence(value.data))
+        case fm.QuantizedWeight():
+            return replace(value, packed=fence(value.packed), scale=fence(value.scale), offset=fence(value.offset))
+        case fm.StackedWeight():
+            return replace(value, data=fence(value.data), scale=fence(value.scale), offset=fence(value.offset))
+        case BoundEpilogue():
+            return replace(value, operands=tuple(map(fence, value.operands)))
+    assert value is None
+    return None
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", OPERATORS)
+@examples(3)
+@given(data=st.data())
+def test_it_is_right_and_stays_within_its_arrays(kind, data):
+    op, rng = data.draw(OPERATORS[kind]), np.random.default_rng(0)
+    kernel = fm.compile(op, require(data.draw(st.sampled_from(HOST_TARGETS))))
+    for m in (1, 3, data.draw(st.integers(4, 33)), data.draw(st.integers(34, 300))):
+        each = op.random_for_ranks(m, data.draw(st.integers(1, 3)) if op.is_collective() else 1, rng)
+        for at_end in (False, True):
+            placed = [{name: guarded(value, at_end) for name, value in own.items()} for own in each]
+            results = fm.run_local(len(each), lambda comm, placed=placed: op.alone(kernel, placed[comm.rank], comm))
+            for rank, y in enumerate(results):
+                op.expected(each, rank).check(y)

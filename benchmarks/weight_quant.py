@@ -81,5 +81,5 @@ def run(weights: Any, x_types: Any, shapes: Any, rows: Any, activations: str | N
             x = rng.standard_normal((m, k), np.float32).astype(x_type)
             ours = partial(_on_the_next, x, cold, activations)
             others = {"exact": partial(_on_the_next, x, cold, None)} if activations else {}
-            found = field.race(fm.WeightQuantMatmul.like(x, w, activations=activations), x, ours, **others)
+            found = field.race(fm.WeightQuantMatmul.like(x, w, activations=activations), x, ours, 1, **others)
             yield {"weight": weight, "x": x_type, "k": k, "n": n, "m": m} | found

@@ -5,7 +5,7 @@ import os
 import resource
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ from ..schedules.defaults import default_schedule
 from ..schedules.settings import TALLEST_TILE, Schedule
 from ..targets.cpu import Cpu
 from . import toolchain
+from .background import Background
 from .driver import CpuDriver
 from .module import Driver, kernel_module, module_of, to_llvm
 from .quantizer import QuantizerDriver
@@ -102,10 +103,10 @@ class Build:
     def library(self) -> bytes:
         """LLVM takes most of the time, so other threads compile each loop nest while this one lowers the next."""
         jobs: list[Future[bytes]] = []
-        with keeping_interrupts(), ThreadPoolExecutor(os.process_cpu_count()) as threads:
+        with keeping_interrupts(), Background() as background:
 
             def compile_apart(module: Any) -> None:
-                jobs.append(threads.submit(lambda: object_code(to_llvm(module, self.target))))
+                jobs.append(background.start(lambda: object_code(to_llvm(module, self.target))))
 
             with running_passes():
                 compile_apart(

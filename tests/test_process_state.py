@@ -80,3 +80,16 @@ def test_a_schedule_of_the_wrong_kind():
     for make in (lambda: fm.compile(op, schedule=tiling), lambda: Schedule(tiling), lambda: Schedule((tiling,), 3)):
         with pytest.raises(fm.ArgumentError, match="but must be a"):
             make()
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    code = """
+        import threading, fractalmm as fm, fractalmm.codegen.build
+
+        def late():
+            threading.main_thread().join()
+            print(fm.compile(fm.WeightQuantMatmul(41, 3), "portable").target)
+
+        threading.Thread(target=late).start()
+    """
+    assert run_python(code) == "portable"

@@ -78,12 +78,13 @@ def _function(op: Operator, interface: str) -> Callable[..., Any]:
     if interface != "function":
         return fm.load(_exported(op)).op if interface == "export" else fm.compile(op)
     reduce = fm.matmul_reduce_scatter if getattr(op, "scatter", False) else fm.matmul_all_reduce
-    function = {
+    functions: dict[type, Any] = {
         fm.WeightQuantMatmul: fm.weight_quant_matmul,
         fm.GroupedMatmul: fm.grouped_matmul,
         fm.AllGatherWeightQuantMatmul: fm.all_gather_matmul,
         fm.WeightQuantMatmulReduce: reduce,
-    }[type(op)]
+    }
+    function = functions[type(op)]
     return partial(function, activations="int8") if getattr(op, "activations", None) else function
 
 

@@ -2,13 +2,13 @@
 
 import platform
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..codegen import toolchain
+from ..codegen.background import Background
 from ..errors import CompileError
 from ..runtime import cuda, native
 from ..runtime.machine import Machine
@@ -46,9 +46,9 @@ def _with_runtime(opener: Callable[[Path], None]) -> None:
 @contextmanager
 def building_runtime() -> Iterator[None]:
     """Has gcc build the native entry meanwhile, if the cache lacks it. `load_runtime` reports any failure."""
-    with ThreadPoolExecutor(1) as beside:
+    with Background() as background:
         if not native.is_loaded:
-            beside.submit(_with_runtime, lambda path: None)
+            background.start(lambda: _with_runtime(lambda path: None))
         yield
 
 

@@ -40,6 +40,7 @@ class Worker:
         self._cache, self._threads, self._on_gpu = cache, get_num_threads(), on_gpu
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._opened: Key | None = None
+        self.gpu: int | None = None
         self.closed = False
 
     def start(self) -> tuple[subprocess.Popen[bytes], Connection]:
@@ -61,8 +62,7 @@ class Worker:
 
     def open(self, key: Key, deadline: float) -> None:
         if self._opened != key:
-            gpu = gpu_named().ordinal if self._on_gpu else None
-            self._exchange(("open", (key, self._threads, gpu)), deadline, float("inf"))
+            self._exchange(("open", (key, self._threads, self.gpu)), deadline, float("inf"))
             self._opened = key
 
     def request(self, key: Key, method: str, arguments: tuple[Any, ...], deadline: float, limit: float) -> Any:
@@ -105,6 +105,7 @@ class Workers:
 
     def __init__(self, alone: bool, on_gpu: bool) -> None:
         self._cache = tempfile.TemporaryDirectory(prefix="fractalmm-tuning-", ignore_cleanup_errors=True)
+        self._on_gpu = on_gpu
         count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if alone else 1
         self.all, self._threads = [Worker(self._cache.name, on_gpu) for _ in range(count)], ThreadPoolExecutor(count)
 
@@ -123,6 +124,8 @@ class Workers:
             with suppress(Failure, OutOfTime):
                 worker.open(key, deadline)
 
+        for worker in self.all if self._on_gpu else ():  # which GPU is current depends on the thread that asks
+            worker.gpu = gpu_named().ordinal
         self.each(open_one, [key] * len(self.all))
 
     def __enter__(self) -> Workers:

@@ -46,8 +46,12 @@ def test_compile_inspect_and_check():
     assert as_json("check out/kernels") == [{"operator": "up", "target": "portable", "error": None}]
 
 
-def test_check_runs_every_mode_and_can_fail(monkeypatch):
+@pytest.mark.thorough
+def test_check_runs_every_mode():
     assert [row["error"] for row in as_json("check")] == [None] * len(verification.SAMPLE_OPERATORS)
+
+
+def test_check_runs_every_target_and_can_fail(monkeypatch):
     assert as_json("check ops.toml -t all")[-1]["target"] == "portable"
     monkeypatch.setattr(fm.Kernel, "__call__", lambda self, x, w, **rest: np.zeros((len(x), 16), BF16))
     result = fractalmm("check ops.toml")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import BF16, constant_weight, launch, run_python
+from support import BF16, constant_weight, launch, run_python, thorough
 
 import fractalmm as fm
 from fractalmm import verification
@@ -88,7 +88,7 @@ def test_an_imported_package_takes_fractalmms_own_objects(exported):
     assert run_python(code, cwd=exported.parent) == "False"
 
 
-@pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
+@pytest.mark.parametrize("launcher", ["mpiexec", thorough("torchrun")])
 def test_an_exported_collective_under_a_launcher(exported, launcher, tmp_path):
     join = {
         "mpiexec": "from mpi4py import MPI; comm = MPI.COMM_WORLD; rank = comm.rank",

@@ -75,7 +75,7 @@ def one_call(name, op, m, folder):
 @pytest.mark.parametrize(
     ("architecture", "targets", "models"),
     [
-        ("aarch64", ["aarch64-dotprod", "aarch64-i8mm"], ["neoverse-n1", "max"]),
+        ("aarch64", ["aarch64-i8mm"], ["max"]),
         thorough("aarch64", ["aarch64", "aarch64-dotprod", "aarch64-i8mm"], ["cortex-a72", "neoverse-n1", "max"]),
         thorough("x86_64", ["x86-64-v3"], ["Haswell"]),
     ],

@@ -17,7 +17,8 @@ def test_results_and_disagreements(launcher, ranks):
     assert sorted(job.stdout.splitlines()) == [f"rank {rank} of {ranks} is done" for rank in range(ranks)]
 
 
-@pytest.mark.parametrize("launcher", [thorough("mpiexec"), "torchrun"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
 def test_a_stalled_rank_is_named_and_the_job_ends(launcher):
     job = launch(launcher, 4, PROGRAM, launcher, "stalls")
     assert job.returncode != 0 and "is done" not in job.stdout

@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import run_python
+from support import run_python, thorough
 from tiny_models import WIDTH, logits_of, tiny_model
 from torch import nn
 
@@ -195,7 +195,7 @@ def test_a_vision_model_whose_tensors_transformers_renames(folder):
     assert torch.equal(loaded(image).last_hidden_state, quantized(model)(image).last_hidden_state)
 
 
-@pytest.mark.parametrize(("family", "task"), [("t5", "seq2seq"), ("mamba", "causal")])
+@pytest.mark.parametrize(("family", "task"), [("t5", "seq2seq"), thorough("mamba", "causal")])
 def test_models_that_read_a_layers_weight_compile_whole(family, task):
     model = quantized(tiny_model(family, task, use_cache=False))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -138,6 +138,7 @@ def test_a_model_gives_the_same_logits_from_half_the_weights(llama, tmp_path):
         parallelize(llama, None)
 
 
+@pytest.mark.thorough
 def test_a_fused_model_with_a_quantised_embedding_is_shared_and_stays_fused(llama):
     quantize_model(model := copy.deepcopy(llama), "int4", 32, quantize_tied=True)
     npu.fuse(model)

@@ -65,9 +65,20 @@ def test_the_readmes_model():
 @pytest.mark.usefixtures("hub")
 def test_language_model(tmp_path):
     output = output_of("language_model.py", tmp_path, "1")
-    answers = dict(re.findall(r"^(\w+)\S*: '(.*)'$", output, re.MULTILINE))
-    assert "the compiler was loaded: False" in output
-    assert "Paris" in answers["SmolLM2"] and "Berlin" in answers["flan"], answers
+    assert re.search(r"^SmolLM2: .*Paris.*\nthe compiler was loaded: False", output, re.MULTILINE), output
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("hub")
+def test_a_real_t5_in_int8_is_saved_and_still_answers(tmp_path):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    from fractalmm.torch import FractalConfig
+
+    name, question = "google/flan-t5-small", "Anna lives in Berlin, and Tom lives in Rome. Where does Anna live?"
+    AutoModelForSeq2SeqLM.from_pretrained(name, quantization_config=FractalConfig("int8")).save_pretrained(tmp_path)
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(name)
+    assert "Berlin" in tokenizer.decode(model.generate(**tokenizer(question, return_tensors="pt"), max_new_tokens=8)[0])
 
 
 def test_fused_mlp(tmp_path):

@@ -33,6 +33,7 @@ def package(tmp_path_factory):
     return fm.export({"linear": LINEAR, "gather": GATHER}, tmp_path_factory.mktemp("use") / "kernels", "portable")
 
 
+@pytest.mark.thorough
 def test_the_operators_that_a_process_used_are_all_that_it_needs(tmp_path):
     code = """
         import sys, numpy as np, fractalmm as fm
@@ -120,6 +121,7 @@ def test_a_package_serves_a_gpu(gpu, tmp_path, monkeypatch):
     assert (fm.weight_quant_matmul(torch.from_numpy(X).cuda(), W.to("cuda")) == 64).all()
 
 
+@pytest.mark.thorough
 def test_a_converted_model_runs_with_no_compiler_and_an_empty_cache(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -1,6 +1,6 @@
-"""Take two real models to int8 and int4, export the kernels, and ask them questions in a new process.
+"""Calibrate a real model to int4, export its kernels, and ask it a question in a process that compiles nothing.
 
-It needs the transformers extra and `pip install auto-round`, downloads 580 MB, and takes four minutes on two cores.
+It needs the transformers extra and `pip install auto-round`, downloads 270 MB, and takes four minutes on two cores.
 
 python tutorials/language_model.py [FOLDER [CALIBRATION_STEPS]]
 """
@@ -11,23 +11,16 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fractalmm as fm
-from fractalmm.torch import FractalConfig, fuse, load_model  # this also lets from_pretrained read a saved model
+from fractalmm.torch import fuse, load_model
 
-CHAT, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
-
-
-def to_int8(out: Path) -> None:
-    """Eight bits need no calibration. Each layer is rounded as it is read, so the dense model is never in memory."""
-    model = AutoModelForSeq2SeqLM.from_pretrained(T5, quantization_config=FractalConfig("int8"))
-    print(model.quantization_report)
-    model.save_pretrained(out / "t5")
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def to_int4(out: Path, steps: int) -> None:
-    """Four bits do. auto-round chooses the weights' values, and `convert` keeps those exactly."""
+    """Unlike int8, int4 needs calibration. auto-round chooses the weights' values, and `convert` keeps those exactly."""
     from auto_round import AutoRound
 
     model = AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
@@ -50,12 +43,6 @@ def ask_chat(out: Path) -> str:
     return tokenizer.decode(tokens, skip_special_tokens=True)
 
 
-def ask_t5(out: Path) -> str:
-    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(out / "t5"), AutoTokenizer.from_pretrained(T5)
-    prompt = tokenizer("Anna lives in Berlin, and Tom lives in Rome. Where does Anna live?", return_tensors="pt")
-    return tokenizer.decode(model.generate(**prompt, max_new_tokens=16)[0], skip_special_tokens=True)
-
-
 def export_kernels(out: Path) -> None:
     """One run shows which kernels the model needs. Leave out `targets` to serve every CPU of this architecture."""
     ask_chat(out)
@@ -67,9 +54,7 @@ folder = Path(sys.argv[1] if len(sys.argv) > 1 else tempfile.mkdtemp())
 if "--ask" in sys.argv:
     fm.use(folder / "kernels")
     print(f"SmolLM2: {ask_chat(folder)!r}\nthe compiler was loaded: {'tvm' in sys.modules}")
-    print(f"flan-t5: {ask_t5(folder)!r}")  # the package lacks its kernels, so they are compiled now
 else:
-    to_int8(folder)
     to_int4(folder, int(sys.argv[2]) if len(sys.argv) > 2 else 20)
     export_kernels(folder)
     subprocess.run([sys.executable, __file__, folder, "--ask"], check=True)

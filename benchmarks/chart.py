@@ -35,7 +35,7 @@ def draw_goals(results: Mapping[str, list[Row]], picture: Path) -> None:
     axes.eventplot(distances, linelengths=0.7, linewidths=0.8)
     axes.axvline(1, color="black", linewidth=1)
     axes.set(xscale="log", xlabel="time over the goal's: left of the line meets it")
-    axes.set_xticks(ticks := (0.1, 0.25, 0.5, 1, 2, 4, 10), map(str, ticks))
+    axes.set_xticks(ticks := (0.1, 0.3, 1, 3, 10, 100), map(str, ticks))
     axes.set_yticks(range(len(SUITES)), [suite.title for suite in SUITES.values()])
     axes.invert_yaxis()
     axes.minorticks_off()

@@ -35,9 +35,9 @@ _ROUTES = {
         5,
     ),
     "load a converted file, and compile": (f"{_LOADED}; model(prompt)", 5),
-    "load a converted file, with exported kernels": (f"fm.use('kernels'); {_LOADED}; model(prompt)", 0.5),
+    "load a converted file, with exported kernels": (f"fm.use('my_kernels'); {_LOADED}; model(prompt)", 0.5),
     "open AOTInductor's package, with exported kernels": (
-        "fm.use('kernels'); step = CompiledStep('model.pt2'); step(prompt, step.new_state())",
+        "fm.use('my_kernels'); step = CompiledStep('model.pt2'); step(prompt, step.new_state())",
         0.5,
     ),
 }
@@ -53,7 +53,7 @@ def _prepare(folder: str) -> None:
     step = StaticStep(model, 512).package(f"{folder}/model.pt2")
     step(prompt, step.new_state())
     operators = fm.used_operators()
-    fm.export(operators, f"{folder}/kernels", [fm.compile(next(iter(operators.values()))).target])
+    fm.export(operators, f"{folder}/my_kernels", [fm.compile(next(iter(operators.values()))).target])
 
 
 def _seconds(code: str, folder: str) -> float:

@@ -20,7 +20,7 @@ CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def to_int4(out: Path, steps: int) -> None:
-    """Unlike int8, int4 needs calibration. auto-round chooses the weights' values, and `convert` keeps those exactly."""
+    """int4 needs calibration. auto-round chooses the weights' values, and `convert` keeps those exactly."""
     from auto_round import AutoRound
 
     model = AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
@@ -47,12 +47,12 @@ def export_kernels(out: Path) -> None:
     """One run shows which kernels the model needs. Leave out `targets` to serve every CPU of this architecture."""
     ask_chat(out)
     operators = fm.used_operators()
-    fm.export(operators, out / "kernels", targets=[fm.compile(next(iter(operators.values()))).target])
+    fm.export(operators, out / "my_kernels", targets=[fm.compile(next(iter(operators.values()))).target])
 
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else tempfile.mkdtemp())
 if "--ask" in sys.argv:
-    fm.use(folder / "kernels")
+    fm.use(folder / "my_kernels")
     print(f"SmolLM2: {ask_chat(folder)!r}\nthe compiler was loaded: {'tvm' in sys.modules}")
 else:
     to_int4(folder, int(sys.argv[2]) if len(sys.argv) > 2 else 20)

@@ -15,10 +15,6 @@ class Suite(NamedTuple):
     """At most 1 if the goal is met."""
 
 
-def _named(template: str) -> Callable[[Row], str]:
-    return template.format_map
-
-
 def kind_of(row: Row) -> str:
     """Of a case of the sweep."""
     op = row["signature"]
@@ -49,26 +45,32 @@ def described(row: Row) -> str:
 
 
 _MATMUL = "[the matmul's](#method)"
-_BY_SHAPE = _named("{weight}, {m} x {k} x {n}")
-_BY_ROWS = _named("{case}, m = {m}")
+_BY_SHAPE = "{weight}, {m} x {k} x {n}".format_map
+_BY_ROWS = "{case}, m = {m}".format_map
 SUITES = {
     "sweep": Suite("random cases", _MATMUL, described),
     "weight_quant": Suite("models' shapes", _MATMUL, _BY_SHAPE),
     "weight_quant_int8": Suite("the same, x rounded", _MATMUL, _BY_SHAPE),
-    "all_gather": Suite("AllGather", _MATMUL, _named("{mode} {dtype}, {m} x {k} x {n}")),
-    "cliffs": Suite("awkward sizes", "15% more for each operation", _named("{case}, {change}, m = {m}")),
+    "all_gather": Suite("AllGather", _MATMUL, "{mode} {dtype}, {m} x {k} x {n}".format_map),
+    "cliffs": Suite("awkward sizes", "15% more for each operation", "{case}, {change}, m = {m}".format_map),
     "values": Suite("unusual values, and FP8", "1.2x ordinary values' time; int8's", _BY_ROWS),
     "epilogues": Suite(
         "epilogues",
         "1.05x the plain matmul's time",
-        _named("{epilogue}, k = {k}, m = {m}"),
+        "{epilogue}, k = {k}, m = {m}".format_map,
         lambda r: r["fused"] / 1.05,
     ),
-    "experts": Suite("experts", "1.1x a single matmul's time", _named("{tokens} tokens"), lambda r: r["grouped"] / 1.1),
+    "experts": Suite(
+        "experts", "1.1x a single matmul's time", "{tokens} tokens".format_map, lambda r: r["grouped"] / 1.1
+    ),
     "gradient": Suite("the gradient of x", "70% of the forward speed", _BY_ROWS),
-    "quantizers": Suite("quantize_x1", "80% of the bandwidth", _named("{case}, {m} x {k}"), lambda r: 0.8 / r["share"]),
-    "relax": Suite("Relax", "twice as fast as TVM's schedules", _named("m = {m}")),
+    "quantizers": Suite(
+        "quantize_x1", "80% of the bandwidth", "{case}, {m} x {k}".format_map, lambda r: 0.8 / r["share"]
+    ),
+    "relax": Suite("Relax", "twice as fast as TVM's schedules", "m = {m}".format_map),
     "tensor_parallel": Suite("tensor parallel", "MPI with PyTorch; 1.15x one rank's time", itemgetter("case")),
-    "slow_link": Suite("a slow link", "1.7x the speed without overlap", _named("{collective}, {transport}, m = {m}")),
+    "slow_link": Suite(
+        "a slow link", "1.7x the speed without overlap", "{collective}, {transport}, m = {m}".format_map
+    ),
     "loading": Suite("quantising and loading", "500 MB/s", itemgetter("step")),
 }

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -17,6 +18,7 @@ from hypothesis import settings
 
 import fractalmm as fm
 from fractalmm.formats.table import FORMATS, FP8
+from fractalmm.operators.epilogue import BoundEpilogue
 from fractalmm.packaging.host import this_machine
 from fractalmm.targets import CPUS
 
@@ -110,6 +112,26 @@ def fenced(array, at_end=True):
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def fenced_arguments(arguments, at_end):
+    """An operator's sample, with each of its arrays `fenced`."""
+
+    def fence(value):
+        match value:
+            case None:
+                return None
+            case fm.Packed():
+                return replace(value, data=fence(value.data))
+            case fm.QuantizedWeight():
+                return replace(value, packed=fence(value.packed), scale=fence(value.scale), offset=fence(value.offset))
+            case fm.StackedWeight():
+                return replace(value, data=fence(value.data), scale=fence(value.scale), offset=fence(value.offset))
+            case BoundEpilogue():
+                return replace(value, operands=tuple(map(fence, value.operands)))
+        return fenced(value, at_end)
+
+    return {name: fence(value) for name, value in arguments.items()}
 
 
 def python_command(code):

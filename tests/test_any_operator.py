@@ -1,17 +1,14 @@
 """Random operators of each kind, on any target and ranks, against the reference, with every array at a guard page."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FP4, HOST_TARGETS, examples, fenced, require
+from support import FP4, HOST_TARGETS, examples, fenced_arguments, require
 
 import fractalmm as fm
 from fractalmm.formats.table import FLOATS, FP8
 from fractalmm.operators import WeightQuantGradient
-from fractalmm.operators.epilogue import BoundEpilogue
 
 SIZES = st.integers(1, 150)
 EPILOGUES = [
@@ -53,25 +50,6 @@ OPERATORS = {
 }
 
 
-def guarded(value, at_end):
-    def fence(array):
-        return None if array is None else guarded(array, at_end)
-
-    match value:
-        case np.ndarray():
-            return fenced(value, at_end)
-        case fm.Packed():
-            return replace(value, data=fence(value.data))
-        case fm.QuantizedWeight():
-            return replace(value, packed=fence(value.packed), scale=fence(value.scale), offset=fence(value.offset))
-        case fm.StackedWeight():
-            return replace(value, data=fence(value.data), scale=fence(value.scale), offset=fence(value.offset))
-        case BoundEpilogue():
-            return replace(value, operands=tuple(map(fence, value.operands)))
-    assert value is None
-    return None
-
-
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", OPERATORS)
 @examples(3)
@@ -82,7 +60,7 @@ def test_it_is_right_and_stays_within_its_arrays(kind, data):
     for m in (1, 3, data.draw(st.integers(4, 33)), data.draw(st.integers(34, 300))):
         each = op.random_for_ranks(m, data.draw(st.integers(1, 3)) if op.is_collective() else 1, rng)
         for at_end in (False, True):
-            placed = [{name: guarded(value, at_end) for name, value in own.items()} for own in each]
+            placed = [fenced_arguments(own, at_end) for own in each]
             results = fm.run_local(len(each), lambda comm, placed=placed: op.alone(kernel, placed[comm.rank], comm))
             for rank, y in enumerate(results):
                 op.expected(each, rank).check(y)

@@ -84,8 +84,11 @@ def test_a_static_step_and_its_package_follow_the_model(tmp_path):
         state = step.new_state()
         found = [step(tokens[:, first:end], state) for first, end in ((0, 1), (1, 6), (6, 7), (7, 8))]  # strided
         torch.testing.assert_close(torch.stack(found, 1), expected[:, [0, 5, 6, 7]], rtol=0, atol=1e-4)
+        with pytest.raises(
+            (IndexError, fm.ArgumentError), match="out of bounds" if step is eager else "would have 9 tokens"
+        ):
+            step(tokens[:, :1], state)
     for given, own_state, message in [
-        (tokens[:, :1], state, "would have 9 tokens"),
         (tokens[:1], compiled.new_state(), "has 1 texts"),
         (tokens.int(), compiled.new_state(), "int64"),
         (-tokens, compiled.new_state(), "an id outside"),

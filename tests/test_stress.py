@@ -15,7 +15,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
-from support import every_float_target, fenced, python_command, random_weight, run_on, run_python, thorough
+from support import every_float_target, fenced_arguments, python_command, random_weight, run_on, run_python, thorough
 
 import fractalmm as fm
 from fractalmm import reference
@@ -59,14 +59,8 @@ def test_memory_stays_flat_over_many_calls():
 def test_the_collective_stays_within_its_arrays(mode):
     op = fm.AllGatherMatmul(131, 33, MODES[mode][-1], mode=mode, bias=True, layout="nd", transposed=len(mode) % 2 == 1)
     kernel, arguments = fm.compile(op), op.random_arguments(3, np.random.default_rng(0))
-
-    def fence(value, at_end):
-        if isinstance(value, fm.Packed):
-            return fm.Packed(fenced(value.data, at_end), value.dtype, value.shape, value.layout, value.transposed)
-        return value if value is None else fenced(value, at_end)
-
     for at_end in (False, True):
-        y = kernel.op.alone(kernel, {name: fence(value, at_end) for name, value in arguments.items()})
+        y = kernel.op.alone(kernel, fenced_arguments(arguments, at_end))
         op.expected([arguments]).check(y)
 
 

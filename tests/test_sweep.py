@@ -15,7 +15,7 @@ def test_a_seed_gives_the_same_cases_and_they_cover_every_kind():
     assert len(seen("weight")) == 5 and seen("transposed") == {False, True} and seen("layout") == {"nz", "nd"}
     assert {size % 2 for size in seen("k")} == {size % 2 for size in seen("n")} == {0, 1}
     assert len(seen("kind")) == 5 and len(seen("epilogue")) == 4 and seen("activations") == {None, "int8"}
-    assert all(32 <= size <= 32768 for size in seen("k") | seen("n"))
+    assert all(64 <= size <= 32768 for case in cases for size in (case.op.k, getattr(case.op, "columns", case.op.n)))
 
 
 def test_the_goal_is_half_the_peer_or_near_the_floor_and_never_behind_the_peer():

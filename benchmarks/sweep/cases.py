@@ -14,8 +14,8 @@ from fractalmm.operators.scaled import MODES
 _MOST_WEIGHTS = 1 << 26
 _MOST_PRODUCTS = 1 << 33
 """These two keep a case to seconds."""
-_NATIVE_INTERFACES = ("function", "kernel", "export")
-_SHARED_INTERFACES = (*_NATIVE_INTERFACES, "two-phase", "npu")
+NATIVE_INTERFACES = ("function", "kernel", "export")
+_SHARED_INTERFACES = (*NATIVE_INTERFACES, "two-phase", "npu")
 INTERFACES = (*_SHARED_INTERFACES, "C", "QuantLinear")
 GRAPHS = ("torch.compile", "Relax")
 _EPILOGUES: list[dict[str, Any]] = [
@@ -85,7 +85,7 @@ def _weight_quant(rng: random.Random) -> tuple[Operator, int, str]:
 def _experts(rng: random.Random) -> tuple[Operator, int, str]:
     fields, experts = _weight_fields(rng), rng.choice((4, 8, 32, 128))
     m, k, n = _sizes(rng, False, experts)
-    return fm.GroupedMatmul(k, _of_width(n, fields), experts=experts, **fields), m, rng.choice(_NATIVE_INTERFACES)
+    return fm.GroupedMatmul(k, _of_width(n, fields), experts=experts, **fields), m, rng.choice(NATIVE_INTERFACES)
 
 
 def _sharded(rng: random.Random) -> tuple[Operator, int, str]:
@@ -94,7 +94,7 @@ def _sharded(rng: random.Random) -> tuple[Operator, int, str]:
         op: Operator = fm.AllGatherWeightQuantMatmul(k, n, **fields)
     else:
         op = fm.WeightQuantMatmulReduce(k, n, scatter=rng.random() < 0.5, **fields)
-    return op, m, rng.choice(_NATIVE_INTERFACES)
+    return op, m, rng.choice(NATIVE_INTERFACES)
 
 
 def _all_gather(rng: random.Random) -> tuple[Operator, int, str]:

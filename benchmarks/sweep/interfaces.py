@@ -23,6 +23,8 @@ from fractalmm.torch.nz import NzTensor
 from fractalmm.torch.tensors import tensor_of
 from fractalmm.tuning.measure import Call
 
+from .cases import NATIVE_INTERFACES
+
 _EXPORTS = tempfile.TemporaryDirectory(prefix="fractalmm-sweep-")
 _CARRIERS = {"int32": torch.int32, "float32": torch.float32, None: torch.uint8}
 
@@ -112,7 +114,7 @@ def layers_for(op: fm.WeightQuantMatmul, arguments: dict[str, Any], copies: int)
 
 
 def weight_quant_call(op: fm.WeightQuantMatmul, interface: str, arguments: dict[str, Any], copies: int) -> Call:
-    if interface in ("function", "kernel", "export"):
+    if interface in NATIVE_INTERFACES:
         return native_call(op, interface, arguments, copies)
     if interface == "QuantLinear":
         built, given = layers_for(op, arguments, copies)

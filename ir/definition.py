@@ -46,7 +46,7 @@ def part_element(
 ) -> Expr:
     """The operand at (depth, column) within the part of a panel that starts at `origin` in `source`."""
     *tile, first_line, first_unit = origin
-    together = layout.side_by_side
+    together, depth = layout.side_by_side, layout.depth_at(depth)
     line, position = (depth // together, column * together + depth % together) if together > 1 else (depth, column)
     unit = source[(*tile, first_line + line, first_unit + position // layout.format.per_unit)]
     return decode.element_as(unit, layout.format.name, position, operand)
@@ -89,7 +89,7 @@ class Definition:
     """
 
     def __init__(self, matmul: Matmul, arithmetic: Arithmetic, on_gpu: bool = False) -> None:
-        self.matmul = replace(matmul, b=replace(matmul.b, depth=arithmetic.depth, reach=arithmetic.reach))
+        self.matmul = replace(matmul, b=arithmetic.reading(matmul.b, in_order=on_gpu))
         self.arithmetic, self.on_gpu = arithmetic, on_gpu
         self.rows, self.first = te.var("rows", "int64"), te.var("first", "int64")
         self.sizes = self.rows, self.first, *((matmul.ranks.count, matmul.ranks.rows) if matmul.ranks else ())
@@ -241,7 +241,11 @@ class Definition:
         if self.rounds:
             largest = self._largest(value)
             output("row_scale", lambda i, r: decode.bitcast(largest(i, r), "float32") / (127 * self._gain))
-        output("a", a)
+        if matmul.b.spread > 1:
+            in_order = compute("in_order", (rows, *self.prepared["a"][0]), a)
+            output("a", lambda i, position: in_order[i, matmul.b.depth_at(position)])
+        else:
+            output("a", a)
         if self._bias:
             output("row_bias", self._bias_of(out["a"]))
         if "row_sum" in self.prepared:

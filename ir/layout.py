@@ -25,6 +25,8 @@ class WeightLayout:
     """How many of a column's elements an instruction takes side by side."""
     reach: int = 0
     """The k that it multiplies at once, if that can be more than a step."""
+    spread: int = 1
+    """How far apart along k its side-by-side elements are. See `depth_at`."""
 
     def orient(self, depth: Expr, column: Expr) -> tuple[Expr, Expr]:
         """Which of a position along k and a column picks the line, and which runs along it."""
@@ -56,6 +58,17 @@ class WeightLayout:
         """
         return 32 // self.format.bits if self.transposed else 1
 
+    def depth_at(self, position: Expr) -> Expr:
+        """The k of the product at `position` in a sum.
+
+        Integer sums are exact in any order. So an instruction can take the elements of a transposed word that are
+        already in its lanes, such as every byte's low nibble, and A is put in that order instead.
+        """
+        if self.spread == 1:
+            return position
+        word, lanes = self.side_by_side, self.side_by_side // self.spread
+        return position // word * word + position % lanes * self.spread + position % word // lanes
+
     @property
     def panel_units(self) -> int:
         """The storage units of one line of a panel, as it is decoded."""
@@ -63,8 +76,11 @@ class WeightLayout:
 
     @property
     def in_whole_steps(self) -> bool:
-        """Whether every step of every panel can be read in place and whole, with its padding multiplied by zero."""
-        if not self.format.finite and self.k % max(self.step, self.reach):
+        """Whether every step of every panel can be read in place and whole.
+
+        The loops stop after the last part that has any k, and its padding is multiplied by zero, so must be finite.
+        """
+        if not self.format.finite and self.k % max(self.part, self.reach):
             return False
         return self.nz or (self.k % self.step == 0 and self.n % PANEL == 0)
 

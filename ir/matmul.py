@@ -7,7 +7,7 @@ A factor that a mode lacks is None.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from tvm import te
@@ -202,6 +202,12 @@ class Arithmetic:
     def ways(self) -> int:
         """The sums that a column has. Each takes its share of an instruction's products, and they fill 32 bits."""
         return 2 if self.accumulator == "int16" else 1
+
+    def reading(self, layout: WeightLayout, in_order: bool = False) -> WeightLayout:
+        """`layout` as this instruction takes it."""
+        any_order = layout.transposed and self.accumulator.startswith("int") and not in_order
+        spread = layout.side_by_side // min(self.depth, 4) if any_order else 1
+        return replace(layout, depth=self.depth, reach=self.reach, spread=spread)
 
     def rounds(self, matmul: Matmul) -> bool:
         return matmul.rounding_block > 0 and self.accumulator.startswith("int")

@@ -17,7 +17,13 @@ from .scheduled import SUMS, Scheduled
 from .settings import MOST_STRIPS, Tiling
 from .stages import Loop, Stages
 
-_BY_BLOCK = {"lane_sum": "row_sum", "lane_bias": "row_bias", "largest": "row_scale", "lane_largest": "row_scale"}
+_BY_BLOCK = {
+    "lane_sum": "row_sum",
+    "lane_bias": "row_bias",
+    "largest": "row_scale",
+    "lane_largest": "row_scale",
+    "in_order": "a",
+}
 """The stages that are computed a block at a time, each with the output that it serves."""
 
 
@@ -34,6 +40,8 @@ def schedule_find_nan(definition: Definition) -> Scheduled:
 def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str]) -> Scheduled:
     """Each row passes through all the stages while it is in the cache."""
     sch = stages.sch
+    if "a" in stages.blocks:
+        sch.split(sch.get_loops(stages.blocks["a"])[-1], [None, 2 * PANEL])
     by_lane = [block for name, block in stages.blocks.items() if name.startswith("lane_")]
     rows = [sch.get_loops(block)[0] for name, block in stages.blocks.items() if name not in _BY_BLOCK]
     for name, consumer in _BY_BLOCK.items():
@@ -43,8 +51,8 @@ def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str])
     for name, block in stages.blocks.items():
         if name not in outputs:
             sch.set_scope(block, 0, "local")
-        if name == "a":
-            stages.vectorize(sch.get_loops(block)[-1], 2 * PANEL)
+        if name in ("a", "in_order"):
+            sch.vectorize(sch.get_loops(block)[-1])
         elif block in by_lane:
             lane, part = sch.get_loops(block)[-2:]
             sch.reorder(part, lane)

@@ -43,7 +43,7 @@ class _Rules:
         short = self.block < 128 or self.is_narrow
         self.rounds, self.all_blocks = self.arithmetic.rounds(matmul), cdiv(layout.k, self.block)
         chunk = 128 * self.arithmetic.depth if self.rounds else 256 if short else 0
-        self.blocks = min(max(chunk // self.block, 1), self.all_blocks)
+        self.blocks = self._blocks_in(chunk)
         self.along_k, self.in_panels = layout.nz != layout.transposed, layout.nz and not layout.transposed
         self.wide_floats = self.in_panels and layout.format.bits == 16 and self.arithmetic.depth == 2
 
@@ -63,7 +63,7 @@ class _Rules:
             few = [] if self.layout.format.name == "hifloat8" else [*one, self.streaming(rows, rows, panels)]
             return *few, self.blocked(0, rows, panels)
         # Tile registers load from memory, so even few rows keep their weights. Many need wide tasks: A comes from L3.
-        blocks = min(max(_TILE_CHUNK // self.block, 1), self.all_blocks)
+        blocks = self._blocks_in(_TILE_CHUNK)
         few_rows = replace(self.streaming(rows, rows, panels), buffered=True)
         return few_rows, replace(self.blocked(0, rows, panels), blocks=blocks, strips=self._strips(panels, 512))
 
@@ -71,16 +71,20 @@ class _Rules:
         layout = self.layout
         # The last few registers are for decoding, unless the load does that.
         one_tile = 6 if self.in_panels and layout.format.bits > 4 else 5
-        # Where blocks are short, the next one starts while the sums of a smaller tile are still being scaled.
-        tall = 6 if self.block > 32 else 4
+        # Where blocks of floats are short, the next one starts while the sums of a smaller tile are still being scaled.
+        tall = 6 if self.block > 32 or self.rounds else 4
         few = self.streaming(1, 1, 2), self.streaming(2, 2, 2), self.streaming(one_tile, one_tile, 1)
         if layout.format.name == "hifloat8":  # its lookup hides any latency, and each copy takes long to compile
             return self.streaming(1, 1, 1), few[-1], self.blocked(0, tall, 1)
         if self.rounds and self.in_panels:
             return self._for_rounded_rows(few, tall)
+        # These are so quick to decode that doing it again in a second tile costs less than keeping them.
         if self.in_panels and layout.format.integer and self.arithmetic.depth == 1:
-            # Decoding an integer again in a second tile costs less than keeping it.
             return *few, self.streaming(10, 5, 1), self.blocked(0, tall, 1)
+        is_quick = layout.format.bits == 4 or self.rounds or (layout.format.integer and self.arithmetic.depth == 1)
+        if layout.nz and layout.transposed and is_quick:
+            two_tiles = Tiling(10, 5, 1, self._blocks_in(256), 2, self._strips(1, 128))
+            return *few[:2], self._in_slabs(two_tiles, _NARROW_SLAB_BYTES), self.blocked(0, tall, 1)
         # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.
         return *(few if self.in_panels or layout.format.bits < 16 else few[-1:]), self.blocked(0, tall, 1)
 
@@ -119,7 +123,8 @@ class _Rules:
         """For few rows, where what counts is reading the weights in order and decoding them on the way."""
         layout = self.layout
         # Scales that are converted a block at a time hide behind the multiplications.
-        tiling = Tiling(up_to, rows, panels, 1 if layout.nz else self.blocks, cdiv(up_to, rows))
+        blocks = self._blocks_in(128) if self.is_narrow and layout.transposed else 1
+        tiling = Tiling(up_to, rows, panels, blocks if layout.nz else self.blocks, cdiv(up_to, rows))
         if self.is_narrow and layout.nz and layout.transposed and layout.format.bits == 16:
             return tiling  # the transpose waits for its loads, unless they are of one strip, still in the L1 cache
         if not self.along_k:
@@ -146,6 +151,9 @@ class _Rules:
         if up_to and self.along_k and strip_bytes <= (_SHORT_STRIP_BYTES if layout.nz else _SLAB_BYTES):
             return replace(tiling, strips=1, lookahead=cdiv(layout.k, self.blocks * self.block))
         return replace(tiling, strips=min(across, 2)) if up_to and layout.nz and layout.transposed else tiling
+
+    def _blocks_in(self, depth: int) -> int:
+        return min(max(depth // self.block, 1), self.all_blocks)
 
     def _strips(self, panels: int, columns: int) -> int:
         """Even shares of up to `columns`. Where they are too few for the threads, the call cuts them further."""

@@ -1,6 +1,7 @@
 """Where the scheduled loops of `multiply` stop, what they prefetch, and how their register tiles share the rows."""
 
 from dataclasses import dataclass
+from math import ceil, floor
 
 from tvm import tirx
 
@@ -14,7 +15,7 @@ from ..targets.matrix import MatrixDot
 from . import prefetch, sharing
 from .prefetch import Position, Share
 from .scheduled import SUMS, ByRow, Cut, Overlap, Prefetch, RowBlocks, RowTile, Scheduled, Var
-from .settings import Tiling
+from .settings import TALLEST_TILE, Tiling
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,7 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
         if tiling.buffered
     ]
 
-    only_tile = 0 < tiling.up_to <= tiling.rows
-    heights = range(fewest_rows, tiling.up_to + 1) if only_tile else range(1, tiling.rows + 1)
+    heights = _heights(tiling, fewest_rows)
     height, shorter = tirx.Var("height", "int64"), tirx.Var("shorter", "int64")
     per_task = {height: sharing.divided_up(rows, tiles), shorter: height * tiles - rows}
     (zero_strip, zero_tile, zero_row), (y_row, y_strip) = nest.zeroing, nest.epilogue
@@ -124,6 +124,14 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     loops = limits, row_tile, overlaps, prefetches, per_task
     set_up = nest.matrices.set_up(tiling.rows, tiling.panels, height) if nest.matrices else None
     return Scheduled(func, nest.task, work, *loops, in_memory, nest.large_buffers, places, unrolled, cut, set_up)
+
+
+def _heights(tiling: Tiling, fewest_rows: int) -> range:
+    """The numbers of rows that a register tile can get. Each is one more copy of it to compile."""
+    if not 0 < tiling.up_to <= min(tiling.task_rows, TALLEST_TILE):
+        return range(1, tiling.rows + 1)
+    shares = [rows / cdiv(rows, tiling.rows) for rows in range(fewest_rows, tiling.up_to + 1)]
+    return range(floor(min(shares)), ceil(max(shares)) + 1)
 
 
 def _cut(definition: Definition, tiling: Tiling, nest: Nest, row_block: Expr, work: Expr) -> Cut | None:

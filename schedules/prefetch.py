@@ -55,11 +55,12 @@ def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Ca
     chunks = cdiv(definition.blocks, tiling.blocks)
     slabs = cdiv(chunks, tiling.lookahead)
     slab_chunks = cdiv(chunks, slabs)
-    width, depth = tiling.task_columns, slab_chunks * tiling.blocks * definition.block
+    # Threads may share a task's strips. So where those have cache lines of their own, each prefetches for itself.
+    strips, strip = (1, 0) if layout.transposed else (tiling.strips, at.strip)
+    width, depth = strips * tiling.panels * PANEL, slab_chunks * tiling.blocks * definition.block
     following = at.chunk // slab_chunks + 1
-    first_line, first = layout.orient(
-        following % slabs * depth, _first_column(definition, tiling, at, following // slabs)
-    )
+    column = _first_column(definition, tiling, at, following // slabs)
+    first_line, first = layout.orient(following % slabs * depth, column + at.strip * width * layout.transposed)
 
     # A slab is some runs of contiguous bytes, evenly spaced.
     _, stored_lines, units = layout.shape
@@ -71,9 +72,7 @@ def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Ca
     else:
         spacing, run = line_bytes, min(length * bits // 8, line_bytes)
         start = first_line * spacing + first * bits // 8
-    before = (at.chunk % slab_chunks * tiling.strips + at.strip) * _bytes(
-        definition, tiling, tiling.blocks * definition.block
-    )
+    before = (at.chunk % slab_chunks * strips + strip) * _bytes(definition, tiling, tiling.blocks * definition.block)
 
     def address(done: Expr) -> Expr:
         progress = before + done

@@ -133,7 +133,17 @@ def decode_intrinsic(cpu: Cpu, layout: WeightLayout, arithmetic: Arithmetic, lin
             )
         )
 
-    parts = cpu.name, format.name, "nk" if layout.transposed else "kn", scope, line_stride, arithmetic.b, depth, factors
+    parts = (
+        cpu.name,
+        format.name,
+        "nk" if layout.transposed else "kn",
+        scope,
+        line_stride,
+        arithmetic.b,
+        depth,
+        layout.spread,
+        factors,
+    )
     return register("fractalmm.decode." + ".".join(map(str, parts)), buffers, shape, (), meaning, implementation)
 
 

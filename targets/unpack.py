@@ -7,7 +7,7 @@ from itertools import batched, product
 
 from tvm import tirx
 
-from ..formats.table import FORMATS
+from ..formats.table import FORMATS, FP8
 from ..ir import decode
 from ..ir.decode import Expr
 from ..ir.layout import PANEL, WeightLayout
@@ -66,11 +66,14 @@ class Unpacker:
 
     def _windows(self, load: Load) -> Iterator[_Window]:
         format, together = self.layout.format, self.layout.side_by_side
+        if self.layout.transposed and format.name in FP8 and self.cpu.vector_bits == 256:
+            yield from self._in_half_words(load)
+            return
         if self.layout.transposed:
             for line in range(self.layout.part // together):
                 data = self.bind(view(load(line, 0, self.layout.panel_units), "uint8"))
                 depths = range(line * together, (line + 1) * together)
-                yield _Window(data, depths, lambda k, column: column * 32 + k * format.bits)
+                yield _Window(data, depths, lambda k, column: column * 32 + self.layout.depth_at(k) * format.bits)
             return
         # No shuffle crosses narrow vectors cheaply, but a load can repeat 16 bytes, or one word, for free.
         if self._by_bytes:
@@ -106,6 +109,16 @@ class Unpacker:
         pairs = (zipped([load(first + line, 0, units) for line in (0, 1)]) for first in (0, 2))
         data = zipped([view(pair, "uint16") for pair in pairs])
         return _Window(data, range(4), lambda k, column: (column * bits // 8 * 4 + k) * 8 + column * bits % 8)
+
+    def _in_half_words(self, load: Load) -> Iterator[_Window]:
+        """Two depths of transposed bytes in each 16 bits, where an 8-bit float becomes a float16 with no shuffle."""
+        words = view(load(0, 0, self.layout.panel_units), "uint16")
+        # As three shuffles, only the last crosses 128 bits. The first puts four columns' low halves before their high.
+        split = self._fenced(shuffle([words], (lane // 8 * 8 + lane % 4 * 2 + lane % 8 // 4 for lane in range(32))))
+        for half in (0, 1):
+            fours = self._fenced(shuffle([view(split, "uint64")], (2 * four + half for four in (0, 2, 1, 3))))
+            data = self._fenced(shuffle([view(fours, "uint64")], (0, 2, 1, 3)))
+            yield _Window(data, range(2 * half, 2 * half + 2), lambda k, column: column * 16 + k * 8)
 
     def _pairs_widened(self, load: Load, first: int) -> Expr:
         """Two lines of bytes. Left to itself, LLVM would interleave them across the halves of a vector."""
@@ -145,8 +158,8 @@ class Unpacker:
 
     def _as_bytes(self, window: _Window) -> Iterator[Expr]:
         if self.layout.transposed:
-            for word, shifts in self._fields(window, 4):
-                yield self._byte_operands(_lowered(word, shifts))
+            for word, shifts in self._fields(replace(window, data=self._biased(window.data)), 4):
+                yield self._byte_operands(_lowered(word, shifts), biased=True)
         elif self.cpu.vector_bits == 512:
             word = shuffle([window.data], (window.bit(k, column) // 8 for column in range(PANEL) for k in range(4)))
             lowered = _lowered(view(word, "uint32"), [column % 2 * 4 for column in range(PANEL)])
@@ -154,9 +167,8 @@ class Unpacker:
         else:
             # Each word has two columns. They are so ordered that interleaving the words needs no move across 128 bits.
             evens = sorted(range(0, PANEL, 2), key=lambda column: column % 8 // 4 * (self.cpu.vector_bits == 256))
-            both = self.bind(shuffle([window.data], (window.bit(k, column) // 8 for column in evens for k in range(4))))
-            if self.arithmetic.b == "int4+8":  # one instruction adds 8 to both columns
-                both = self.bind(both ^ decode.constant(0x88, both))
+            places = (window.bit(k, column) // 8 for column in evens for k in range(4))
+            both = self._biased(self.bind(shuffle([window.data], places)))
             halves = both, view(_lowered(view(both, "uint16"), [4] * PANEL), "uint8")
             operands = [self._byte_operands(half, biased=True) for half in halves]
             if self.arithmetic.b == "int4*16":  # the odd columns are in place already
@@ -164,6 +176,10 @@ class Unpacker:
             words = [view(self.bind(each), "uint32") for each in operands]
             places = (evens.index(column // 2 * 2) + column % 2 * len(evens) for column in range(PANEL))
             yield view(shuffle(words, places), decode.operand_storage(self.arithmetic.b))
+
+    def _biased(self, data: Expr) -> Expr:
+        """One instruction adds an integer's bias to both nibbles of each byte."""
+        return self._fenced(data ^ decode.constant(0x88, data)) if self.arithmetic.b == "int4+8" else data
 
     def _byte_operands(self, codes: Expr, biased: bool = False) -> Expr:
         """From bytes with a code in their low bits. An integer's may be `biased` already."""
@@ -241,6 +257,8 @@ class Unpacker:
         starts = [[window.bit(q + e, column) for column, e in lanes] for q in range(0, len(window.depths), depth)]
         if bits == width or (bits >= 8 and not self.layout.transposed):
             width = bits
+        elif bits == 8:  # the window has them in words, or in half words
+            width = min(width, bits * len(window.depths))
         # One shuffle gives each lane the codes of as many vectors as it has room for.
         while starts:
             count = len(starts)

@@ -179,12 +179,14 @@ def test_an_all_zero_block():
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_nan_in_padding_changes_nothing(transposed):
-    x2 = fm.pack(np.ones((67, 5)), E4M3, "nz", transposed)
+@pytest.mark.parametrize("k", [67, 68])  # the first is copied without its padding, and the second read in place
+def test_nan_in_padding_changes_nothing(transposed, k):
+    x2 = fm.pack(np.ones((k, 5)), E4M3, "nz", transposed)
     x2.data[x2.data == 0] = 0x7F
     first, second = np.full((9, 2, 2), 127, np.uint8), np.full((2, 5, 2), 127, np.uint8)
     first[:, 1, 1] = second[1, :, 1] = 255
-    assert (on_ranks(2, np.ones((9, 67), E4M3), x2, x1_scale=first, x2_scale=second) == 67).all()
+    for m in (1, 9):
+        assert (on_ranks(2, np.ones((m, k), E4M3), x2, x1_scale=first[:m], x2_scale=second) == k).all()
 
 
 def test_extreme_scales_that_cancel():

@@ -1,6 +1,5 @@
 """Each tensor intrinsic alone, against its meaning in NumPy."""
 
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -151,7 +150,7 @@ def test_decode(target, pairs):
     for (a, b), (transposed, gap) in product(pairs, [(False, 1), (False, 2), (True, 2)]):
         layout = WeightLayout(format := FORMATS[b], 512, 64, transposed=transposed)
         arithmetic = cpu.dot_for(Matmul(FORMATS[a], layout, FORMATS["float32"])).arithmetic
-        layout = replace(layout, depth=arithmetic.depth)
+        layout = arithmetic.reading(layout)
         name = decode_intrinsic(cpu, layout, arithmetic, gap * layout.panel_units)
 
         def interleaved(matrix, count):
@@ -160,7 +159,7 @@ def test_decode(target, pairs):
         codes = some_codes(rng, format, (layout.part, PANEL))
         w = stored(interleaved(codes, layout.side_by_side), format)
         with np.errstate(invalid="ignore"):
-            values = interleaved(format.decode(codes), arithmetic.depth)
+            values = interleaved(format.decode(codes)[layout.depth_at(np.arange(layout.part))], arithmetic.depth)
         cases.append(applied(name, np.ones(values.shape, operand_storage(arithmetic.b)), np.hstack([w, ~w][:gap])))
         expected.append((name, arithmetic.b, values))
     for (name, operand, values), (found, _) in zip(expected, run_on_cpu(cases, target), strict=True):

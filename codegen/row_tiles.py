@@ -60,8 +60,9 @@ def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
         if not overlap.through_memory:
             produced[overlap.consumer] = substitute(loop.body, overlap.producer, overlap.iteration)
             return tirx.Evaluate(0)
-        # It runs an iteration ahead, so that no load waits for a store. The last is done twice.
-        one = substitute(loop.body, overlap.producer, tirx.min(overlap.iteration + 1, loop.extent - 1))
+        # It runs an iteration ahead, so that no load waits for a store.
+        ahead = overlap.iteration + 1
+        one = tirx.IfThenElse(ahead < loop.extent, substitute(loop.body, overlap.producer, ahead), None)
         produced[overlap.consumer] = tvm_ffi.structural_map(one, (tirx.BufferStore, in_memory))
         return rebuilt(loop, extent=index(1))
 

@@ -80,6 +80,8 @@ class Padding:
     rows: int = 1
     columns: int = PANEL
     blocks: int = 1
+    is_skipped: bool = False
+    """Whether the loops will stop before any step that is past k. Otherwise such a step reads the last one again."""
 
 
 class Definition:
@@ -311,7 +313,7 @@ class Definition:
         matmul, arithmetic, block, n = self.matmul, self.arithmetic, self.block, self.matmul.n
         rows, columns = round_up(self.rows, padding.rows), round_up(n, padding.columns)
         blocks, depth = round_up(self.blocks, padding.blocks), arithmetic.depth
-        weight = self._weight(inputs, blocks * block, columns)
+        weight = self._weight(inputs, blocks * block, columns, padding.is_skipped)
 
         def by_block(name: str, factor: Factor | None, checked: Callable[[Expr], Expr]) -> Any:
             def code(h: Expr, b: Expr, j: Expr, convert: Callable[[Expr], Expr] = lambda code: code) -> Expr:
@@ -380,7 +382,7 @@ class Definition:
             lambda i, j: finish_element(inputs, matmul.epilogue, matmul.out, (self.rows, n), finished, i, j),
         )
 
-    def _weight(self, inputs: Inputs, k: int, columns: int) -> Callable[[Expr], Any]:
+    def _weight(self, inputs: Inputs, k: int, columns: int, skips_padding: bool) -> Callable[[Expr], Any]:
         """B as operands, with the `depth` values that one lane multiplies side by side."""
         layout, depth, operand_type, n = self.matmul.b, self.arithmetic.depth, self.arithmetic.b, self.matmul.n
         stored = inputs.declare("w", layout.shape, layout.format.storage)
@@ -395,7 +397,7 @@ class Definition:
             if not in_place:
                 return layout.step_origin(step, panel, tiled=False)[1:]
             # Padding repeats the last step or panel, which A's zeros or y's bounds then discard.
-            step = _clamp(step, cdiv(layout.k, layout.step), k // layout.step)
+            step = step if skips_padding else _clamp(step, cdiv(layout.k, layout.step), k // layout.step)
             return layout.step_origin(
                 step, _clamp(panel, cdiv(n, PANEL), columns // PANEL) + h * (n // PANEL), layout.nz
             )

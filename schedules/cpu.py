@@ -85,7 +85,8 @@ def schedule_multiply(
     """The loop nest of `tiling`, for calls of at least `fewest_rows` rows."""
     matrices = dot if isinstance(dot, MatrixDot) else None
     layout, depth, tiling = definition.matmul.b, dot.arithmetic.depth, _fitted(tiling, matrices) if matrices else tiling
-    stages = Stages(definition.multiply(Padding(tiling.task_rows, tiling.task_columns, tiling.blocks)))
+    padding = Padding(tiling.task_rows, tiling.task_columns, tiling.blocks, is_skipped=not matrices)
+    stages = Stages(definition.multiply(padding))
     sch, var, blocks, in_vectors = stages.sch, stages.var, stages.blocks, not matrices or matrices.in_vectors
 
     # 1. Tile the sum over blocks. Its zeroing and the epilogue are cut into the same strips, and later join the tiles.
@@ -125,10 +126,12 @@ def schedule_multiply(
         decode_part, within = sch.split(decode_part, [None, products.part_depth // layout.part])
         unrolled.append(within)
     producers, line_stride = [(decode_part, part)], layout.shape[2]
+    over_chunk = [(decode_part, products.part_depth)] * tiling.buffered
     if layout.transposed:
         word, unit = stages.place("transposed", strip if tiling.buffered or beforehand else step, 2)
         transpose_step, _, transposing = _tile(sch, word, unit, layout.step // layout.side_by_side, layout.panel_units)
         producers += [(transpose_step, step)] * (not beforehand)
+        over_chunk += [(transpose_step, layout.step)] * (not matrices and (tiling.buffered or beforehand))
 
     # 4. Bring each chunk's scales, and each strip's weights if they cannot be read in place, into the cache.
     factor_blocks: dict[str, Loop] = {}
@@ -179,6 +182,7 @@ def schedule_multiply(
         rows=list(map(var, row_loops)),
         zeroing=list(map(var, zero_total[1 + len(half) :][:3])),
         producers=[(var(producer), var(consumer)) for producer, consumer in producers],
+        over_chunk={var(loop): depth for loop, depth in over_chunk},
         factor_blocks={name: var(loop) for name, loop in factor_blocks.items()},
         epilogue=(var(y_row), var(y_strip)),
         large_buffers=large_buffers,

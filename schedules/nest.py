@@ -40,6 +40,8 @@ class Nest:
     """Over its strips, tiles and rows."""
     producers: list[tuple[Var, Var]]
     """The loops along k that decode and transpose weights, each with the main loop that uses what it makes."""
+    over_chunk: dict[Var, int]
+    """Those that go through a whole chunk, each with the k of one iteration."""
     factor_blocks: dict[str, Var]
     epilogue: tuple[Var, Var]
     """Over its rows and strips."""
@@ -80,6 +82,10 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
         limits[nest.step] = steps_left - nest.block * steps
     if (all_parts := cdiv(matmul.k, nest.part_depth)) % parts:
         limits[nest.part] = all_parts - ((nest.chunk * tiling.blocks + nest.block) * steps + nest.step) * parts
+    chunk_depth = tiling.blocks * definition.block
+    for producer, depth in nest.over_chunk.items():
+        if cdiv(matmul.k, depth) * depth % chunk_depth:
+            limits[producer] = cdiv(matmul.k, depth) - nest.chunk * (chunk_depth // depth)
 
     done = {nest.step: nest.block * steps + nest.step, nest.part: nest.block * steps * parts + at.part}
     in_vectors = not nest.matrices or nest.matrices.in_vectors

@@ -45,7 +45,7 @@ class Unpacker:
         self.cpu, self.layout, self.arithmetic, self.line_stride = cpu, layout, arithmetic, line_stride
         self.statements: list[Expr] = []
         self._from_top = decode.GAINS.get(arithmetic.b, 1) > 1
-        self._by_bytes = self._from_top and not layout.format.integer
+        self._by_bytes = self._from_top and not (layout.format.integer and layout.transposed)
         self._nibbles_to_bytes = layout.format.bits == 4 and arithmetic.depth == 4
         narrow = layout.format.bits == 8 and arithmetic.real == "float32"
         self._as_bfloat16 = cpu.lookups.get((layout.format.name, "bfloat16")) if narrow else None
@@ -137,7 +137,7 @@ class Unpacker:
     def _operands(self, window: _Window) -> Iterator[Expr]:
         format, operand, depth = self.layout.format, self.arithmetic.b, self.arithmetic.depth
         if self._from_top:
-            tops = self._looked_up_on_top(window) if self._by_bytes else self._on_top(window)
+            tops = self._bytes_on_top(window) if self._by_bytes else self._on_top(window)
             yield from (decode.cast(view(top, "int32"), "float32") for top in tops)
         elif self._nibbles_to_bytes:
             yield from self._as_bytes(window)
@@ -216,10 +216,8 @@ class Unpacker:
             top = view(word, "int32") << vector([below - shift for shift in shifts], "int32")
             yield top & decode.constant(-1 << below, top)
 
-    def _looked_up_on_top(self, window: _Window) -> Iterator[Expr]:
-        """The same for a 4-bit float. One lookup makes integer bytes of four half panels that need the same shifts."""
-        format, operand = self.layout.format, self.arithmetic.b
-        table = (format.values * decode.GAINS[operand] / 2**24).astype("int8").view("uint8")
+    def _bytes_on_top(self, window: _Window) -> Iterator[Expr]:
+        """The same for nibbles, in fewer instructions: four half panels with the same shifts become bytes at once."""
         halves = [
             tuple(window.bit(k, first + column) for column in range(8))
             for k, first in product(range(len(window.depths)), (0, 8))
@@ -229,13 +227,21 @@ class Unpacker:
             fours[bits[0] // 256, tuple(bit % 8 for bit in bits)].append(bits)
         for (_, shifts), four in fours.items():
             words = shuffle([window.data], (bit // 8 for lane in zip(*four, strict=True) for bit in lane))
-            codes = view(_lowered(view(words, "uint32"), list(shifts)), "uint8")
-            found = self.bind(self.cpu.lookups[format.name, "int8"](codes, table))
+            found = self._top_bytes(view(words, "uint32"), shifts)
             for byte, bits in enumerate(four):
                 places = (place for lane in range(8) for place in (32, 32, 32, 4 * lane + byte))
                 tops[bits] = shuffle([found, decode.constant(0, found)], places)
         for left, right in zip(halves[::2], halves[1::2], strict=True):
             yield concatenate([tops[left], tops[right]])
+
+    def _top_bytes(self, words: Expr, shifts: tuple[int, ...]) -> Expr:
+        """The top byte of each operand's integer, from the nibble that starts at its word's shift."""
+        format = self.layout.format
+        if format.integer:
+            codes = view(words << vector([4 - shift for shift in shifts], "uint32"), "uint8")
+            return self._fenced(codes & decode.constant(0xF0, codes))
+        table = (format.values * decode.GAINS[self.arithmetic.b] / 2**24).astype("int8").view("uint8")
+        return self.bind(self.cpu.lookups[format.name, "int8"](view(_lowered(words, list(shifts)), "uint8"), table))
 
     def _values(self, window: _Window, depth: int) -> Iterator[Expr]:
         format = self.layout.format

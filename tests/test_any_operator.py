@@ -1,14 +1,18 @@
 """Random operators of each kind, on any target and ranks, against the reference, with every array at a guard page."""
 
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FP4, HOST_TARGETS, examples, fenced_arguments, require
+from support import FP4, HOST_TARGETS, examples, fenced_arguments, require, thorough
 
 import fractalmm as fm
 from fractalmm.formats.table import FLOATS, FP8
 from fractalmm.operators import WeightQuantGradient
+from fractalmm.schedules.space import CpuSpace
+from fractalmm.targets import CPUS
 
 SIZES = st.integers(1, 150)
 EPILOGUES = [
@@ -64,3 +68,18 @@ def test_it_is_right_and_stays_within_its_arrays(kind, data):
             results = fm.run_local(len(each), lambda comm, placed=placed: op.alone(kernel, placed[comm.rank], comm))
             for rank, y in enumerate(results):
                 op.expected(each, rank).check(y)
+
+
+@pytest.mark.parametrize("seed", [0, *map(thorough, range(1, 60))])
+def test_no_tiling_reads_past_the_last_step_of_k(seed):
+    """Only the loops' limits keep them within the weight, so each tiling has to get those right."""
+    pick, rng = random.Random(seed).choice, np.random.default_rng(seed)
+    weight, target = pick(["int4", "int8", FP4, *FP8]), pick([*HOST_TARGETS, *["x86-64-v3"] * len(HOST_TARGETS)])
+    fields = {"transposed": pick([False, True]), "activations": None if weight in FP8 else pick([None, "int8"])}
+    k = pick(range(1, 170)) * 4 - pick([0, 0, 1])
+    op = fm.WeightQuantMatmul(k, pick(range(1, 100)), pick(FLOATS), weight, pick([0, 32, 96]), **fields)
+    space = CpuSpace(op.computation(), CPUS[target], m := pick([1, 3, 9, 40]))
+    tiling = space.setting({name: pick(values) for name, values in space.axes.items()})
+    kernel = fm.compile(op, require(target), schedule=fm.Schedule((tiling,)))
+    arguments = op.random_arguments(m, rng)
+    op.expected([arguments]).check(op.alone(kernel, fenced_arguments(arguments, at_end=True)))

@@ -73,7 +73,7 @@ def test_a_cpu_refuses_bad_counts_even_after_a_good_call(counts):
     ("op", "tiling"),
     [(PLAIN, HOPPER), (GATED, WHOLE), thorough(PLAIN, WHOLE), thorough(GATED, HOPPER), thorough(PLAIN, None)],
 )
-def test_on_a_gpu_the_counts_stay_there_and_lead_nowhere_out_of_bounds(op, tiling, gpu, recwarn):
+def test_on_a_gpu_the_counts_stay_there_and_wrong_ones_give_nan(op, tiling, gpu, recwarn):
     kernel, rng = (
         fm.compile(op, "cuda", schedule=tiling and fm.Schedule((replace(tiling, up_to=0),))),
         np.random.default_rng(1),
@@ -83,7 +83,8 @@ def test_on_a_gpu_the_counts_stay_there_and_lead_nowhere_out_of_bounds(op, tilin
         there = verification.placed(given, "cuda")
         op.expected([given]).check(to_host(as_array("y", op.alone(kernel, there))))
     for counts in BAD_COUNTS:  # each array ends at an unreadable page
-        op.alone(kernel, there | {"counts": moved(np.resize(counts, op.experts).astype(op.counts), "cuda")})
+        padded = np.pad(counts, (op.experts - len(counts), 0)).astype(op.counts)
+        assert np.isnan(to_host(as_array("y", op.alone(kernel, there | {"counts": moved(padded, "cuda")})))).all()
     assert not recwarn
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -19,6 +20,14 @@ def _wrap_narrow_integers(node: Expr) -> Expr:
     """C computes these as int, and TVM does not cut the result back, as the decode rules need."""
     dtype = str(node.ty.dtype)
     return tirx.call_pure_extern(dtype, f"static_cast<{dtype}_t>", node) if dtype in _NARROW else node
+
+
+def _fold_reinterpret(call: Expr) -> Expr:
+    """TVM would take the address of a constant."""
+    if getattr(call.op, "name", "") != "tirx.reinterpret" or not isinstance(call.args[0], tirx.FloatImm | tirx.IntImm):
+        return call
+    constant, dtype = call.args[0], str(call.ty.dtype)
+    return tirx.const(np.array(constant.value, str(constant.ty.dtype)).view(dtype).item(), dtype)
 
 
 def _with_statements_for_names(store: Any) -> Any:
@@ -44,7 +53,9 @@ def device_module(kernels: Mapping[str, PrimFunc], gpu: Gpu) -> Any:
 def cuda_source(module: Any, gpu: Gpu, instructions: Iterable[Multiply]) -> str:
     overflowing = tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift
     wrapped = {
-        name: func.with_body(tvm_ffi.structural_map(func.body, (overflowing, _wrap_narrow_integers)))
+        name: func.with_body(
+            tvm_ffi.structural_map(func.body, [(overflowing, _wrap_narrow_integers), (tvm.ir.Call, _fold_reinterpret)])
+        )
         for name, func in tirx.transform.LowerIntrin()(module).functions.items()
     }
     target = tvm.target.Target({"kind": "cuda", "arch": gpu.architecture})

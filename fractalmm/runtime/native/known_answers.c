@@ -56,20 +56,19 @@ int fmm_check_answers(const Kernel *kernel, const int64_t *known, const Memory *
   for (int i = 0; i < count && !status; i++) {
     Array *array = &call.arrays[i];
     *array = (Array){NULL, fmm_bytes(&signature->parameters[i], &call), kernel->device, true};
-    if (array->bytes && !TRY(memory->allocate(&array->data, array->bytes)) && array < y)
-      status = fill(memory, next_list(&known).items, array, stream);
+    if (array->bytes) status = memory->allocate(&array->data, array->bytes);
   }
   char *found = NULL;
   TRY(on_host(&found, y->bytes));
   for (int64_t h = 0; h < heights.count && !status; h++) {
+    for (Array *array = call.arrays; array < y; array++) { /* at the first call, they still have their full size */
+      List pattern = array->data ? next_list(&known) : (List){0};
+      if (pattern.count) TRY(fill(memory, pattern.items, array, stream));
+    }
     call.m = heights.items[h];
     for (int i = 0; i < count; i++) call.arrays[i].bytes = fmm_bytes(&signature->parameters[i], &call);
     TRY(fill(memory, (const int64_t[]){8, -1}, y, stream));
     TRY(fmm_enter(kernel, &call, &workspace, stream));
-    if (status == FRACTALMM_ERR_PARAM_INVALID && h + 1 < heights.count) { /* experts' counts fit only the last call */
-      status = 0;
-      continue;
-    }
     TRY(memory->download(found, y->data, y->bytes, stream));
     TRY(compare(signature, found, call.m, rows, columns, (const int32_t *)bounds.items));
   }

@@ -1,5 +1,7 @@
 """The gradient of a quantised layer, and adapters that are trained through it."""
 
+import copy
+
 import numpy as np
 import peft
 import pytest
@@ -10,7 +12,7 @@ from tiny_models import tiny_model
 import fractalmm as fm
 from fractalmm import verification
 from fractalmm.operators import WeightQuantGradient
-from fractalmm.torch import QuantLinear, quantize_model
+from fractalmm.torch import QuantLinear, parallelize, quantize_model
 
 
 @pytest.mark.parametrize(
@@ -73,3 +75,23 @@ def test_peft_trains_a_lora_that_stays_dense_and_cannot_be_merged_unseen(first):
         with pytest.raises(fm.ArgumentError, match="from_linear"):
             model.merge_adapter(safe_merge=safely) if safely else model.merge_and_unload()
     assert model(tokens, labels=tokens).loss.item() < losses[-1]
+
+
+def test_a_model_with_an_adapter_is_shared_among_ranks():
+    model = tiny_model("llama", hidden_size=64, intermediate_size=128, head_dim=32, num_hidden_layers=1)
+    quantize_model(model, "int8")
+    config, tokens = (
+        peft.LoraConfig(target_modules=["o_proj", "q_proj"], init_lora_weights=False),
+        torch.arange(8)[None],
+    )
+    model = peft.get_peft_model(model, config).requires_grad_(False)
+    copies = [copy.deepcopy(model) for _ in range(2)]
+
+    def rank(comm):
+        report = parallelize(copies[comm.rank], comm)
+        assert report.gathering == {"model.layers.0.self_attn": "one of its layers has an adapter"}
+        assert "model.layers.0.self_attn.o_proj.base_layer" in report.sharded
+        return copies[comm.rank](tokens).logits
+
+    for logits in fm.run_local(2, rank):
+        torch.testing.assert_close(logits, model(tokens).logits, rtol=1e-4, atol=1e-4)

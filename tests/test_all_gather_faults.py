@@ -1,12 +1,14 @@
 """Bad arguments, and ranks that disagree, leave or stall."""
 
 import gc
+import itertools
 import threading
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from support import BF16, FP4
+from support import BF16, FP4, thorough
 
 import fractalmm as fm
 from fractalmm.runtime.communicators.local import LocalRank
@@ -131,6 +133,37 @@ def test_a_rank_that_fails_during_the_transfer_gives_nobody_a_result(m, monkeypa
 
     monkeypatch.setattr(LocalRank, "send", breaking)
     assert fm.run_local(2, rank)[0] == "rank 0 gave up: rank 1 left."
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        fm.WeightQuantMatmulReduce(64, 4100, "float16", "int8", bias=True),
+        fm.WeightQuantMatmulReduce(64, 4100, "float16", "int8", bias=True, scatter=True),
+        thorough(fm.AllGatherWeightQuantMatmul(4096, 32, "float16", "int8", activations="int8")),
+    ],
+)
+@pytest.mark.parametrize("m", [2, 200])
+def test_whichever_send_fails_the_others_get_an_error_or_the_right_result(op, m, monkeypatch):
+    kernel, each, send = fm.compile(op), op.random_for_ranks(m, 3, np.random.default_rng(0)), LocalRank.send
+    right = fm.run_local(3, lambda comm: op.alone(kernel, each[comm.rank], comm))
+
+    def breaking(self, *message):
+        if self.rank == 1 and next(sends) == failing:
+            raise KeyboardInterrupt
+        return send(self, *message)
+
+    def rank(comm):
+        with suppress(KeyboardInterrupt if comm.rank == 1 else fm.CollectiveError):
+            assert op.alone(kernel, each[comm.rank], comm).tobytes() == right[comm.rank].tobytes()
+            return True
+
+    monkeypatch.setattr(LocalRank, "send", breaking)
+    for failing in itertools.count():
+        sends = itertools.count()
+        if all(fm.run_local(3, rank)):
+            assert next(sends) == failing >= 2
+            break
 
 
 def test_run_local_raises_the_first_cause():

@@ -25,7 +25,9 @@ W = fm.WeightQuantMatmul
 SWIGLU, CLAMPED = fm.epilogues.swiglu().formula, fm.epilogues.clamped_swiglu().formula
 EVERY_KIND = "element bfloat16", "row float32", "column float16", "scalar float32"
 OPERATORS = {
-    "operands": W(200, 70, "bfloat16", "int4", 64, epilogue="a0 + a1 * tanh(t0) * a2 - a3 * erf(9)", operands=EVERY_KIND),
+    "operands": W(
+        200, 70, "bfloat16", "int4", 64, epilogue="a0 + a1 * tanh(t0) * a2 - a3 * erf(9)", operands=EVERY_KIND
+    ),
     "swiglu": W(330, 96, "bfloat16", "int4", 64, offset=True, bias=True, epilogue=SWIGLU, parts=2, y="float32"),
     "clamped": W(100, 32, "float16", "float8_e4m3fn", transposed=True, epilogue=CLAMPED, parts=2),
     "rounded": W(192, 160, "float16", "int8", 32, activations="int8", epilogue="min(t0, t1) * 9", parts=2, y="int8"),

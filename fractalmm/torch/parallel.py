@@ -28,6 +28,8 @@ _LOCAL = "colwise", "rowwise"
 """Between layers of these styles, each rank has only its own columns."""
 _HARMLESS = re.compile(r"replicate\w*|mla_kv_a_proj|(col|row)wise_\w+|embedding_\w+")
 """Styles that take and give whole tensors, or that work on any number of heads."""
+_UNDER_ADAPTER = ".base_layer"
+"""Where PEFT keeps a layer. Its adapter stays whole, so the layer has to take and give whole tensors."""
 _HEAD_COUNTS = "num_attention_heads", "num_key_value_heads"
 
 
@@ -50,6 +52,7 @@ def parallelize(model: Any, comm: Any) -> ParallelReport:
 
     All ranks then make the same calls, and each gets the whole result.
     """
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper
     if any(isinstance(module, ShardLinear) for module in model.modules()):
         raise ArgumentError("model is one rank's share already. Load it again.")
     was_fused, heads = unfuse(model), {each.head for each in model.modules() if isinstance(each, TiedEmbedding)}
@@ -125,6 +128,8 @@ def _local_parts(
     parameters = {name: each for name, each in module.named_parameters(block) if name in local and each.dim() == 1}
     if not block or {styles[name] for name in local if name not in parameters} != {*_LOCAL}:
         return "the plan pairs no colwise with a rowwise layer"
+    if any(name + _UNDER_ADAPTER in weights for name in local):
+        return "one of its layers has an adapter"
     if set(local) - {*weights, *parameters}:
         return "one of its layers is not quantised"
     extents = {
@@ -168,9 +173,10 @@ def shard_layers(
             parts = {}
         for name in names:
             axis = 1 if "colwise" in own[name] else 0 if "rowwise" in own[name] else None
-            if name in weights and axis is not None:
-                layer = model.get_submodule(name)
-                made[name] = _shard(layer, weights[name], axis, parts.get(name), group, options_of(layer))
+            base = name if name in weights else name + _UNDER_ADAPTER
+            if base in weights and axis is not None:
+                layer = model.get_submodule(base)
+                made[base] = _shard(layer, weights[base], axis, parts.get(name), group, options_of(layer))
             elif name in parts:
                 whole = model.get_parameter(name)
                 made[name] = nn.Parameter(whole.detach()[parts[name][group.rank]].clone(), whole.requires_grad)

@@ -14,7 +14,7 @@ from support import run_python
 import fractalmm as fm
 from fractalmm.packaging import publish
 
-SAMPLES = Path(__file__).with_name("samples")
+SAMPLES, LIBRARY = Path(__file__).with_name("samples"), "lib/x86_64/libthird.so"
 STEPS = "open", "os.mkdir", "os.rename", "os.chmod", "os.utime", "os.remove", "os.rmdir", "shutil.copyfile"
 """Python's audit events for what changes a folder."""
 
@@ -29,10 +29,10 @@ def convert(folder, version):
 
 
 def export(folder, version):
-    """What `fm.export` does after compiling, with a few files of two released packages."""
-    with tarfile.open(SAMPLES / ("package_v1.tar.xz", "package_v3.tar.xz")[version - 1]) as archive:
-        few = (each for each in archive if each.name.endswith(("manifest.json", "x86_64/libsample.so", "libthird.so")))
-        files = {each.name.partition("/")[2]: archive.extractfile(each).read() for each in few}
+    """What `fm.export` does after compiling, with two files of a released package."""
+    with tarfile.open(SAMPLES / "package_v3.tar.xz") as archive:
+        files = {name: archive.extractfile(f"third/{name}").read() for name in ("manifest.json", LIBRARY)}
+    files[LIBRARY] += bytes(version)
     publish.write_folder(folder / "my_kernels", files)
     publish.write_wheel(folder / "my_kernels", files, "1")
 

@@ -25,9 +25,9 @@ def to_int4(out: Path, steps: int) -> None:
 
     model = AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
     torch.manual_seed(0)  # it calibrates on the model's own writing here. Your users' texts would be better.
-    starts = torch.randint(100, 20000, (min(4 * steps, 32), 1))
-    texts = model.generate(starts, do_sample=True, min_new_tokens=127, max_new_tokens=127)
-    data = {"dataset": list(texts[:, None]), "nsamples": len(texts), "seqlen": 128, "batch_size": 4}
+    starts, length = torch.randint(100, 20000, (min(4 * steps, 32), 1)), min(16 * steps, 128)
+    texts = model.generate(starts, do_sample=True, min_length=length, max_new_tokens=length - 1)
+    data = {"dataset": list(texts[:, None]), "nsamples": len(texts), "seqlen": length, "batch_size": 4}
     options = {"group_size": 64, "sym": False, "iters": steps, "amp": False, "enable_torch_compile": False}
     calibration = AutoRound(model, AutoTokenizer.from_pretrained(CHAT), scheme="W4A16", **data, **options)
     _, checkpoint = calibration.quantize_and_save(str(out / "calibrated"), format="auto_round")

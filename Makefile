@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 # There is a worker on every core, so a thread that spins while it waits takes another's time.
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # mypy and import-linter do not follow setuptools' package-dir, so they read links laid out like the installed package.

@@ -50,6 +50,14 @@ def pieces(definition: Definition, tiling: Tiling, rows: Expr, workers: Expr, he
     """Into how many pieces to cut each task of `height` rows. Whole tasks are the fastest, so as few as will do."""
     n, most, height = definition.matmul.n, most_pieces(definition, tiling), tirx.min(rows, height)
     tasks = divided_up(rows, height) * cdiv(n, tiling.task_columns)
-    even = tirx.all(tasks * height * tiling.task_columns == rows * n, tirx.truncmod(tasks, workers) == 0)
-    widest = tirx.truncdiv(rows * n, height * workers * PIECES_PER_WORKER * (tiling.task_columns // most))
-    return tirx.Select(tirx.any(even, workers == 1), index(1), divided_up(index(most), tirx.max(widest, index(1))))
+    unit = tiling.task_columns // most
+    widest = tirx.truncdiv(rows * n, height * workers * PIECES_PER_WORKER * unit)
+    small = divided_up(index(most), tirx.max(widest, index(1)))
+    # If the workers get equally many pieces, each has one run of neighbouring units, however large the pieces are.
+    as_if_busiest, whole = divided_up(tasks * most, workers) * workers * height * unit, rows * round_up(n, unit)
+    # Narrow pieces read memory badly, which costs few rows more than an eighth.
+    is_close = as_if_busiest == whole if tiling.buffered else as_if_busiest * 8 <= whole * 9
+    even = index(most)
+    for few in (1,) if tiling.buffered else (4, 2, 1):
+        even = tirx.Select(tirx.truncmod(tasks * few, workers) == 0, index(few), even)
+    return tirx.Select(workers == 1, index(1), tirx.min(small, tirx.Select(is_close, even, index(most))))

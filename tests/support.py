@@ -124,7 +124,8 @@ def fenced_arguments(arguments, at_end):
             case fm.Packed():
                 return replace(value, data=fence(value.data))
             case fm.QuantizedWeight():
-                return replace(value, packed=fence(value.packed), scale=fence(value.scale), offset=fence(value.offset))
+                parts = "packed", "scale", "offset", "order"
+                return replace(value, **{part: fence(getattr(value, part)) for part in parts})
             case fm.StackedWeight():
                 return replace(value, data=fence(value.data), scale=fence(value.scale), offset=fence(value.offset))
             case BoundEpilogue():

@@ -14,6 +14,7 @@ from support import (
     every_float_target,
     examples,
     fenced,
+    fenced_arguments,
     lacking,
     native_float_target,
     random_codes,
@@ -67,14 +68,10 @@ def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
     expected, whole = reference.weight_quant_matmul(x, w, **optional), kernel(x, w, **optional)
     expected.check(whole)
 
-    def fence(array):
-        return None if array is None else fenced(array, at_end)
-
-    packed = fm.Packed(fence(w.packed.data), w.dtype, w.shape, "nz", w.packed.transposed)
-    w = fm.QuantizedWeight(packed, fence(w.scale), fence(w.offset), w.group_size, fence(w.order))
+    guarded = fenced_arguments({"w": w, **optional}, at_end)
     for m in ROWS:
-        out = fence((~bits(whole[:m])).view(whole.dtype))
-        kernel(fence(x[:m]), w, **{name: fence(value) for name, value in optional.items()}, out=out)
+        out = fenced((~bits(whole[:m])).view(whole.dtype), at_end)
+        kernel(fenced(x[:m], at_end), **guarded, out=out)
         assert np.array_equal(bits(out), bits(whole[:m]))
 
 

@@ -75,7 +75,7 @@ def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
         assert np.array_equal(bits(out), bits(whole[:m]))
 
 
-@every_float_target
+@native_float_target  # test_intrinsics.py has the emulated targets' decoding
 @pytest.mark.parametrize("dtype", ["int8", "int4", FP4])
 @pytest.mark.parametrize(
     ("x_type", "transposed"),

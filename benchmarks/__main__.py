@@ -199,7 +199,7 @@ def costs() -> None:
 
 
 @main.command()
-@click.option("--cases", default=10, show_default=True)
+@click.option("--cases", default=20, show_default=True)
 @click.option("--seconds", default=60.0, show_default=True, help="For each case.")
 def tuning(cases: int, seconds: float) -> None:
     """What tuning gains on the worst cases of the last sweep."""

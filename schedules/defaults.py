@@ -23,6 +23,8 @@ _SHORT_STRIP_BYTES = 48 << 10
 """Up to here, a strip is better prefetched whole than a chunk at a time."""
 _ACROSS_SLAB_BYTES = 32 << 10
 """The same for storage that does not run along k, whose pieces compete for a few of the cache's sets."""
+_FEW_STREAMS_K = 512
+"""Up to here, a transposed weight is best read a whole strip at a time: that makes at most 16 streams."""
 _TILE_CHUNK = 512
 """The k of a strip whose decoded weights stay in the nearest cache."""
 
@@ -127,6 +129,8 @@ class _Rules:
         tiling = Tiling(up_to, rows, panels, blocks if layout.nz else self.blocks, cdiv(up_to, rows))
         if self.is_narrow and layout.nz and layout.transposed and layout.format.bits == 16:
             return tiling  # the transpose waits for its loads, unless they are of one strip, still in the L1 cache
+        if self.is_narrow and layout.nz and layout.transposed and rows <= 2 and layout.k <= _FEW_STREAMS_K:
+            return self._in_slabs(tiling, _ACROSS_SLAB_BYTES)
         if not self.along_k:
             strips = self._strips(panels, 128 if layout.nz and not self.is_narrow else 256)
             return self._in_slabs(replace(tiling, strips=strips), _ACROSS_SLAB_BYTES)

@@ -81,10 +81,10 @@ class _Rules:
         if self.rounds and self.in_panels:
             return self._for_rounded_rows(few, tall)
         # These are so quick to decode that doing it again in a second tile costs less than keeping them.
-        if self.in_panels and layout.format.integer and self.arithmetic.depth == 1:
+        integer_to_float = layout.format.integer and self.arithmetic.depth == 1
+        if self.in_panels and integer_to_float:
             return *few, self.streaming(10, 5, 1), self.blocked(0, tall, 1)
-        is_quick = layout.format.bits == 4 or self.rounds or (layout.format.integer and self.arithmetic.depth == 1)
-        if layout.nz and layout.transposed and is_quick:
+        if layout.nz and layout.transposed and (integer_to_float or self.rounds or layout.format.bits == 4):
             two_tiles = Tiling(10, 5, 1, self._blocks_in(256), 2, self._strips(1, 128))
             return *few[:2], self._in_slabs(two_tiles, _NARROW_SLAB_BYTES), self.blocked(0, tall, 1)
         # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.
@@ -127,10 +127,11 @@ class _Rules:
         # Scales that are converted a block at a time hide behind the multiplications.
         blocks = self._blocks_in(128) if self.is_narrow and layout.transposed else 1
         tiling = Tiling(up_to, rows, panels, blocks if layout.nz else self.blocks, cdiv(up_to, rows))
-        if self.is_narrow and layout.nz and layout.transposed and layout.format.bits == 16:
-            return tiling  # the transpose waits for its loads, unless they are of one strip, still in the L1 cache
-        if self.is_narrow and layout.nz and layout.transposed and rows <= 2 and layout.k <= _FEW_STREAMS_K:
-            return self._in_slabs(tiling, _ACROSS_SLAB_BYTES)
+        if self.is_narrow and layout.nz and layout.transposed:
+            if layout.format.bits == 16:
+                return tiling  # the transpose waits for its loads, unless they are of one strip, still in the L1 cache
+            if rows <= 2 and layout.k <= _FEW_STREAMS_K:
+                return self._in_slabs(tiling, _ACROSS_SLAB_BYTES)
         if not self.along_k:
             strips = self._strips(panels, 128 if layout.nz and not self.is_narrow else 256)
             return self._in_slabs(replace(tiling, strips=strips), _ACROSS_SLAB_BYTES)

@@ -113,8 +113,9 @@ def _by_height(tiles: Stmt, tile: RowTile) -> Stmt:
 
     if tile.heights is None:
         return with_height(tile.own_rows)
-    # Where there is a second tile, each is at least half full.
-    shortest, *taller = (height for height in tile.heights if int(tiles.min) == 0 or height >= tile.padded_height // 2)
+    # Where there is a second tile, each is at least half full. A nest for fewer rows than that never has one.
+    least = min(tile.padded_height // 2, tile.heights[-1]) if int(tiles.min) else 0
+    shortest, *taller = (height for height in tile.heights if height >= least)
     chosen = with_height(shortest)
     for height in taller:
         chosen = tirx.IfThenElse(tile.own_rows >= height, with_height(height), chosen)

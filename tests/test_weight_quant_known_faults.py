@@ -125,3 +125,11 @@ def test_strided_and_misaligned_inputs(skipped_bytes):
 def test_a_scale_of_the_wrong_shape(rows):
     with pytest.raises(fm.ArgumentError, match=rf"scale has shape \({rows}, 48\).* needs \(8, 48\)"):
         fm.QuantizedWeight(fm.pack(np.ones((256, 48)), "int4"), ones(rows, 48), group_size=32)
+
+
+def test_a_buffered_tiling_that_serves_under_half_a_tile_of_rows():
+    """Tuning can leave one, when a later choice takes over most of its range."""
+    schedule = fm.Schedule((fm.Tiling(2, 6, 1, row_tiles=2, buffered=True), fm.Tiling(0, 1, 1)))
+    w = constant_weight("int8", 64, 32)
+    kernel = fm.compile(fm.WeightQuantMatmul.like(ones(1, 64), w), schedule=schedule)
+    assert all((kernel(ones(m, 64), w) == 64).all() for m in (1, 2, 3))

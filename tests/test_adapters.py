@@ -95,3 +95,20 @@ def test_a_model_with_an_adapter_is_shared_among_ranks():
 
     for logits in fm.run_local(2, rank):
         torch.testing.assert_close(logits, model(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False),
+        peft.IA3Config(target_modules=["up_proj"], feedforward_modules=[]),
+    ],
+    ids=["lora", "ia3"],
+)
+def test_a_ranks_share_refuses_a_new_adapter(config):
+    model = tiny_model("llama", hidden_size=64, intermediate_size=128, head_dim=32, num_hidden_layers=1)
+    quantize_model(model, "int8")
+    copies = [copy.deepcopy(model) for _ in range(2)]
+    fm.run_local(2, lambda comm: parallelize(copies[comm.rank], comm))
+    with pytest.raises(fm.ArgumentError, match="adapter first, and then call parallelize"):
+        peft.get_peft_model(copies[0], config)

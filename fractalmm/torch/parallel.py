@@ -21,15 +21,13 @@ from .embedding import TiedEmbedding
 from .fusing import fuse, unfuse
 from .groups import Group
 from .layers import QuantLinear
-from .parallel_layers import ColumnParallelLinear, RowParallelLinear, ShardLinear, SharedLinear
+from .parallel_layers import ADAPTED, ColumnParallelLinear, RowParallelLinear, ShardLinear, SharedLinear
 from .replacing import has_hooks
 
 _LOCAL = "colwise", "rowwise"
 """Between layers of these styles, each rank has only its own columns."""
 _HARMLESS = re.compile(r"replicate\w*|mla_kv_a_proj|(col|row)wise_\w+|embedding_\w+")
 """Styles that take and give whole tensors, or that work on any number of heads."""
-_UNDER_ADAPTER = ".base_layer"
-"""Where PEFT keeps a layer. Its adapter stays whole, so the layer has to take and give whole tensors."""
 _HEAD_COUNTS = "num_attention_heads", "num_key_value_heads"
 
 
@@ -128,7 +126,7 @@ def _local_parts(
     parameters = {name: each for name, each in module.named_parameters(block) if name in local and each.dim() == 1}
     if not block or {styles[name] for name in local if name not in parameters} != {*_LOCAL}:
         return "the plan pairs no colwise with a rowwise layer"
-    if any(name + _UNDER_ADAPTER in weights for name in local):
+    if any(f"{name}.{ADAPTED}" in weights for name in local):
         return "one of its layers has an adapter"
     if set(local) - {*weights, *parameters}:
         return "one of its layers is not quantised"
@@ -173,7 +171,7 @@ def shard_layers(
             parts = {}
         for name in names:
             axis = 1 if "colwise" in own[name] else 0 if "rowwise" in own[name] else None
-            base = name if name in weights else name + _UNDER_ADAPTER
+            base = name if name in weights else f"{name}.{ADAPTED}"
             if base in weights and axis is not None:
                 layer = model.get_submodule(base)
                 made[base] = _shard(layer, weights[base], axis, parts.get(name), group, options_of(layer))

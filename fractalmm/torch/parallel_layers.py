@@ -21,6 +21,8 @@ from .groups import Group
 from .layers import _FLOATS, QuantLinear, _autocast, _own, _PackedLinear, dense_weight
 from .tensors import tensor_of
 
+ADAPTED = "base_layer"
+"""Where PEFT keeps a layer. Its adapter stays whole, so the layer has to take and give whole tensors."""
 _NESTED = "x is nested, but every rank must pass as many rows. Pad it."
 _NO_EPILOGUE = check_epilogue(None, None)
 
@@ -52,6 +54,18 @@ class ShardLinear(QuantLinear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, ranks={self.group.size}"
+
+
+def _refuse_new_adapter(owner: nn.Module, name: str, layer: Any) -> None:
+    """It would be sized for the share, and nothing would add up the ranks' parts of its output."""
+    if name == ADAPTED and name not in owner._modules and isinstance(layer, ShardLinear) and layer.group.size > 1:
+        raise ArgumentError(
+            f"an adapter cannot be added to a {type(layer).__name__}, which is one rank's share of a layer. "
+            "Add or load the adapter first, and then call parallelize."
+        )
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_new_adapter)
 
 
 class ColumnParallelLinear(ShardLinear):

@@ -41,7 +41,9 @@ def _row_by_row(stages: Stages, definition: Definition, outputs: Container[str])
     """Each row passes through all the stages while it is in the cache."""
     sch = stages.sch
     if "a" in stages.blocks:
-        sch.split(sch.get_loops(stages.blocks["a"])[-1], [None, 2 * PANEL])
+        # If a row's sum read back half of a vector of floats that was just stored, LLVM would do so lane by lane.
+        lanes = PANEL if definition.prepared["a"][1] == "float32" else 2 * PANEL
+        sch.split(sch.get_loops(stages.blocks["a"])[-1], [None, lanes])
     by_lane = [block for name, block in stages.blocks.items() if name.startswith("lane_")]
     rows = [sch.get_loops(block)[0] for name, block in stages.blocks.items() if name not in _BY_BLOCK]
     for name, consumer in _BY_BLOCK.items():

@@ -120,7 +120,8 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     )
     if tiling.buffered:
         first_row = task_start + row_tile.first_row
-        prefetches.append((nest.tile, prefetch.results(definition, tiling, at, first_row, row_tile.own_rows)))
+        ahead = prefetch.for_epilogue(definition, tiling, at, first_row, row_tile.own_rows)
+        prefetches += [(nest.tile, wanted) for wanted in ahead]
     in_memory = {nest.block: SUMS} if tiling.blocks > 1 else {}
     # A tile's sums lie together. With one chunk they are finished before the next tile's begin, which reuse the place.
     kept, size = definition.blocks > tiling.blocks or matmul.halves > 1, tiling.task_rows * tiling.task_columns

@@ -135,14 +135,18 @@ def factors(definition: Definition, tiling: Tiling, at: Position, factor: Factor
     return [own, run(number, (at.column_block // period + 1) * period * width + at.half * definition.matmul.n, lines)]
 
 
-def results(definition: Definition, tiling: Tiling, at: Position, first_row: Expr, rows: Expr) -> Prefetch:
-    """A tile's part of y in the next strip. A store that waits for memory holds up all those behind it."""
-    size, width = size_of(definition.matmul.out.storage), tiling.panels * PANEL
-    lines = cdiv(width * size, CACHE_LINE)
-    last_byte = (
-        first_row * definition.matmul.n + at.column_block * tiling.task_columns + (at.strip + 2) * width
-    ) * size - 1
-    count = tirx.Select(at.chunk == cdiv(definition.blocks, tiling.blocks) - 1, rows * lines, index(0))
-    return Prefetch(
-        "y", count, lambda line: last_byte + line // lines * (definition.matmul.n * size) - line % lines * CACHE_LINE
-    )
+def for_epilogue(definition: Definition, tiling: Tiling, at: Position, first_row: Expr, rows: Expr) -> list[Prefetch]:
+    """A tile's part of the next strip of y, and of each operand as large. Waiting for either holds up all behind it."""
+    matmul, width = definition.matmul, tiling.panels * PANEL
+    end = first_row * matmul.n + at.column_block * tiling.task_columns + (at.strip + 2) * width
+    is_last = at.chunk == cdiv(definition.blocks, tiling.blocks) - 1
+
+    def part_of(argument: str, size: int) -> Prefetch:
+        lines = cdiv(width * size, CACHE_LINE)
+        count = tirx.Select(is_last, rows * lines, index(0))
+        return Prefetch(
+            argument, count, lambda line: (end + line // lines * matmul.n) * size - 1 - line % lines * CACHE_LINE
+        )
+
+    arrays = {each.argument: each.storage for each in matmul.epilogue.operands if each.by_row and each.width > 1}
+    return [part_of(name, size_of(storage)) for name, storage in ({"y": matmul.out.storage} | arrays).items()]

@@ -1,7 +1,10 @@
-"""Optuna's tree-structured Parzen estimator, over a `Space`."""
+"""The search of a `Space`: single steps from the best setting so far, and Optuna's tree-structured Parzen estimator."""
 
 import math
-from collections.abc import Iterable, Mapping
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import optuna
@@ -11,6 +14,8 @@ from .space import Point, Space
 _RANDOM_TRIALS = 2
 _MOST_REPEATS = 40
 """After this many proposals in a row that were all tried before, there is taken to be nothing left."""
+_STEPS_PER_LEAP = 2
+"""A default is near its best, and a minute has few trials. A change to several settings at once nearly always loses."""
 _WORST = 2.0
 """The cost of a failure. Slower trials are cut to it too: how slow they were says nothing about the fast ones."""
 
@@ -35,6 +40,7 @@ class Search:
 
     def __init__(self, space: Space, costs: Mapping[Any, float], first: Iterable[Any] = ()) -> None:
         self._space, self._first, self._known = space, list(first), set(costs)
+        self._costs = defaultdict[Any, list[float]](list)
         self._axes: dict[str, Any] = {
             name: optuna.distributions.IntDistribution(0, len(values) - 1) for name, values in space.axes.items()
         }
@@ -48,14 +54,27 @@ class Search:
 
     def ask(self) -> Any:
         """A new setting, or None if there is none."""
-        for attempt in range(len(self._first) + _MOST_REPEATS):
+        setting = next((each for each in self._proposals() if each not in self._known), None)
+        if setting is not None:
+            self._known.add(setting)
+        return setting
+
+    def _proposals(self) -> Iterator[Any]:
+        yield from self._first
+        if len(self._known) % (_STEPS_PER_LEAP + 1) and self._costs:
+            yield from self._neighbours(min(self._costs, key=lambda setting: statistics.fmean(self._costs[setting])))
+        for attempt in range(_MOST_REPEATS):
             # The estimator may have settled on points that are all known.
-            study = self._study if attempt < _MOST_REPEATS // 4 else self._at_random
-            setting = self._first.pop(0) if self._first else self._sample(study)
-            if setting not in self._known:
-                self._known.add(setting)
-                return setting
-        return None
+            yield self._sample(self._study if attempt < _MOST_REPEATS // 4 else self._at_random)
+
+    def _neighbours(self, setting: Any) -> list[Any]:
+        """Those that are one step away along one axis, in random order."""
+        point, found = self._space.point(setting), []
+        for name, values in self._space.axes.items():
+            below, above = [v for v in values if v < point[name]], [v for v in values if v > point[name]]
+            found += [self._space.setting({**point, name: value}) for value in (*below[-1:], *above[:1])]
+        random.shuffle(found)
+        return [each for each in found if each != self._space.setting(point)]
 
     def _sample(self, study: optuna.Study) -> Any:
         trial = study.ask(self._axes)
@@ -63,5 +82,6 @@ class Search:
         return self._space.setting({name: values[trial.params[name]] for name, values in self._space.axes.items()})
 
     def tell(self, setting: Any, cost: float) -> None:
+        self._costs[setting].append(cost)
         nearest, value = _nearest(self._space, self._space.point(setting)), math.log(min(cost, _WORST))
         self._study.add_trial(optuna.trial.create_trial(params=nearest, distributions=self._axes, value=value))

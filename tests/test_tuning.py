@@ -109,20 +109,20 @@ def test_a_crash_a_hang_or_a_wrong_answer_costs_one_trial(scripted, tmp_path):
     spoil = f"""
 def spoil(kernel, tiling):
     number = len(open({str(tmp_path / "trials.jsonl")!r}).readlines())
-    if number == 0: os.kill(os.getpid(), signal.SIGKILL)
-    if number == 1: time.sleep(3600)
+    if number == 1: os.kill(os.getpid(), signal.SIGKILL)
+    if number == 2: time.sleep(3600)
     def wrong(*arguments, **more):
         y = kernel(*arguments, **more)
         y[-1, -1] += len(y) % 2  # only in a tail
         return y
-    return wrong if number == 2 else kernel
+    return wrong if number == 3 else kernel
 cost = lambda tiling, m: 1
 """
-    scripted(spoil, 4)
+    scripted(spoil, 5)
     report = fm.tune(OP, m=4, seconds=600, database=tmp_path)
     crashed, hung, wrong = report.errors
     assert "SIGKILL" in crashed and "still running" in hung and "1 of 1400 elements are out of bounds" in wrong
-    assert report.trials == 4 and report.timings
+    assert report.trials == 5 and report.timings
 
 
 def command(folder, seconds):

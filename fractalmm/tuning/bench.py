@@ -50,7 +50,7 @@ class Bench:
         self._cold = rotation(placed(self._weights, self._where), self._weight_bytes)
         self._columns = some_columns(key.op.n, _COLUMNS, rng)
         self._checked: set[tuple[Schedule | None, int]] = set()
-        self._kernel = lru_cache(64)(self._compile)
+        self.kernel = lru_cache(64)(self._compile)
         self._rows, self._expected = lru_cache(16)(self._random_rows), lru_cache(16)(self._expect)
 
     def _compile(self, schedule: Schedule | None) -> Any:
@@ -65,7 +65,7 @@ class Bench:
         return self._samples(lambda op: op.random_rows(m, np.random.default_rng(m)))
 
     def _call(self, schedule: Schedule | None, m: int) -> Call:
-        kernel, rows = self._kernel(schedule), placed(self._rows(m)[self._ranks.rank], self._where)
+        kernel, rows = self.kernel(schedule), placed(self._rows(m)[self._ranks.rank], self._where)
         return lambda: self._op.alone(kernel, rows | next(self._cold), self._ranks.comm)
 
     def _result(self, schedule: Schedule | None, m: int) -> np.ndarray:

@@ -47,7 +47,6 @@ class Run:
         self._key, self._sizes, self._database, self._ranks = key, sizes, database, ranks
         budget = ranks.broadcast(deadline - time.monotonic())
         self._budget, self._grace = budget, budget * _GRACE
-        self._compile_seconds = 0.0
         self._timer = timer = CandidateTimer(key, workers, ranks, deadline + self._grace, progress)
         self._together = ranks.size > 1 and key.op.is_collective()
         own = schedule_of([], key), schedule_of(database.choices(), key)
@@ -80,7 +79,7 @@ class Run:
         schedule, timings = self._incumbent, list[Timing]()
         with suppress(OutOfTime):
             try:
-                self._compile_seconds = self._timer.warm_up([(s.m, s.together) for s in self._studies])
+                self._timer.warm_up([(s.m, s.together) for s in self._studies])
             except Failure as error:
                 raise CompileError(f"the default kernel of {self._key.op} failed: {error}") from error
             self._search()
@@ -107,7 +106,7 @@ class Run:
         choosing = sum(
             self._sampling_seconds(samples, m, s.together) for s in self._studies if s.finalists() for m in s.m
         )
-        return min(choosing + self._compile_seconds + self._final_seconds(), _MOST_RESERVED * self._budget)
+        return min(choosing + self._timer.build_seconds + self._final_seconds(), _MOST_RESERVED * self._budget)
 
     def _search(self) -> None:
         open_studies = list(self._studies)
@@ -122,8 +121,7 @@ class Run:
             if not settings:
                 open_studies.remove(study)
                 continue
-            candidates = [(study.schedule(setting), study.m[0]) for setting in settings]
-            errors = [None] if study.together else self._timer.check(candidates)
+            errors = [None] if study.together else self._timer.check(list(map(study.schedule, settings)), study.m[0])
             building = (time.monotonic() - start) / len(settings)
             for worker, (setting, error) in enumerate(zip(settings, errors, strict=True)):
                 self._try(study, setting, worker, error, building)
@@ -144,7 +142,9 @@ class Run:
 
     def _choose(self) -> list[Choice]:
         def has_time(m: int) -> bool:
-            needed = self._sampling_seconds(2 * DECIDING_ROUNDS + 8, m) + self._compile_seconds + self._final_seconds()
+            needed = (
+                self._sampling_seconds(2 * DECIDING_ROUNDS + 8, m) + self._timer.build_seconds + self._final_seconds()
+            )
             return self._time_left() + self._grace / 2 > needed
 
         choices = [Choice(self._key, c, 1.0) for study in self._studies for c in study.retractions(self._incumbent)]
@@ -172,7 +172,7 @@ class Run:
         measured: list[np.ndarray] = []
         for m in self._sizes:
             # Spare time makes the figures steadier.
-            spare = self._time_left() - self._final_seconds() - self._compile_seconds * (not measured)
+            spare = self._time_left() - self._final_seconds() - self._timer.build_seconds * (not measured)
             rounds = _FINAL_ROUNDS + int(max(spare, 0) / self._final_seconds(1) * 3)
             try:
                 measured.append(

@@ -19,6 +19,10 @@ SAMPLE_SECONDS = 0.008
 _MOST_CALLS = 200
 _STANDARD_ERRORS = 3.0
 _LEAST_GAIN = 0.01
+_WHOLE_OVER_CANDIDATE = 2
+"""A whole kernel has several loop nests where a candidate has one, but it is built on all the cores."""
+_FIRST_BUILD_SECONDS = 60
+"""A build has hung after this long, until a candidate has shown what is usual."""
 
 
 def ratio(times: np.ndarray, baseline: np.ndarray) -> float:
@@ -45,7 +49,8 @@ class CandidateTimer:
         self.deadline, self.worker_count = deadline, len(workers.all)
         self.seconds: dict[tuple[int, bool], float] = {}
         """What a call takes by default, by m and by whether the ranks make it together."""
-        self._hang_timeout = math.inf
+        self.build_seconds = 0.0
+        """What a whole kernel should take to build, by the slowest candidate so far."""
 
     def time_left(self) -> float:
         self._progress()
@@ -57,8 +62,9 @@ class CandidateTimer:
 
     def _request(self, worker: Worker, method: str, *arguments: Any, running: float = 0) -> Any:
         """Its result or its exception."""
+        building = 3 + 4 * self.build_seconds if self.build_seconds else _FIRST_BUILD_SECONDS
         try:
-            return worker.request(self._key, method, arguments, self.deadline, self._hang_timeout + 20 * running)
+            return worker.request(self._key, method, arguments, self.deadline, building + 20 * running)
         except (Failure, OutOfTime) as error:
             return error
 
@@ -68,33 +74,34 @@ class CandidateTimer:
         failure = next((found for found in outcomes if isinstance(found, Exception)), None)
         return failure or (None if outcome is None else np.max(outcomes, axis=0))
 
-    def warm_up(self, sizes: Sequence[tuple[tuple[int, ...], bool]]) -> float:
-        """Checks and times the default on these numbers of rows, alone or together. Gives how long it took to build."""
+    def warm_up(self, sizes: Sequence[tuple[tuple[int, ...], bool]]) -> None:
+        """Checks and times the default on these numbers of rows, alone or together."""
         self._workers.open(self._key, self.deadline)
-        start = time.monotonic()
-        self._all_check_default(1)
-        building = self._ranks.broadcast(time.monotonic() - start)
         for rows, together in sizes:
             for m in rows:
                 if not together:
                     self._all_check_default(m)
                 self.seconds[m, together] = max(self.estimate(m, together), SAMPLE_SECONDS)  # so, one call a sample
                 self.time_schedules([None], m, 3, together=together)
-        self._hang_timeout = 3 + 4 * building
-        return building
 
     def _all_check_default(self, m: int) -> None:
-        for error in self.check([(None, m)] * self.worker_count):
+        for error in self._check([None] * self.worker_count, m, math.inf):
             if error:
                 raise error
 
-    def check(self, candidates: Sequence[tuple[Schedule | None, int]]) -> list[Exception | None]:
-        """Builds and checks a schedule in each worker at once."""
+    def check(self, candidates: Sequence[Schedule | None], m: int) -> list[Exception | None]:
+        """Builds a schedule in each worker at once, and checks it on `m` rows."""
+        start, errors = time.monotonic(), self._check(candidates, m, 4 * self.estimate(m))
+        seconds = self._ranks.broadcast(time.monotonic() - start)
+        if any(candidates) and not any(errors):
+            self.build_seconds = max(self.build_seconds, _WHOLE_OVER_CANDIDATE * seconds)
+        return errors
 
-        def check(worker: Worker, candidate: tuple[Schedule | None, int]) -> Any:
-            return self._request(worker, "check", *candidate, running=4 * self.estimate(candidate[1]))
+    def _check(self, schedules: Sequence[Schedule | None], m: int, running: float) -> list[Exception | None]:
+        def check(worker: Worker, schedule: Schedule | None) -> Any:
+            return self._request(worker, "check", schedule, m, running=running)
 
-        return [self._merged(outcome) for outcome in self._workers.each(check, candidates)]
+        return [self._merged(outcome) for outcome in self._workers.each(check, schedules)]
 
     def estimate(self, m: int, together: bool = False) -> float:
         """The seconds of a call, from the nearest m that has been timed."""

@@ -1,15 +1,19 @@
 """A process that runs a `Bench` for its parent: python -m fractalmm.tuning.worker SOCKET CACHE cpu|cuda."""
 
+import fcntl
 import os
 import shutil
 import sys
 import threading
 from importlib import import_module
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from ..packaging.host import load_runtime, this_machine
 from ..packaging.sources import set_num_threads
+
+_USERS_CACHE = os.environ.get("XDG_CACHE_HOME", "")
 
 
 def _follow_parent() -> None:
@@ -22,16 +26,21 @@ def _follow_parent() -> None:
 def _opened(key: Any, threads: int, gpu: int | None) -> Any:
     from .bench import Bench
 
-    # Our own C comes from the user's cache, and the candidates stay out of it.
+    # Our own C and the default kernel come from the user's cache, and the candidates stay out of it.
+    os.environ["XDG_CACHE_HOME"] = _USERS_CACHE
     this_machine()
     load_runtime()
-    os.environ["XDG_CACHE_HOME"] = sys.argv[2]
     set_num_threads(threads)
     if gpu:
         import torch
 
         torch.cuda.set_device(gpu)
-    return Bench(key)
+    bench = Bench(key)
+    with Path(sys.argv[2], "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one worker builds it, on all cores, and the rest find it there
+        bench.kernel(None)
+    os.environ["XDG_CACHE_HOME"] = sys.argv[2]
+    return bench
 
 
 def main() -> None:

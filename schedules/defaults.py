@@ -73,28 +73,28 @@ class _Rules:
         layout = self.layout
         # The last few registers are for decoding, unless the load does that.
         one_tile = 6 if self.in_panels and layout.format.bits > 4 else 5
-        # Where blocks of floats are short, the next one starts while the sums of a smaller tile are still being scaled.
-        tall = 6 if self.block > 32 or self.rounds else 4
         few = self.streaming(1, 1, 2), self.streaming(2, 2, 2), self.streaming(one_tile, one_tile, 1)
+        many = self.blocked(0, 6, 1)
         if layout.format.name == "hifloat8":  # its lookup hides any latency, and each copy takes long to compile
-            return self.streaming(1, 1, 1), few[-1], self.blocked(0, tall, 1)
+            return self.streaming(1, 1, 1), few[-1], many
         if self.rounds and self.in_panels:
-            return self._for_rounded_rows(few, tall)
+            return self._for_rounded_rows(few, many)
         # These are so quick to decode that doing it again in a second tile costs less than keeping them.
         integer_to_float = layout.format.integer and self.arithmetic.depth == 1
         if self.in_panels and integer_to_float:
-            return *few, self.streaming(10, 5, 1), self.blocked(0, tall, 1)
+            return *few, self.streaming(10, 5, 1), many
         if layout.nz and layout.transposed and (integer_to_float or self.rounds or layout.format.bits == 4):
             two_tiles = Tiling(10, 5, 1, self._blocks_in(256), 2, self._strips(1, 128))
-            return *few[:2], self._in_slabs(two_tiles, _NARROW_SLAB_BYTES), self.blocked(0, tall, 1)
+            one, two = (replace(tiling, unroll=2 if self.rounds else 1) for tiling in few[:2])
+            return one, two, self._in_slabs(two_tiles, _NARROW_SLAB_BYTES), many
         # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.
-        return *(few if self.in_panels or layout.format.bits < 16 else few[-1:]), self.blocked(0, tall, 1)
+        return *(few if self.in_panels or layout.format.bits < 16 else few[-1:]), many
 
-    def _for_rounded_rows(self, few: tuple[Tiling, ...], tall: int) -> tuple[Tiling, ...]:
+    def _for_rounded_rows(self, few: tuple[Tiling, ...], many: Tiling) -> tuple[Tiling, ...]:
         """Their arithmetic is so quick that a few tiles still wait for memory, unless they read it in order."""
         blocks, strips = min(2 * self.blocks, 16, self.all_blocks), self.layout.format.tile_width // PANEL
-        some = self._in_slabs(Tiling(24, tall, 1, blocks, cdiv(24, tall), strips, buffered=True), _ACROSS_SLAB_BYTES)
-        tilings = *few, some, self.blocked(0, tall, 1)
+        some = self._in_slabs(Tiling(24, 6, 1, blocks, 4, strips, buffered=True), _ACROSS_SLAB_BYTES)
+        tilings = *few, some, many
         # A step of nibbles, or of one row, is too short to pay for its own loop.
         return tuple(
             replace(tiling, unroll=2 if self.layout.format.bits == 4 or tiling.rows == 1 else 1) for tiling in tilings

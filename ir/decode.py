@@ -152,8 +152,12 @@ GAINS = {f"float32*2^{power}": 2.0**power for power in (-28, -24, -8, 8, 24, 28)
 """Operand types that hold a multiple of the value. A weight decodes to one with a shift or a product less."""
 BYTES = {"int8+128": (1, 128), "int4+8": (1, 8), "fp4*2+12": (2, 12), "fp4*2": (2, 0), "int4*16": (16, 0)}
 """Operand types that hold `gain * value + bias` in a byte, by their gain and bias. A bias makes them unsigned."""
+QUARTER = "bfloat16/4"
+"""An operand type that holds a quarter of the value. It is the most that one product makes of a subnormal nibble."""
+KEPT_GAINS = {QUARTER: 0.25, **{name: gain for name, (gain, _) in BYTES.items()}}
+"""Those that stay in a block's sum, until a scale takes them out."""
 OPERAND_STORAGE = {
-    "bfloat16": "uint16",
+    **dict.fromkeys(("bfloat16", QUARTER), "uint16"),
     **{name: "uint8" if bias else "int8" for name, (_, bias) in BYTES.items()},
     **dict.fromkeys(FP8, "uint8"),
     **dict.fromkeys(GAINS, "float32"),
@@ -169,6 +173,8 @@ def to_operand(value: Expr, operand: str) -> Expr:
     """`value` in an instruction's operand type, which holds it exactly."""
     if operand == "bfloat16":
         return cast(bitcast(cast(value, "float32"), "int32") >> 16, "uint16")
+    if operand == QUARTER:
+        return to_operand(times(cast(value, "float32"), KEPT_GAINS[QUARTER]), "bfloat16")
     if operand == "int8+128":
         byte = cast(value, "uint8")
         return byte ^ constant(128, byte)
@@ -182,7 +188,8 @@ def to_operand(value: Expr, operand: str) -> Expr:
 
 
 def from_operand(value: Expr, operand: str, dtype: str) -> Expr:
-    """An operand as a number of `dtype`. A byte keeps its gain and bias, as it does in the instruction."""
+    """An operand as a number of `dtype`. It keeps a kept gain, and a bias, as it does in the instruction."""
+    operand = "bfloat16" if operand == QUARTER else operand
     if operand in GAINS:
         return cast(value * (1 / GAINS[operand]), dtype)
     return cast(RULES[operand](value) if operand in ("bfloat16", *FP8) else value, dtype)

@@ -98,7 +98,7 @@ class Definition:
         self.block = arithmetic.block(matmul)
         self.blocks: int = cdiv(matmul.k, self.block)
         self.rounds = arithmetic.rounds(matmul)
-        self._gain, self._bias = decode.BYTES.get(arithmetic.b, (1, 0))
+        self._gain, self._bias = decode.KEPT_GAINS.get(arithmetic.b, 1), decode.BYTES.get(arithmetic.b, (1, 0))[1]
         # A power of two scales A exactly, once, instead of every block sum. Rounded rows are restored, like any x.
         self._row_scale_folded = bool(matmul.rounded_from or (matmul.row_scale and matmul.row_scale.rule == E8M0))
         # An offset times the row's sum would turn one infinite term into NaN.
@@ -332,7 +332,12 @@ class Definition:
 
         # A row's sum times a tiny offset is the one product that can underflow before it is scaled.
         tiny_offsets = matmul.offset is not None and matmul.offset.rule != "float16"
-        scale = by_block("column_scale", matmul.column_scale, self._infinite_if_huge if tiny_offsets else lambda s: s)
+
+        def column_scale(value: Expr) -> Expr:
+            """Where rows are rounded, their scales take out B's gain."""
+            return times(self._infinite_if_huge(value) if tiny_offsets else value, 1 if self.rounds else 1 / self._gain)
+
+        scale = by_block("column_scale", matmul.column_scale, column_scale)
         offset = by_block("column_offset", matmul.offset, self._nan_if_unsafe if tiny_offsets else lambda o: o)
         ways, share = arithmetic.ways, depth // arithmetic.ways
         axes = [reduce_axis("q", block // depth)] + ([reduce_axis("e", share)] if depth > 1 else [])

@@ -67,6 +67,7 @@ int main() {
   fragments<SM90_64x8x16_F32F16F16_RS<GMMA::Major::K, GMMA::Major::K>>();
   fragments<SM90_64x128x32_F32E4M3E4M3_RS_TN<>>(), fragments<SM90_64x128x32_S32S8S8_RS_TN>();
   matrices<SM75_U32x2_LDSM_N>(false), matrices<SM75_U32x4_LDSM_N>(false), matrices<SM75_U16x2_LDSM_T>(true);
+  matrices<SM75_U16x4_LDSM_T>(true), matrices<SM75_U16x8_LDSM_T>(true);
   descriptors<GMMA::Layout_K_SW128_Atom<int8_t>>(), descriptors<GMMA::Layout_K_SW64_Atom<int8_t>>();
   descriptors<GMMA::Layout_K_SW32_Atom<int8_t>>();
   printf("\ncompared %d\n", compared);

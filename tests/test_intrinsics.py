@@ -13,7 +13,7 @@ from fractalmm.codegen.cuda.statements import Workers
 from fractalmm.codegen.lower import run_passes
 from fractalmm.codegen.rewriting import with_llvm
 from fractalmm.formats.table import FORMATS, FP8
-from fractalmm.ir.decode import BYTES, GAINS, operand_storage
+from fractalmm.ir.decode import BYTES, GAINS, QUARTER, operand_storage
 from fractalmm.ir.layout import PANEL, WeightLayout
 from fractalmm.ir.matmul import Arithmetic, Matmul
 from fractalmm.ir.tensors import index
@@ -35,6 +35,8 @@ def encoded(values, operand):
 
 def values_of(operands, operand):
     with np.errstate(invalid="ignore"):
+        if operand == QUARTER:
+            return 4 * operands.view("bfloat16").astype("float64")
         if operand in GAINS:
             return operands.astype("float64") / GAINS[operand]
         return operands - 128.0 if operand == "int8+128" else operands.view(operand).astype("float64")
@@ -172,7 +174,7 @@ class Warps:
     def __init__(self, tile, warps=1):
         self.tile, self.threads, self.thread = tile, warps * WARP, tirx.Var("thread", "int32")
         self.memory, step = Memory(tirx.Evaluate(0)), tile.multiply.step
-        self.weights = shared_weights(tile, 32, tile.columns)
+        self.weights = shared_weights(tile, 32, max(tile.columns, 32))
         self.rows = SharedRows(tile.rows, step * tile.multiply.operand_bytes, swizzled=warps > 1)
         self.dot = self.memory.allocate("dot", tile.rows * tile.panels // 2, tile.multiply.arithmetic.accumulator)
         self.b, operands = (
@@ -208,17 +210,22 @@ class Warps:
 
 
 def warp_tile(weight, operand, panels, nz=True, transposed=False, warpgroup=False):
-    arithmetic = Arithmetic(operand, operand, "int32" if operand == "int8" else "float32", 1)
-    multiply = Multiply(arithmetic, 24 * warpgroup, converts_fp8=transposed)
+    arithmetic = Arithmetic(operand.removesuffix("/4"), operand, "int32" if operand == "int8" else "float32", 1)
+    multiply = Multiply(arithmetic, 24 * warpgroup, converts_fp8=panels != 4)
     return WarpTile(WeightLayout(FORMATS[weight], 64, 64, nz, transposed), multiply, 24, panels)
 
 
 GPU_DECODES = [
-    ("int4", "bfloat16", 1, True, False),  # by ldmatrix and a shuffle
+    ("int4", QUARTER, 1, True, False),  # by ldmatrix and a shuffle
+    ("int8", "int8", 2, True, False),  # by ldmatrix alone
     ("int4", "int8", 2, False, False),
     (FP8[0], "float16", 2, True, True),
 ]
-MORE_GPU_DECODES = product(("int4", "int8", FP4, *FP8), ("float16", "bfloat16"), [2], [True], (False, True))
+MORE_GPU_DECODES = [
+    *product(("int4", "int8", FP4, *FP8), ("float16", "bfloat16"), [2], [True], (False, True)),
+    *product([FP8[0]], ("float16", "bfloat16", FP8[0]), (1, 4), (False, True), [False]),
+    *product(["int4"], [QUARTER], (2, 4), [True], [False]),
+]
 
 
 @pytest.mark.usefixtures("gpu")

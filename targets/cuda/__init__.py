@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ...errors import ArgumentError
 from ...formats.table import E8M0, FP8
+from ...ir.decode import QUARTER
 from ...ir.matmul import Arithmetic, Matmul
 
 
@@ -37,7 +38,10 @@ class Gpu:
         if matmul.a.integer:
             return Arithmetic("int8", "int8", "int32", 1, longest)
         if a == "bfloat16" or (matmul.row_scale and matmul.row_scale.rule == E8M0):
-            a = b = "bfloat16"
+            a, b = (
+                "bfloat16",
+                QUARTER if b == "int4" and matmul.column_scale and not matmul.b.transposed else "bfloat16",
+            )
         elif not (a in FP8 and warpgroups and matmul.fast_accumulate):
             a = b = "float16"
         return Arithmetic(a, b, "float32", 1, longest)

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import batched
 
 from tvm import tirx
 
@@ -10,10 +11,12 @@ from ...formats.table import cdiv
 from ...ir.decode import Expr
 from ...ir.layout import PANEL, WeightLayout
 from ..declaration import Buffer, Stmt
-from .instructions import C_TYPES, WARP, Multiply, unsigned, word
+from .instructions import C_TYPES, WARP, Multiply, address, do, unsigned, word
 from .words import CONVERTING_RULES, RULES, scaled
 
 _BANKS = 32
+Fields = tuple[Expr, int]
+"""A word, and the bit at which an operand's element starts in each of its fields."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,24 @@ class WarpTile:
     @property
     def span(self) -> int:
         """How many of a lane's columns lie side by side."""
-        return 1 if self.layout.transposed else 2 * self.panels
+        return 1 if self.layout.transposed else 2 if self.loads_matrices else 2 * self.panels
 
     @property
     def per_word(self) -> int:
         """Operands in a register."""
         return 4 // self.multiply.operand_bytes
+
+    @property
+    def loads_matrices(self) -> bool:
+        """Whether lanes get their weights from ldmatrix alone, which takes two columns' bytes for one element."""
+        return not self.layout.transposed and self.layout.format.bits == 8
+
+    def matrix_depth(self, line: Expr) -> Expr:
+        """The k, within a step, of one of the lines of a panel's matrices. A lane gets two lines of each matrix."""
+        if self.per_word == 2:
+            return line
+        # Two matrices fill a register. Half of the lanes take them in the other order, which halves bank conflicts.
+        return line // 16 * 16 + line % 8 // 2 * 4 + (line // 8 + line // 4) % 2 * 2 + line % 2
 
     @property
     def swaps_lines(self) -> bool:
@@ -112,6 +127,8 @@ class SharedWeights:
     def _conflicts(self) -> int:
         """The cycles that one load by a warp takes. Lanes are served 128 bytes at a time."""
         tile, words = self.tile, cdiv(self.load_bytes, 4)
+        if tile.loads_matrices:
+            return max(Counter(self.offset(tile.matrix_depth(line), 0) // 16 % 8 for line in range(8)).values())
         starts = [
             self.offset(lane % 4 * tile.per_word + self.swizzle(lane), tile.column(lane // 4, 0)) // 4
             for lane in range(WARP)
@@ -136,12 +153,14 @@ def shared_weights(tile: WarpTile, depth: int, columns: int) -> SharedWeights:
 class Gather:
     """Decodes one instruction's worth of weights for each panel of a warp's tile, into the instructions' registers."""
 
-    def __init__(self, shared: SharedWeights, lane: Expr, base: Expr, table: int, scales: Buffer | None) -> None:
+    def __init__(
+        self, shared: SharedWeights, lane: Expr, base: Expr, table: int, scales: Buffer | None, spare: Buffer
+    ) -> None:
         """`base` is where the weights lie in shared memory, and `table` the values of a format without a rule.
 
-        With `scales`, each of the lane's columns is multiplied by its own.
+        With `scales`, each of the lane's columns is multiplied by its own. `spare` is four registers.
         """
-        self._scales = scales
+        self._scales, self._spare = scales, spare
         self._shared, self._tile, self._lane, self._base, self._table = shared, shared.tile, lane, base, table
         self._format, self._statements = shared.tile.layout.format, list[Stmt]()
 
@@ -157,12 +176,15 @@ class Gather:
         rule = rules.get((self._format.name, tile.multiply.arithmetic.b), self._look_up)
         halves = 0, tile.multiply.step // 2
         starts = [self._base + shared.offset(depth + along, 0) + shared.offset(0, column) for along in halves]
-        gather = self._along_lines if tile.layout.transposed else self._across_lines
-        for half, elements in enumerate(self._by_swapping(starts[0]) if tile.swaps_lines else map(gather, starts)):
+        if tile.loads_matrices or tile.swaps_lines:
+            gathered = (self._by_matrices if tile.loads_matrices else self._by_swapping)(starts[0])
+        else:
+            gathered = list(map(self._along_lines if tile.layout.transposed else self._across_lines, starts))
+        for half, elements in enumerate(gathered):
             own_depth = halves[half] + self._lane % 4 * tile.per_word
             keep = None if depth_left is None else self._name(self._first_fields(depth_left - own_depth))
-            for own, fields in enumerate(elements):
-                operands = rule(self._name(fields))
+            for own, (fields, shift) in enumerate(elements):
+                operands = rule(fields, shift)
                 operands = operands if self._scales is None else scaled(operands, self._scales[own])
                 register = first + own // 2 * 4 + half * 2 + own % 2
                 self._statements.append(
@@ -170,7 +192,28 @@ class Gather:
                 )
         return tirx.SeqStmt(self._statements)
 
-    def _by_swapping(self, start: Expr) -> list[list[Expr]]:
+    def _by_matrices(self, start: Expr) -> list[list[Fields]]:
+        """Both halves of a step. Each matrix gives a lane two lines of its two columns of a panel."""
+        tile, shared, lane = self._tile, self._shared, self._lane
+        per_panel, words = tile.per_word, list[Expr]()
+        count = min(tile.panels * per_panel, 4)
+        line = shared.offset(
+            tile.matrix_depth(lane % (8 * per_panel)), lane // (8 * per_panel) % (count // per_panel) * PANEL
+        )
+        for panel in range(0, tile.panels, count // per_panel):
+            at = start + line + shared.offset(0, panel * PANEL)
+            self._statements.append(do(f"fmm_ldmatrix_transposed_{count}", address(self._spare, 0), at))
+            words += [self._name(self._spare[number]) for number in range(count)]
+        if per_panel == 2:
+            return [[(both, shift) for both in words[half::2] for shift in (0, 8)] for half in (0, 1)]
+        selectors = [tirx.Select(lane % 4 < 2, unsigned(each), unsigned(each ^ 0x4444)) for each in (0x6420, 0x7531)]
+        pairs = list(batched(words, 2, strict=True))
+        return [
+            [(self._name(word("fmm_permute", *pair, each)), 0) for pair in pairs[half::2] for each in selectors]
+            for half in (0, 1)
+        ]
+
+    def _by_swapping(self, start: Expr) -> list[list[Fields]]:
         """Both halves of a step. Each 16 bytes hold two lines, so ldmatrix gives the first 16 lanes four columns of
         the even lines, and the others the same columns of the odd ones. Each keeps two columns, of both.
         """
@@ -178,7 +221,7 @@ class Gather:
         own = self._name(word("fmm_ldmatrix_transposed", start + (lane % 8 // 2 + lane % 2 * 4) * 16))
         selector = tirx.Select(lane < 16, unsigned(0x6420), unsigned(0x3175))
         both = self._name(word("fmm_permute", own, word("fmm_swap_halves", own), selector))
-        return [[both >> unsigned(half + column) for column in (0, 4)] for half in (0, 8)]
+        return [[(both, half + column) for column in (0, 4)] for half in (0, 8)]
 
     def _load(self, start: Expr, line: Expr, own: int) -> Expr:
         """Offsets within a step add up. Kept apart, all but the lane's fold into the instruction."""
@@ -187,7 +230,7 @@ class Gather:
         at = start + lanes + shared.offset(0, tile.column(0, own))
         return self._name(word(f"fmm_load<{C_TYPES[min(shared.load_bytes, 4)]}>", at))
 
-    def _along_lines(self, start: Expr) -> list[Expr]:
+    def _along_lines(self, start: Expr) -> list[Fields]:
         """A register's elements are adjacent, and need only be spread over its fields."""
 
         def spread(bits: Expr) -> Expr:
@@ -197,9 +240,9 @@ class Gather:
                 return word("fmm_permute", bits, 0, 0x4140)
             return word("fmm_permute", bits, bits >> unsigned(4), 0x5140 if self._tile.per_word == 4 else 0x2420)
 
-        return [spread(self._load(start, 0, own)) for own in range(2 * self._tile.panels)]
+        return [(self._name(spread(self._load(start, 0, own))), 0) for own in range(2 * self._tile.panels)]
 
-    def _across_lines(self, start: Expr) -> list[Expr]:
+    def _across_lines(self, start: Expr) -> list[Fields]:
         """Each load brings one k of all the lane's columns, and byte permutations transpose them."""
         per_word, swizzle = self._tile.per_word, self._shared.swizzle(self._lane)
 
@@ -226,10 +269,10 @@ class Gather:
             return merged(pair(0, number // 2), pair(2, number // 2), 0x5410 + number % 2 * 0x2222, 1)
 
         places = (divmod(own * self._format.bits, 32 // per_word) for own in range(self._tile.span))
-        return [fields(number) >> unsigned(shift) for number, shift in places]
+        return [(fields(number), shift) for number, shift in places]
 
-    def _look_up(self, fields: Expr) -> Expr:
-        codes = ((fields >> unsigned(shift)) & unsigned((1 << self._format.bits) - 1) for shift in (0, 16))
+    def _look_up(self, fields: Expr, shift: int) -> Expr:
+        codes = ((fields >> unsigned(shift + field)) & unsigned((1 << self._format.bits) - 1) for field in (0, 16))
         low, high = (word("fmm_load<uint16_t>", code.astype("int32") * 2 + self._table) for code in codes)
         return word("fmm_permute", low, high, 0x5410)
 

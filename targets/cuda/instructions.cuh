@@ -63,6 +63,14 @@ FMM_INLINE uint32_t fmm_ldmatrix_transposed(int row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(d) : "r"(fmm_address(row)) : "memory");
   return d;
 }
+FMM_INLINE void fmm_ldmatrix_transposed_2(uint32_t* d, int row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(d[0]), "=r"(d[1]) : "r"(fmm_address(row)) : "memory");
+}
+FMM_INLINE void fmm_ldmatrix_transposed_4(uint32_t* d, int row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(fmm_address(row)) : "memory");
+}
 FMM_INLINE uint32_t fmm_swap_halves(uint32_t value) { return __shfl_xor_sync(0xffffffff, value, 16); }
 FMM_INLINE int fmm_shuffle(int value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
 FMM_INLINE int fmm_warp_max(int value) { return __reduce_max_sync(0xffffffff, value); }

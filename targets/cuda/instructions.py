@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tvm import tirx
 
-from ...ir.decode import Expr, operand_storage, size_of
+from ...ir.decode import QUARTER, Expr, operand_storage, size_of
 from ...ir.matmul import Arithmetic
 from ..declaration import Buffer, Stmt
 
@@ -25,6 +25,7 @@ C_TYPES = {1: "uint8_t", 2: "uint16_t", 4: "uint32_t", 8: "uint2", 16: "uint4"}
 _PTX_TYPES = {
     "float16": "f16",
     "bfloat16": "bf16",
+    QUARTER: "bf16",
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
     "int8": "s8",

@@ -114,7 +114,7 @@ class Expansion:
         return depth // tile.multiply.step * tile.panels * 4 % int(self.b.shape[0])
 
     def decode(self, base: Expr, depth: Expr, column: Expr, depth_left: Expr | None) -> Stmt:
-        gather = Gather(self.weights, self.lane, base, self.table, self.scales)
+        gather = Gather(self.weights, self.lane, base, self.table, self.scales, self.operands)
         return gather.run(depth, column, depth_left, self.b, self._weights(depth))
 
     def multiply(self, base: Expr, row: Expr, depth: Expr) -> Stmt:

@@ -1,4 +1,4 @@
-"""Decode rules for a 32-bit word of two or four elements. Each element is in the low bits of its field, below junk."""
+"""Decode rules for a 32-bit word of two or four elements. Each starts at bit `shift` of its field, amid junk."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,10 +6,10 @@ from functools import partial
 import ml_dtypes
 
 from ...formats.table import FORMATS, FP4, FP8
-from ...ir.decode import Expr, bitcast
+from ...ir.decode import KEPT_GAINS, QUARTER, Expr, bitcast
 from .instructions import unsigned, word
 
-Rule = Callable[[Expr], Expr]
+Rule = Callable[[Expr, int], Expr]
 _HALVES = ("float16", "bfloat16")
 
 
@@ -28,6 +28,22 @@ def _fma(operand: str, a: Expr, factor: float, addend: Expr) -> Expr:
 
 def _masked(elements: Expr, mask: int, flip: int) -> Expr:
     return word("fmm_mask_and_flip", elements, _twice(mask), _twice(flip))
+
+
+def _from_low_bits(rule: Callable[..., Expr], *arguments: object) -> Rule:
+    return lambda elements, shift: rule(*arguments, elements >> unsigned(shift))
+
+
+def _nibble(operand: str, gain: float, elements: Expr, shift: int) -> Expr:
+    """A byte's two nibbles are each decoded where they lie, so one shift serves both."""
+    elements, low = elements >> unsigned(shift // 8 * 8), shift % 8
+    limits = ml_dtypes.finfo(FORMATS[operand].dtype)
+    if low + 4 <= limits.nmant:
+        base, step = 2.0 ** (limits.nmant - low), 1.0
+    else:  # it reaches the exponent's lowest bit, which goes on counting only from the subnormals
+        base, step = 0, float(limits.smallest_subnormal) * 2**low
+    biased = _masked(elements, 15 << low, _bits(base, operand) | 8 << low)
+    return _fma(operand, biased, gain / step, _twice(_bits(-(base + 8) * gain, operand)))
 
 
 def _integer(bits: int, operand: str, elements: Expr) -> Expr:
@@ -56,9 +72,9 @@ def _small_float(name: str, operand: str, elements: Expr) -> Expr:
     return _fma(operand, fields, 2.0 ** (small.minexp - wide.minexp), _twice(0x8000))
 
 
-def _converted(operand: str, elements: Expr) -> Expr:
+def _converted(operand: str, elements: Expr, shift: int) -> Expr:
     """e4m3, whose NaN takes the most work to move by hand."""
-    halves = word("fmm_widen_e4m3", word("fmm_permute", elements, 0, 0x4420))
+    halves = word("fmm_widen_e4m3", word("fmm_permute", elements, 0, 0x4420 + shift // 8 * 0x11))
     if operand == "float16":
         return halves
     return word("fmm_permute", word("fmm_widen_half", halves), word("fmm_widen_half", halves >> unsigned(16)), 0x7632)
@@ -75,10 +91,12 @@ def scaled(operands: Expr, power_of_two: Expr) -> Expr:
 
 
 RULES: dict[tuple[str, str], Rule] = {
-    **{(name, name): lambda elements: elements for name in (*_HALVES, *FP8, "int8")},
-    **{(f"int{bits}", half): partial(_integer, bits, half) for bits in (4, 8) for half in _HALVES},
-    **{(name, half): partial(_small_float, name, half) for name in (FP4, *FP8) for half in _HALVES},
-    ("int4", "int8"): _int4_as_int8,
+    **{(name, name): _from_low_bits(lambda elements: elements) for name in (*_HALVES, *FP8, "int8")},
+    **{(f"int{bits}", half): _from_low_bits(_integer, bits, half) for bits in (4, 8) for half in _HALVES},
+    **{(name, half): _from_low_bits(_small_float, name, half) for name in (FP4, *FP8) for half in _HALVES},
+    ("int4", "int8"): _from_low_bits(_int4_as_int8),
+    ("int4", "float16"): partial(_nibble, "float16", 1),
+    ("int4", QUARTER): partial(_nibble, "bfloat16", KEPT_GAINS[QUARTER]),
 }
 """By format and operand type. Any other format is looked up in a table, which its rule in `ir.decode` fills."""
 CONVERTING_RULES = RULES | {(FP8[0], half): partial(_converted, half) for half in _HALVES}

@@ -21,7 +21,7 @@ INSTRUCTIONS = {
     r"cvt\.f32\.f16": "cvt_f16",
     r"prefetch\.global\.L2": "prefetch",
     r"ldmatrix\.sync\.aligned\.m8n8\.x(\d)\.shared\.b16": r"ldmatrix<\1, false>",
-    r"ldmatrix\.sync\.aligned\.m8n8\.x1\.trans\.shared\.b16": "ldmatrix<1, true>",
+    r"ldmatrix\.sync\.aligned\.m8n8\.x(\d)\.trans\.shared\.b16": r"ldmatrix<\1, true>",
     r"mma\.sync\.aligned\.m16n8k(\d+)\.row\.col\.([fs]32)\.(\w+)\.(\w+)\.\2": r"mma<\1, ptx::\3, ptx::\4>",
     r"cp\.async\.cg\.shared\.global": "cp_async",
     r"cp\.async\.(commit|wait)_group": r"cp_async_\1",

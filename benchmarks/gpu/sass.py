@@ -24,11 +24,16 @@ class Function:
 
     @property
     def main_loop(self) -> list[str]:
-        """The shortest loop around all its products, with both arms of any branch."""
-        first, *_, last = self.having(r"MMA\.")
-        jumps = ((int(self.instructions[at].split()[-1], 16), at) for at in self.having(r"\bBRA\b.*0x") if at > last)
-        start, end = min(((to, at) for to, at in jumps if to <= first), key=lambda loop: loop[1] - loop[0])
-        return [text for address, text in self.instructions.items() if start <= address <= end]
+        """The shortest loop around its first product. Where it takes one of two arms, only the shorter counts."""
+        first = self.having(r"MMA\.")[0]
+        jumps = {at: int(self.instructions[at].split()[-1], 16) for at in self.having(r"\bBRA\b.*0x")}
+        loop = min((range(to, at + 1) for at, to in jumps.items() if to <= first < at), key=len)
+        skipped = list[range]()
+        for at in self.having(r"^BRA\b"):  # one arm ends by jumping over the other
+            if loop.start < at < jumps[at] < loop.stop:
+                start = max(to for to in jumps.values() if to <= at)
+                skipped.append(max(range(start, at + 1), range(at + 1, jumps[at]), key=len))
+        return [text for at, text in self.instructions.items() if at in loop and not any(at in arm for arm in skipped)]
 
 
 def functions_in(sass: str) -> dict[str, Function]:
@@ -44,9 +49,11 @@ def functions_in(sass: str) -> dict[str, Function]:
 
 
 def rows(target: str = "cuda:sm_90a") -> Iterator[dict[str, Any]]:
-    """One for each case that the bundle times."""
+    """One for each matmul that the bundle times."""
     gpu = GPUS[target]
     for name, (op, heights) in TIMED.items():
+        if isinstance(op, fm.QuantizeX1):
+            continue
         kernel = fm.compile(op, target)
         functions = functions_in(kernel.source("sass"))
         for m in heights:

@@ -157,8 +157,8 @@ FMM_INLINE void fmm_send(int block, int to, const float* four, int barrier) {
 
 // Of rows of `span` bytes, 128, 64 or 32, that are swizzled in eights. `further` bytes are added without a carry.
 template <int span> FMM_INLINE uint64_t fmm_descriptor(int start, int further) {
-  uint32_t low = ((fmm_address(start) & 0x3ffff) >> 4 | 1 << 16) + (further >> 4);
-  return low | (uint64_t)(8 * span >> 4) << 32 | (uint64_t)(span == 128 ? 1 : span == 64 ? 2 : 3) << 62;
+  uint64_t fields = 1 << 16 | (uint64_t)(8 * span >> 4) << 32 | (uint64_t)(span == 128 ? 1 : span == 64 ? 2 : 3) << 62;
+  return ((fmm_address(start) & 0x3ffff) >> 4 | fields) + (further >> 4);
 }
 FMM_INLINE void fmm_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
 FMM_INLINE void fmm_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }

@@ -72,6 +72,13 @@ def _small_float(name: str, operand: str, elements: Expr) -> Expr:
     return _fma(operand, fields, 2.0 ** (small.minexp - wide.minexp), _twice(0x8000))
 
 
+def _fp4_as_bfloat16(elements: Expr, shift: int) -> Expr:
+    """As `_small_float`, but one product makes two copies of the code: for its magnitude, and for its sign."""
+    elements, low = elements >> unsigned(shift // 8 * 8), shift % 8
+    copies = (elements & _twice(15 << low)) * unsigned((1 << 6 | 1 << 12) >> low)
+    return _fma("bfloat16", copies & _twice(0x81C0), 2.0**126, _twice(0x8000))
+
+
 def _converted(operand: str, elements: Expr, shift: int) -> Expr:
     """e4m3, whose NaN takes the most work to move by hand."""
     halves = word("fmm_widen_e4m3", word("fmm_permute", elements, 0, 0x4420 + shift // 8 * 0x11))
@@ -95,6 +102,7 @@ RULES: dict[tuple[str, str], Rule] = {
     **{(f"int{bits}", half): _from_low_bits(_integer, bits, half) for bits in (4, 8) for half in _HALVES},
     **{(name, half): _from_low_bits(_small_float, name, half) for name in (FP4, *FP8) for half in _HALVES},
     ("int4", "int8"): _from_low_bits(_int4_as_int8),
+    (FP4, "bfloat16"): _fp4_as_bfloat16,
     ("int4", "float16"): partial(_nibble, "float16", 1),
     ("int4", QUARTER): partial(_nibble, "bfloat16", KEPT_GAINS[QUARTER]),
 }

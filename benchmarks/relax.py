@@ -35,10 +35,20 @@ def libraries(dense: np.ndarray, copies: int, bias: np.ndarray | None = None, **
     with builder.function("main", [x]):
         y = relax.op.matmul(x, relax.const(tvm.runtime.tensor(dense)))
         builder.emit_func_output(y if bias is None else relax.op.add(y, relax.const(tvm.runtime.tensor(bias))))
+    with builder.function("forget", []):
+        builder.emit_func_output(relax.Tuple([]))
     mod = QuantizeMatmuls(**options)(builder.get())
     with tempfile.TemporaryDirectory() as folder:
         tvm.compile(mod, "llvm").export_library(path := f"{folder}/matmul.so")
-        return cycle([relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["main"] for _ in range(copies)])
+        machines = (relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu()) for _ in range(copies))
+        return cycle([partial(_called, machine["main"], machine["forget"]) for machine in machines])
+
+
+def _called(main: Any, forget: Any, x: Any) -> Any:
+    """A virtual machine keeps its last result. Each copy would then write to new memory, which no peer does."""
+    y = main(x)
+    forget()
+    return y
 
 
 class _Contest:

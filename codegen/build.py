@@ -59,7 +59,7 @@ def te_module(op: Operator, driver: Driver | None) -> Any:
     stages, matmul = {}, op.computation()
     if op.is_collective():
         stages["matmul_reduce" if matmul.reduction else "all_gather_matmul"] = with_collective(matmul)
-        stages |= {"sum_of_parts": sum_of_parts(matmul)} if matmul.reduction else {}
+        stages |= {"sum_of_parts": sum_of_parts(matmul.reduction)} if matmul.reduction else {}
     stages |= driver.stages() if driver else {}
     return module_of((name, func.with_attr("global_symbol", name)) for name, func in stages.items())
 

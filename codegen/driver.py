@@ -8,7 +8,7 @@ from ..errors import ArgumentError
 from ..formats.table import round_up
 from ..ir.decode import Expr
 from ..ir.definition import Definition
-from ..ir.matmul import WIDE, Matmul
+from ..ir.matmul import WIDE, Matmul, Reduction
 from ..ir.tensors import PrimFunc, index
 from ..schedules.cpu import schedule_find_nan, schedule_multiply, schedule_prepare
 from ..schedules.reduction import schedule_sum
@@ -119,8 +119,8 @@ class CpuDriver:
             body = experts.unless_refused(self.matmul, given, rows, body)
         return routines.add("matmul", [first, rows, *given.values()], tirx.IfThenElse(rows > 0, body, None))
 
-    def add_sum(self, routines: Routines) -> Routine:
-        return routines.add_lowered("sum_of_parts", lower(schedule_sum(self.matmul)))
+    def add_sum(self, routines: Routines, reduction: Reduction) -> Routine:
+        return routines.add_lowered("sum_of_parts", lower(schedule_sum(reduction, self.matmul.n)))
 
     def _multiply(self, routines: Routines, arguments: dict[str, Expr], rows: Expr) -> Stmt:
         """A call of the first loop nest that serves `rows` rows."""

@@ -1,5 +1,7 @@
 """Moves bounds checks out of vector loops, which TVM would otherwise make scalar."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import tvm_ffi
@@ -53,7 +55,12 @@ def _is_upper_bound(condition: Expr, lane: Expr) -> bool:
 
 def _guards(loop: Stmt) -> list[Expr]:
     """Its conditions that are upper bounds on its variable, and can be evaluated before it."""
-    conditions = [found[0] for found in map(_branches, collect(loop.body, _CONDITIONALS)) if found]
+    # TVM vectorises a choice of values that all lanes share. As a guard, it would have to agree with the others.
+    conditions = [
+        found[0]
+        for node in collect(loop.body, _CONDITIONALS)
+        if (found := _branches(node)) and (isinstance(node, tirx.IfThenElse) or uses(found[0], loop.loop_var))
+    ]
     known = {loop.loop_var, *tirx.analysis.undefined_vars(loop, [])} if conditions else set()
     return [
         condition
@@ -89,13 +96,14 @@ def _lanes(loop: Stmt, first: int, end: int, inside: bool, guards: list[Expr]) -
     return _scalar(vector) if collect(body, tirx.IfThenElse) else vector
 
 
-def _ragged_widths(loop: Stmt, guards: list[Expr]) -> set[int]:
-    """How many lanes may be left at an edge. Extents are constants, so these are too."""
-    by_lane = (bound.b for bound in collect(guards, tirx.LT) if uses(bound.a, loop.loop_var))
+def _ragged_widths(loop: Stmt, guards: list[Expr], usual: Mapping[Expr, int]) -> set[int]:
+    """How many lanes may be left at an edge, for the extents that are constants or have a `usual` value."""
+    bounds = (bound.b for bound in collect(guards, tirx.LT) if uses(bound.a, loop.loop_var))
+    by_lane = (index(usual.get(extent, extent)) for extent in bounds)
     return {int(extent) % int(loop.extent) for extent in by_lane if isinstance(extent, tirx.IntImm)} - {0}
 
 
-def _hoist(loop: Stmt) -> Stmt:
+def _hoist(usual: Mapping[Expr, int], loop: Stmt) -> Stmt:
     """Every guard is an upper bound, so one lane speaks for all those before it, or all those after."""
     if loop.kind != tirx.ForKind.VECTORIZED:
         return loop
@@ -111,15 +119,17 @@ def _hoist(loop: Stmt) -> Stmt:
         return tirx.Not(substitute(tirx.any(*guards), loop.loop_var, index(lane)))
 
     rest = tirx.IfThenElse(fail(0), _lanes(loop, 0, lanes, False, guards), _scalar(loop))
-    for width in sorted(_ragged_widths(loop, guards)):
+    for width in sorted(_ragged_widths(loop, guards, usual)):
         edge = tirx.SeqStmt([_lanes(loop, 0, width, True, guards), _lanes(loop, width, lanes, False, guards)])
         rest = tirx.IfThenElse(tirx.all(hold(width - 1), fail(width)), edge, rest)
     return tirx.IfThenElse(hold(lanes - 1), whole, rest)
 
 
-def hoist_guards(func: PrimFunc) -> PrimFunc:
+def hoist_guards(func: PrimFunc, usual: Mapping[Expr, int] | None = None) -> PrimFunc:
     """A guarded vector loop becomes a whole vector, a narrower one at the edge, and nothing or zeros past it.
 
     A condition that reads data, or bounds the lanes from below, stays within the loop.
     """
-    return func.with_body(with_llvm(_STAY_SCALAR, tvm_ffi.structural_map(func.body, (tirx.For, _hoist))))
+    return func.with_body(
+        with_llvm(_STAY_SCALAR, tvm_ffi.structural_map(func.body, (tirx.For, partial(_hoist, usual or {}))))
+    )

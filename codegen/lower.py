@@ -54,7 +54,7 @@ def lower(scheduled: Scheduled, flags_overflow: bool = False) -> PrimFunc:
     """The CPU's part of TVM's own pipeline, around our passes. Indices stay 64 bits wide."""
     # Our passes copy loops, and TVM's go wrong, silently, unless each copy has variables of its own.
     func = run_passes(finish_loops(with_final_buffers(scheduled.func), scheduled), s_tir.transform.ConvertSSA())
-    func = hoist_guards(lower_blocks(func, scheduled.aligned))
+    func = hoist_guards(lower_blocks(func, scheduled.aligned), scheduled.usual_extents)
     func = run_passes(func, tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer(), tirx.transform.VectorizeLoop())
     func = widen_loads(func)
     if flags_overflow:

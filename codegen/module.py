@@ -9,7 +9,7 @@ from tvm import s_tir, tirx
 from ..formats.table import FORMATS, cdiv
 from ..ir.collective import with_collective
 from ..ir.decode import Expr
-from ..ir.matmul import Matmul
+from ..ir.matmul import Matmul, Reduction
 from ..ir.quantizer import Quantization
 from ..ir.tensors import PrimFunc, index
 from ..operators import Operator
@@ -35,7 +35,7 @@ class Driver(Protocol):
 
 
 class MatmulDriver(Driver, Protocol):
-    def add_sum(self, routines: Routines) -> Routine:
+    def add_sum(self, routines: Routines, reduction: Reduction) -> Routine:
         """Adds `sum_of_parts`."""
 
 
@@ -94,7 +94,7 @@ def _collective(
         rest = tirx.handle_add_byte_offset(given["workspace"], reducer.workspace_bytes)
         arguments |= {"ranks": index(1), "y": given["workspace"], "workspace": rest}
         before = [tirx.Bind(own["part"], given["workspace"])]
-        reduced = reducer.statement(pipeline, given, on_rows, driver.add_sum(routines))
+        reduced = reducer.statement(pipeline, given, on_rows, driver.add_sum(routines, matmul.reduction))
     elif matmul.rounded_from:
         before = _round_own_rows(matmul, routines, given, *map(own.get, shards))
     lowered = run_passes(

@@ -10,7 +10,7 @@ from .decode import Expr, cast
 from .functions import Builder
 from .inputs import Inputs
 from .layout import PANEL
-from .matmul import Epilogue, Matmul
+from .matmul import Epilogue, Reduction
 from .rounding import rounded
 from .tensors import PrimFunc, compute, reduce_axis, zero_unless
 
@@ -42,18 +42,14 @@ def finish_element(
     return builder.closed(rounded(builder.evaluate(epilogue.formula, values), out.name))
 
 
-def sum_of_parts(matmul: Matmul) -> PrimFunc:
+def sum_of_parts(reduction: Reduction) -> PrimFunc:
     """A piece of y: whole rows, or `width` columns of one. Each other rank's part has a `slot` of the `inbox`."""
-    reduction = matmul.reduction
-    assert reduction
     sizes = rows, width, ranks, rank, slot = [te.var(name, "int64") for name in SUM_SIZES]
     inputs, r = Inputs("float32"), reduce_axis("r", ranks)
     own, inbox = inputs.declare("own", (rows, width), "float32"), inputs.declare("inbox", (ranks, slot), "float32")
 
     def part(i: Expr, j: Expr) -> Expr:
-        # The second bound is a constant, which tells the passes how wide the last vector of a whole row is.
-        inside = tirx.all(j < width, j < matmul.n)
-        return zero_unless(inside, tirx.if_then_else(r.var == rank, own[i, j], inbox[r, i * width + j]))
+        return zero_unless(j < width, tirx.if_then_else(r.var == rank, own[i, j], inbox[r, i * width + j]))
 
     total = compute("total", (rows, round_up(width, PANEL)), lambda i, j: te.sum(part(i, j), axis=r))
 

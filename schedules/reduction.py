@@ -2,15 +2,15 @@
 
 from ..ir.finish import sum_of_parts
 from ..ir.layout import PANEL
-from ..ir.matmul import Matmul
+from ..ir.matmul import Reduction
 from ..ir.tensors import PrimFunc
 from .scheduled import Scheduled, Var
 from .stages import Stages
 
 
-def schedule_sum(matmul: Matmul) -> Scheduled:
+def schedule_sum(reduction: Reduction, n: int) -> Scheduled:
     """A vector's total stays in registers while the ranks' parts are added to it."""
-    stages = Stages(func := sum_of_parts(matmul))
+    stages = Stages(func := sum_of_parts(reduction))
     sch, (rows, width, ranks, *_) = stages.sch, func.params
     i, j = sch.get_loops(stages.blocks["y"])
     vector, lane = sch.split(j, [None, PANEL])
@@ -20,12 +20,12 @@ def schedule_sum(matmul: Matmul) -> Scheduled:
     sch.vectorize(own_lane)
     sch.parallel(i)
     sch.decompose_reduction(stages.blocks["total"], rank)
-    return Scheduled(sch.mod["main"], stages.var(i), rows * width * ranks // 4)
+    return Scheduled(sch.mod["main"], stages.var(i), rows * width * ranks // 4, usual_extents={width: n})
 
 
-def schedule_sum_on_gpu(matmul: Matmul) -> tuple[PrimFunc, Var]:
+def schedule_sum_on_gpu(reduction: Reduction) -> tuple[PrimFunc, Var]:
     """With its loop over the elements, each of which is a thread's."""
-    stages = Stages(sum_of_parts(matmul))
+    stages = Stages(sum_of_parts(reduction))
     i, j = stages.sch.get_loops(stages.blocks["y"])
     stages.place("total", j, 1)
     item = stages.sch.fuse(i, j)

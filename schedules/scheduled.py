@@ -131,3 +131,5 @@ class Scheduled:
     cut: Cut | None = None
     around_task: tuple[Any, Any] | None = None
     """Statements that begin and end each task. They may use `per_task`."""
+    usual_extents: dict[Var, int] = field(default_factory=dict)
+    """What these parameters mostly are. Their edges then get a narrower vector, and no scalar loop."""

@@ -179,6 +179,14 @@ def test_guards_leave_a_whole_vector_and_a_narrow_one():
         np.testing.assert_array_equal(run(func, x, np.full_like(x, 7))[1], np.where(at < 11, x, rest))
 
 
+def test_a_choice_that_all_lanes_share_keeps_both_its_sides_in_vectors():
+    chosen = tirx.if_then_else(i == 1, ONE, X[AT])
+    func = guarded(store(Y, tirx.if_then_else(AT < 19, chosen, ONE), AT))
+    whole = next(each for each in collect(func.body, tirx.For) if each.kind == VECTOR and each.extent == 8)
+    assert collect(whole, ir.TensorLoad)
+    np.testing.assert_array_equal(run(func, x, np.full_like(x, 7))[1], np.where((at // 8 != 1) & (at < 19), x, 1))
+
+
 CONDITIONS = {
     "relu": (X[AT] > 0, x > 0),
     "data below a constant": (X[AT] < 0, x < 0),

@@ -8,7 +8,7 @@ from ...errors import ArgumentError
 from ...formats.table import round_up
 from ...ir.decode import Expr
 from ...ir.finish import SUM_SIZES
-from ...ir.matmul import Matmul
+from ...ir.matmul import Matmul, Reduction
 from ...ir.tensors import PrimFunc, index
 from ...schedules.cuda.tiling import GpuTiling, Plan
 from ...schedules.settings import Schedule
@@ -74,8 +74,8 @@ class GpuDriver:
         body = tirx.IfThenElse(rows > 0, by_rows(rows, calls), None)
         return routines.add("matmul", [first, rows, *given.values()], body)
 
-    def add_sum(self, routines: Routines) -> Routine:
-        kernel = sum_kernel(self._matmul)
+    def add_sum(self, routines: Routines, reduction: Reduction) -> Routine:
+        kernel = sum_kernel(reduction)
         own = {str(each.name): each for each in kernel.func.params}
         given = {name: tirx.Var(name, "int64") if name in SUM_SIZES else pointer(name) for name in (*own, "launcher")}
         blocks = substitute(substitute(kernel.blocks, own["rows"], given["rows"]), own["width"], given["width"])

@@ -10,7 +10,7 @@ from tvm import tirx
 from ...formats.table import cdiv
 from ...ir.decode import Expr
 from ...ir.finish import SUM_SIZES
-from ...ir.matmul import Matmul
+from ...ir.matmul import Reduction
 from ...ir.tensors import PrimFunc
 from ...schedules.cuda.nests import Nest, schedule_multiply, schedule_prepare
 from ...schedules.cuda.tiling import Plan
@@ -79,8 +79,8 @@ def _prepare(plan: Plan) -> dict[str, Kernel]:
     return {"prepare": _elementwise(plan.definition.sizes, memory, loops, plan.tiling.warpgroups)}
 
 
-def sum_kernel(matmul: Matmul) -> Kernel:
-    func, item = schedule_sum_on_gpu(matmul)
+def sum_kernel(reduction: Reduction) -> Kernel:
+    func, item = schedule_sum_on_gpu(reduction)
     loop = find_loop(plain_loops(func), item)
     return _elementwise(func.params[: len(SUM_SIZES)], Memory(loop), [loop])
 

@@ -13,6 +13,7 @@ import fractalmm as fm
 from benchmarks.gpu.on_device.from_c import CFunction
 from fractalmm import verification
 from fractalmm.runtime.communicators.channel import channel_for
+from fractalmm.runtime.communicators.transport import Link
 from fractalmm.schedules.settings import Schedule
 
 OP = fm.WeightQuantMatmulReduce(
@@ -25,6 +26,21 @@ FUNCTIONS = {False: fm.matmul_all_reduce, True: fm.matmul_reduce_scatter}
 
 def on_ranks(op, kernel, each):
     return fm.run_local(len(each), lambda comm: op.on_rank(kernel, each[comm.rank], comm))
+
+
+@pytest.mark.parametrize("declining", [0, 1])
+def test_a_rank_that_declines_overlap_says_so_before_it_multiplies(declining, monkeypatch):
+    """Its part would fit in its first message, but the other rank could not start until that came."""
+    op, own = replace(OP, n=16, scatter=True), threading.local()
+    kernel, each = fm.compile(op), op.random_for_ranks(128, 2, np.random.default_rng(0))
+    monkeypatch.setattr(Link, "overlaps", lambda link: own.rank != declining)
+
+    def rank(comm):
+        own.rank = comm.rank
+        op.expected(each, comm.rank).check(op.on_rank(kernel, each[comm.rank], comm))
+        return channel_for(comm).last_call()[0], channel_for(comm).sent()[0]
+
+    assert fm.run_local(2, rank) == [(0, 2)] * 2
 
 
 @pytest.mark.parametrize("scatter", [False, True])

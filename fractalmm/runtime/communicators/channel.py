@@ -8,7 +8,7 @@ import numpy as np
 from .. import native
 from . import transport_for
 
-DISAGREED, STALLED, LOST = 1, 2, 3
+DISAGREED, STALLED, LOST, DECLINED = 1, 2, 3, -1
 """As exchange.h has them."""
 
 
@@ -50,7 +50,7 @@ class Channel:
         return list(native.describe_exchange(self.handle)[0])
 
     def last_call(self) -> tuple[int, float]:
-        """The rows of its chunks, and the seconds from the ranks' agreement until its data had come."""
+        """The rows of its chunks, and the seconds from when its data first left until the others' had come."""
         return native.describe_exchange(self.handle)[1:3]
 
     def sent(self) -> tuple[int, int]:

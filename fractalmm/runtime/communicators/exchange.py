@@ -14,7 +14,7 @@ import numpy as np
 from ...errors import ArgumentError, CollectiveError, MismatchError
 from .. import native
 from . import DEFAULT_TIMEOUT, seconds_of
-from .channel import DISAGREED, LOST, STALLED, channel_for
+from .channel import DECLINED, DISAGREED, LOST, STALLED, channel_for
 
 Facts = tuple[tuple[str, Any], ...]
 """What must be the same on every rank."""
@@ -76,11 +76,12 @@ class Exchange:
     def run_kernel(self, facts: Facts, size: int, chunk_rows: int, run: Callable[[int], Any]) -> None:
         """`run` takes this rank's proposal of rows for a chunk, and gives the native call's ending.
 
-        Rank 0 proposes none where it has found that `size` bytes arrive too soon for overlap to pay.
+        A rank declines where it has found that `size` bytes arrive too soon for overlap to pay. That decides for all,
+        since one that is ahead of the others takes its wait for them to be the link's.
         """
-        link = self.transport.links[size.bit_length()] if chunk_rows and self.rank == 0 else None
+        link = self.transport.links[size.bit_length()] if chunk_rows else None
         try:
-            ending = run(0 if link and not link.overlaps() else chunk_rows)
+            ending = run(DECLINED if link and not link.overlaps() else chunk_rows)
         except (ArgumentError, MemoryError) as error:  # nothing has been sent
             self.refuse(error)
         self.conclude(ending, facts)

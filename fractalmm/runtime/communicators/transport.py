@@ -9,6 +9,8 @@ import numpy as np
 
 _OVERLAP_SECONDS = 0.002
 """About what overlap can cost: a thread, its sleeps between polls, and a message and a pass over x2 for each chunk."""
+_LONGEST_PAUSE = 4096
+"""Calls between two timings."""
 
 
 class Link:
@@ -23,7 +25,7 @@ class Link:
 
     def took(self, seconds: float) -> None:
         slow = seconds > _OVERLAP_SECONDS
-        self._overlaps_left, self._pause = (self._pause, 8 * self._pause) if slow else (0, 1)
+        self._overlaps_left, self._pause = (self._pause, min(8 * self._pause, _LONGEST_PAUSE)) if slow else (0, 1)
 
 
 class Transport:

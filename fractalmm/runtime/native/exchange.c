@@ -114,7 +114,7 @@ static void unpack(Exchange *e) {
   }
 }
 
-/* The ranks use rank 0's chunks, unless one of them wants none: that one has not waited to hear. */
+/* The ranks use rank 0's chunks, unless one of them wants none. */
 static void agree(Exchange *e) {
   if (e->agreed || e->outcome) return;
   e->agreed = true;
@@ -127,11 +127,11 @@ static void agree(Exchange *e) {
   }
   if (!same) await(e, &e->sends, ENVELOPES);
   if (!same && !e->outcome) e->outcome = DISAGREED;
-  e->agreed_at = fmm_now();
 }
 
 static void flush(Exchange *e) {
   agree(e);
+  if (!e->sent_at) e->sent_at = fmm_now();
   if (!e->outcome) unpack(e), post(e, INT32_MAX);
 }
 
@@ -165,11 +165,11 @@ static void wait_for(fractalmm_transport *self, int64_t chunk) {
   flush(e);
   int64_t arrived = await(e, &e->receives, chunk);
   if (arrived > self->arrived) self->arrived = arrived;
-  e->waited = fmm_now() - e->agreed_at, report(e);
+  e->waited = fmm_now() - e->sent_at, report(e);
 }
 
 static void begin(Exchange *e, Header header, double seconds) {
-  e->header = header, e->seconds = seconds, e->agreed = e->ending = false, e->outcome = 0, e->waited = 0;
+  e->header = header, e->seconds = seconds, e->agreed = e->ending = false, e->outcome = 0, e->sent_at = e->waited = 0;
   for (Queue *q = &e->receives; q <= &e->sends; q++) q->count = q->posted = q->done = 0;
   EACH_PEER(e, peer) {
     e->peers[peer].unpacked = 0;
@@ -200,8 +200,10 @@ static void resize_workspace(Exchange *e, int64_t bytes) {
 }
 
 int fmm_run_together(Exchange *e, Header header, double seconds, RunOnRank run, void *context) {
+  bool may_overlap = header.chunk_rows;
+  if (header.chunk_rows == DECLINED) header.chunk_rows = 0;
   begin(e, header, seconds);
-  if (header.chunk_rows) agree(e);
+  if (may_overlap) agree(e);
   int status = e->outcome ? 0 : run(context, e->rank, e->header.chunk_rows, &e->transport);
   if (status && !e->outcome && !e->agreed) return status;
   if (status && !e->outcome) e->outcome = INTERRUPTED;
@@ -220,9 +222,11 @@ int fmm_enter_together(Exchange *e, const Entry *entry, Call call, const Array *
   int64_t size = workspace ? 0 : fmm_workspace_size(kernel, &call);
   if (size > e->workspace.bytes) resize_workspace(e, size);
   if (size > e->workspace.bytes) return fmm_fail(NO_MEMORY, "there is no memory for the kernel's workspace");
-  int status = call.chunk_rows ? fmm_check(kernel->signature, kernel->device, &call, kernel->signature->count) : 0;
+  Header header = {entry->facts, call.m, call.chunk_rows};
+  if (call.chunk_rows == DECLINED) call.chunk_rows = 0;
+  int status = header.chunk_rows ? fmm_check(kernel->signature, kernel->device, &call, kernel->signature->count) : 0;
   Entering own = {kernel, call, workspace ? workspace : &e->workspace};
-  if (!status) status = fmm_run_together(e, (Header){entry->facts, call.m, call.chunk_rows}, seconds, enter, &own);
+  if (!status) status = fmm_run_together(e, header, seconds, enter, &own);
   if (e->outcome <= DISAGREED && e->workspace.bytes > KEPT_WORKSPACE) resize_workspace(e, 0);
   return status;
 }

@@ -7,6 +7,8 @@
 #include "cache.h"
 
 enum { DISAGREED = 1, STALLED, LOST, INTERRUPTED }; /* how a call or a message ends, if not well */
+/* A proposal of no chunks, where other ranks may want some. They cannot start until they hear it, so it is sent first. */
+enum { DECLINED = -1 };
 
 typedef struct Exchange Exchange;
 /* Messages between two ranks match in order, and may be shorter than the room for them. */
@@ -33,7 +35,7 @@ struct Exchange {
   void *error; /* the exception that interrupted it */
 
   Header header; /* from here on, the call's */
-  double seconds, agreed_at, waited;
+  double seconds, sent_at, waited;
   Queue receives, sends;
   bool agreed, watched, ending;
   _Atomic bool urgent;

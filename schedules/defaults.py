@@ -150,7 +150,8 @@ class _Rules:
         # A burst for an instruction that takes more weights would flood the miss queues.
         most_bits = 8 if self.is_narrow and self.block == 32 else 4
         bursts = not up_to and layout.format.bits <= most_bits and self.arithmetic.depth <= 2
-        bursts |= self.rounds and self.is_narrow  # its steps have no room for another instruction
+        # On narrow vectors, a step of integers has no room for another instruction.
+        bursts |= self.is_narrow and self.arithmetic.accumulator.startswith("int")
         tiling = Tiling(up_to, rows, panels, self.blocks, tiles, across, buffered=True, bursts=bursts)
         strip_bytes = layout.k * panels * PANEL * layout.format.bits // 8
         if up_to and self.along_k and strip_bytes <= (_SHORT_STRIP_BYTES if layout.nz else _SLAB_BYTES):

@@ -259,6 +259,17 @@ def test_the_search_repeats_nothing_and_ends():
     assert len(set(seen)) == len(seen) > 50
 
 
+def test_the_search_takes_single_steps_from_the_best_setting():
+    space = GatheringSpace([64])
+    start = fm.Gathering(64, 32, 4)
+    search = Search(space, {start: 1.0})
+    steps = [search.ask(), search.ask()]
+    assert all(sum(value != vars(start)[name] for name, value in vars(step).items()) == 1 for step in steps)
+    search.ask()  # the estimator's turn
+    search.tell(best := fm.Gathering(65, 256, 32), 0.5)
+    assert sum(value != vars(best)[name] for name, value in vars(search.ask()).items()) == 1
+
+
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 12), st.integers(1, 3)), max_size=5))
 def test_overrides_change_just_their_own_rows(ranges):
     schedule = Schedule((Tiling(4, 4, 1), Tiling(20, 5, 1), Tiling(0, 6, 1)))

@@ -74,7 +74,8 @@ class Search:
             below, above = [v for v in values if v < point[name]], [v for v in values if v > point[name]]
             found += [self._space.setting({**point, name: value}) for value in (*below[-1:], *above[:1])]
         random.shuffle(found)
-        return [each for each in found if each != self._space.setting(point)]
+        itself = self._space.setting(point)
+        return [each for each in found if each != itself]
 
     def _sample(self, study: optuna.Study) -> Any:
         trial = study.ask(self._axes)

@@ -176,8 +176,10 @@ class Gather:
         rule = rules.get((self._format.name, tile.multiply.arithmetic.b), self._look_up)
         halves = 0, tile.multiply.step // 2
         starts = [self._base + shared.offset(depth + along, 0) + shared.offset(0, column) for along in halves]
-        if tile.loads_matrices or tile.swaps_lines:
-            gathered = (self._by_matrices if tile.loads_matrices else self._by_swapping)(starts[0])
+        if tile.loads_matrices:
+            gathered = self._by_matrices(starts[0])
+        elif tile.swaps_lines:
+            gathered = self._by_swapping(starts[0])
         else:
             gathered = list(map(self._along_lines if tile.layout.transposed else self._across_lines, starts))
         for half, elements in enumerate(gathered):

@@ -34,24 +34,26 @@ def _from_low_bits(rule: Callable[..., Expr], *arguments: object) -> Rule:
     return lambda elements, shift: rule(*arguments, elements >> unsigned(shift))
 
 
-def _nibble(operand: str, gain: float, elements: Expr, shift: int) -> Expr:
-    """A byte's two nibbles are each decoded where they lie, so one shift serves both."""
-    elements, low = elements >> unsigned(shift // 8 * 8), shift % 8
-    limits = ml_dtypes.finfo(FORMATS[operand].dtype)
-    if low + 4 <= limits.nmant:
+def _biased(bits: int, operand: str, elements: Expr, low: int = 0, gain: float = 1) -> Expr:
+    """An integer that starts at bit `low` is made unsigned where it lies, and one product takes the bias off."""
+    limits, sign = ml_dtypes.finfo(FORMATS[operand].dtype), 1 << bits - 1
+    if low + bits <= limits.nmant:  # from this power of two up, those bits count in ones
         base, step = 2.0 ** (limits.nmant - low), 1.0
     else:  # it reaches the exponent's lowest bit, which goes on counting only from the subnormals
         base, step = 0, float(limits.smallest_subnormal) * 2**low
-    biased = _masked(elements, 15 << low, _bits(base, operand) | 8 << low)
-    return _fma(operand, biased, gain / step, _twice(_bits(-(base + 8) * gain, operand)))
+    biased = _masked(elements, 2 * sign - 1 << low, _bits(base, operand) | sign << low)
+    return _fma(operand, biased, gain / step, _twice(_bits(-(base + sign) * gain, operand)))
+
+
+def _nibble(operand: str, gain: float, elements: Expr, shift: int) -> Expr:
+    """A byte's two nibbles are each decoded where they lie, so one shift serves both."""
+    return _biased(4, operand, elements >> unsigned(shift // 8 * 8), shift % 8, gain)
 
 
 def _integer(bits: int, operand: str, elements: Expr) -> Expr:
-    # From this power of two up, the mantissa counts in ones.
     base, sign = 2 ** ml_dtypes.finfo(FORMATS[operand].dtype).nmant, 1 << bits - 1
     if 2 * sign <= base:
-        shifted = _masked(elements, 2 * sign - 1, _bits(base, operand) | sign)
-        return _fma(operand, shifted, 1, _twice(_bits(-base - sign, operand)))
+        return _biased(bits, operand, elements)
     # The sign bit lands on the exponent, and doubles what is taken away.
     rest, weight = (_masked(elements, mask, _bits(base, operand)) for mask in (sign - 1, sign))
     return _fma(operand, weight, -1, rest)

@@ -44,7 +44,7 @@ def _not_finite(value: Expr) -> Expr:
     return bits >= constant(INFINITY_BITS, bits)
 
 
-def overflow_tests(store: Stmt, sums: Buffer) -> tuple[Expr, Expr]:
+def overflow_tests(store: Stmt, sums: Buffer, not_finite: Callable[[Expr], Expr] = _not_finite) -> tuple[Expr, Expr]:
     """Two conditions on a store to y. The first is quick, and rarely holds. Where both hold, it may have overflowed.
 
     The second rules out a total that is infinite because its bias is, as where a vocabulary is masked. An epilogue
@@ -55,10 +55,9 @@ def overflow_tests(store: Stmt, sums: Buffer) -> tuple[Expr, Expr]:
         return sums.same_as(_buffer_read(term))
 
     def is_input(term: Expr) -> bool:
-        # A row's factor is not a caller's own value: a GPU's `prepare` may have made it NaN.
-        return not (
-            is_total(term) or _is_parameter(_buffer_read(term), "row_factor") or isinstance(term, tirx.FloatImm)
-        )
+        # A row's factor is not a caller's own value: it is prepared, or on a GPU a choice between itself and NaN.
+        is_row_factor = _is_parameter(_buffer_read(term), "row_factor") or isinstance(term, tirx.Select)
+        return not (is_total(term) or is_row_factor or isinstance(term, tirx.FloatImm))
 
     def tests(value: Expr) -> tuple[Expr, Expr] | None:
         nodes = [node for node in collect(value, (*_ARITHMETIC, ir.TensorLoad)) if any(map(is_total, _terms(node)))]
@@ -66,10 +65,10 @@ def overflow_tests(store: Stmt, sums: Buffer) -> tuple[Expr, Expr]:
             return None
         terms = _terms(unrounded := max(nodes, key=lambda node: len(_terms(node))))
         inputs = list(filter(is_input, terms))
-        total, result = _not_finite(next(filter(is_total, terms))), _not_finite(unrounded)
+        total, result = not_finite(next(filter(is_total, terms))), not_finite(unrounded)
         if not inputs:
             return result, result
-        return result, tirx.Or(total, tirx.And(result, tirx.Not(reduce(tirx.Or, map(_not_finite, inputs)))))
+        return result, tirx.Or(total, tirx.And(result, tirx.Not(reduce(tirx.Or, map(not_finite, inputs)))))
 
     named = [name.value for name in collect(store.value, tirx.Let)]
     if not (found := list(filter(None, map(tests, named or [store.value])))):

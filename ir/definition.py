@@ -1,7 +1,7 @@
 """The matmul in TE, in two functions: `prepare` decodes rows of A once, and `multiply` does the rest."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
@@ -68,6 +68,11 @@ def product(arithmetic: Arithmetic, a: Expr, b: Expr) -> Expr:
     return decode.from_operand(a, arithmetic.a, dtype) * decode.from_operand(b, arithmetic.b, dtype)
 
 
+def row_term(arithmetic: Arithmetic, a: Expr) -> Expr:
+    """Of a row's sum, which has the same gain as its products with B."""
+    return times(decode.from_operand(a, arithmetic.a, arithmetic.real), decode.KEPT_GAINS.get(arithmetic.b, 1))
+
+
 def block_sum(arithmetic: Arithmetic, sums: Callable[[int], Expr], biases: Callable[[int], Expr]) -> Expr:
     """A column's integer sums as one int32, without what B's bias put into them. Until then they may wrap around."""
     return reduce(add, (cast(sums(way) + biases(way), "int32") for way in range(arithmetic.ways)))
@@ -87,10 +92,13 @@ class Padding:
 class Definition:
     """`matmul` in the given arithmetic, for the `rows` rows of A that start at row `first`.
 
-    `on_gpu`, each prepared value depends on x alone, so that no thread waits for another.
+    `on_gpu`, each prepared value depends on x alone, so that no thread waits for another. What is `unprepared` is
+    left to `multiply`, which can save a launch.
     """
 
-    def __init__(self, matmul: Matmul, arithmetic: Arithmetic, on_gpu: bool = False) -> None:
+    def __init__(
+        self, matmul: Matmul, arithmetic: Arithmetic, on_gpu: bool = False, unprepared: Collection[str] = ()
+    ) -> None:
         self.matmul = replace(matmul, b=arithmetic.reading(matmul.b, in_order=on_gpu))
         self.arithmetic, self.on_gpu = arithmetic, on_gpu
         self.rows, self.first = te.var("rows", "int64"), te.var("first", "int64")
@@ -105,7 +113,9 @@ class Definition:
         self._offset_folded = arithmetic is WIDE
         self._checks_range = self.can_overflow and on_gpu
         self._prescale = PRESCALE if self.can_overflow and not on_gpu else 1.0
-        self.prepared = self._prepared_shapes()
+        shapes = self._prepared_shapes()
+        self.prepared = {name: shape for name, shape in shapes.items() if name not in unprepared}
+        self.unprepared = [name for name in shapes if name in unprepared]
 
     def _prepared_shapes(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """What `prepare` hands to `multiply` for each row: name, shape and dtype."""
@@ -222,10 +232,8 @@ class Definition:
                 return cast(number, arithmetic.real) * scale
             return number if matmul.row_scale or matmul.row_factor else times(number, self._prescale)
 
-        def operand(i: Expr, depth: Expr) -> Expr:
-            return decode.from_operand(
-                a(i, depth) if self.on_gpu else out["a"][i, depth], arithmetic.a, arithmetic.real
-            )
+        def term(i: Expr, depth: Expr) -> Expr:
+            return row_term(arithmetic, a(i, depth) if self.on_gpu else out["a"][i, depth])
 
         def a(i: Expr, depth: Expr) -> Expr:
             if arithmetic.a in FP8:
@@ -236,9 +244,6 @@ class Definition:
                 number = cast(nearest_byte(number / step), "int8")
             number = decode.to_operand(number, arithmetic.a)
             return zero_unless(depth < matmul.k, number)
-
-        def reader(factor: Factor, prescale: float) -> Any:
-            return lambda i, b: times(self._nan_if_unsafe(inputs.read(factor, b * block, self.first + i)), prescale)
 
         if self.rounds:
             largest = self._largest(value)
@@ -255,14 +260,31 @@ class Definition:
             lane_sum = compute(
                 "lane_sum",
                 (rows, self.blocks, PANEL),
-                lambda i, b, c: te.sum(times(operand(i, b * block + part * PANEL + c), self._gain), axis=part),
+                lambda i, b, c: te.sum(term(i, b * block + part * PANEL + c), axis=part),
             )
             output("row_sum", lambda i, b: te.sum(lane_sum[i, b, lane], axis=lane))
         if matmul.row_scale and not self._row_scale_folded:
-            output("row_scale", reader(matmul.row_scale, self._prescale))
-        if matmul.row_factor:
-            output("row_factor", reader(matmul.row_factor, 1))
+            output("row_scale", lambda i, b: times(self._of_row(inputs, matmul.row_scale, i, b), self._prescale))
+        output("row_factor", lambda i, b: self._of_row(inputs, matmul.row_factor, i, b))
         return out
+
+    def _of_row(self, inputs: Inputs, factor: Factor | None, i: Expr, b: Expr) -> Expr:
+        assert factor
+        return self._nan_if_unsafe(inputs.read(factor, b * self.block, self.first + i))
+
+    def _unprepared(self, inputs: Inputs, a: Tensor, blocks: int) -> dict[str, Tensor]:
+        """As `_prepare` would make them on a GPU, but for all of the padded rows of `a`."""
+        matmul, arithmetic, q, shape = self.matmul, self.arithmetic, reduce_axis("q", self.block), (a.shape[0], blocks)
+
+        def row_scale(i: Expr, b: Expr) -> Expr:
+            return zero_unless(tirx.all(i < self.rows, b < self.blocks), self._of_row(inputs, matmul.row_scale, i, b))
+
+        stages = {
+            "row_sum": (shape, lambda i, b: te.sum(row_term(arithmetic, a[i, b * self.block + q]), axis=q)),
+            "row_scale": (shape, row_scale),
+            "row_factor": ((self.rows, 1), lambda i, b: self._of_row(inputs, matmul.row_factor, i, 0)),
+        }
+        return {name: compute(name, *stages[name]) for name in self.unprepared}
 
     def _largest(self, value: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
         """The bits of the greatest magnitude in each rounding block, or of NaN if it holds one."""
@@ -299,8 +321,9 @@ class Definition:
         """From prepared rows, B and the columns' factors to y."""
         inputs, rows = Inputs(self.arithmetic.real), round_up(self.rows, padding.rows)
         row = {name: inputs.declare(name, (rows, *shape), dtype) for name, (shape, dtype) in self.prepared.items()}
+        row |= self._unprepared(inputs, row["a"], round_up(self.blocks, padding.blocks))
         y = self._multiply(inputs, row, padding)
-        return te.create_prim_func([self.rows, *inputs.tensors.values(), y])
+        return te.create_prim_func([*(self.sizes if self.unprepared else [self.rows]), *inputs.tensors.values(), y])
 
     def _by_half(self, name: str, shape: tuple[Expr, ...], body: Callable[..., Expr]) -> Callable[[Expr], Any]:
         """A stage for each half of B's columns. It has an axis for those only if there are two."""
@@ -381,11 +404,8 @@ class Definition:
                 value = value * (self._infinite_if_huge(factor) if matmul.row_factor and matmul.bias else factor)
             return times(value, 1 / self._prescale) if matmul.row_factor else value
 
-        return compute(
-            "y",
-            (self.rows, n),
-            lambda i, j: finish_element(inputs, matmul.epilogue, matmul.out, (self.rows, n), finished, i, j),
-        )
+        element = partial(finish_element, inputs, matmul.epilogue, matmul.out, (self.rows, n), finished)
+        return compute("y", (self.rows, n), lambda i, j: element(i, j, self.on_gpu))
 
     def _weight(self, inputs: Inputs, k: int, columns: int, skips_padding: bool) -> Callable[[Expr], Any]:
         """B as operands, with the `depth` values that one lane multiplies side by side."""

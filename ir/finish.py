@@ -26,10 +26,11 @@ def finish_element(
     total: Callable[[int, Expr, Expr], Expr],
     i: Expr,
     j: Expr,
+    on_gpu: bool = False,
 ) -> Expr:
     """Unless there is no more to do than round them, the totals get the first names, where passes find them."""
     if len(epilogue.formula.steps) == 1:
-        return rounded(total(0, i, j), out.name)
+        return rounded(total(0, i, j), out.name, on_gpu)
     builder = Builder(inputs.real)
     values = {f"t{half}": builder.name(total(half, i, j)) for half in range(epilogue.halves)}
     for number, each in enumerate(epilogue.operands):
@@ -39,7 +40,7 @@ def finish_element(
         )
         code = array[i if each.by_row else 0, j if by_column else 0]
         values[f"a{number}"] = builder.name(cast(decode.RULES[each.rule](code), inputs.real))
-    return builder.closed(rounded(builder.evaluate(epilogue.formula, values), out.name))
+    return builder.closed(rounded(builder.evaluate(epilogue.formula, values), out.name, on_gpu))
 
 
 def sum_of_parts(reduction: Reduction) -> PrimFunc:

@@ -17,15 +17,15 @@ def nearest_byte(value: Expr) -> Expr:
     return bitcast(value + ROUNDING_SUM, "int32")
 
 
-def rounded(value: Expr, format: str) -> Expr:
-    """The bits of `value` rounded to an output format: to nearest, ties to even."""
+def rounded(value: Expr, format: str, on_gpu: bool = False) -> Expr:
+    """The bits of `value` rounded to an output format: to nearest, ties to even. Not every CPU can cast to bfloat16."""
     single = cast(value, "float32")
     bits = bitcast(single, "int32")
     is_nan = magnitude_bits(single) > INFINITY_BITS  # TVM does not vectorise isnan
     if format == "int8":
         clamped = tirx.min(tirx.max(select(is_nan, 0, single), constant(-128, single)), constant(127, single))
         return cast(nearest_byte(clamped), "uint8")
-    if format == "bfloat16":
+    if format == "bfloat16" and not on_gpu:
         number = select(is_nan, 0x7FC00000, bits)
         return cast((number + 0x7FFF + ((number >> 16) & 1)) >> 16, "uint16")
     return bitcast(cast(single, format), FORMATS[format].storage)

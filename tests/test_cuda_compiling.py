@@ -80,15 +80,21 @@ def test_the_tuner_is_not_offered_a_tiling_that_spills(nvcc):
     assert offered == replace(spilling, panels=2) and not functions_in(sass)["multiply_any"].stack_bytes
 
 
-def test_a_tiling_that_release_0_1_stored_still_builds(tmp_path):
-    """Its five stages held no scales, and just fitted."""
+@pytest.mark.parametrize(
+    ("tiling", "change"),
+    [
+        ({"rows": 128, "panels": 1, "column_warps": 8, "stages": 5, "warpgroups": True}, {"stages": 4}),
+        ({"rows": 16, "panels": 2, "depth": 64, "stages": 2, "resident": 4, "warpgroups": False}, {"resident": 3}),
+    ],
+)
+def test_a_tiling_that_an_earlier_release_stored_still_builds(tmp_path, tiling, change):
+    """Stages once held no scales, and registers no sums of rows."""
     op = fm.WeightQuantMatmul(K, N, "float16", "int4", 32, "float32", offset=True)
-    tiling = {"rows": 128, "panels": 1, "row_warps": 1, "column_warps": 8, "depth": 128, "stages": 5, "parts": 1}
     key = {"version": 1, **op.record(), "target": "cuda:sm_90a", "hardware": "NVIDIA H100"}
-    line = {**key, "rows": [1, None], "tiling": {**tiling, "warpgroups": True}, "speedup": 1.1}
+    line = {**key, "rows": [1, None], "tiling": tiling, "speedup": 1.1}
     (tmp_path / "choices.jsonl").write_text(json.dumps(line) + "\n")
     (found,) = schedule_anywhere(Database(tmp_path).choices(), op, GPUS["cuda:sm_90a"]).tilings
-    assert found == GpuTiling(0, **tiling | {"stages": 4}, warpgroups=True)
+    assert found == GpuTiling(0, **tiling | change)
     assert not Plan(op.computation(), GPUS["cuda:sm_90a"], found).obstacle
 
 

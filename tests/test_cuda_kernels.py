@@ -1,7 +1,9 @@
 """The generated CUDA source, run under emulation against the reference."""
 
+import ctypes
 from dataclasses import replace
 
+import emulation
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,8 +15,9 @@ from fractalmm import reference, verification
 from fractalmm.formats.table import E8M0, FORMATS, FP8
 from fractalmm.operators.scaled import MODES
 from fractalmm.runtime.arrays import as_array, to_host
+from fractalmm.schedules.cuda.estimate import Launch, best_parts
 from fractalmm.schedules.cuda.space import GpuSpace
-from fractalmm.schedules.cuda.tiling import GpuTiling
+from fractalmm.schedules.cuda.tiling import GpuTiling, Plan
 from fractalmm.schedules.settings import Schedule
 from fractalmm.targets import GPUS
 
@@ -97,6 +100,42 @@ def test_the_default_schedule(gpu, capability):
 def test_the_largest_cluster_and_the_narrowest_swizzle(tiling):
     op = fm.AllGatherMatmul(1000, 300, "int8", mode="per_token", out="float32")
     check(op, Schedule((tiling,)), [40])
+
+
+@pytest.mark.parametrize("multicast", [1, 2])
+def test_each_call_cuts_the_tiles_of_its_last_wave(multicast):
+    """The emulated GPU has four multiprocessors."""
+    op, tiling = fm.WeightQuantMatmul(8100, 100, "float16", "int4", 128), replace(HOPPER, parts=0, multicast=multicast)
+    plan, rows = Plan(op.computation(), GPUS["cuda:sm_90a"], tiling), (3, 20, 33)
+    launches = [Launch(plan, tiles, 4, best_parts(plan, tiles, 4)) for tiles in map(plan.tiles_for, rows)]
+    assert [(each.whole, each.parts, each.filled) for each in launches] == [(0, 2, 1), (4, 1, 1), (4, 2, 1)]
+    check(op, Schedule((tiling,)), rows)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        fm.WeightQuantMatmul(512, 64, "bfloat16", "int4", 32, offset=True),
+        fm.AllGatherMatmul(512, 64, "int8", mode="per_token"),
+        fm.AllGatherMatmul(512, 64, FP8[0], mode="per_block", fast_accumulate=True),
+    ],
+    ids=["offsets", "per_token", "per_block"],
+)
+def test_offsets_and_the_scales_of_rows_take_no_launch_of_their_own(op):
+    kernel, arguments = (
+        fm.compile(op, "cuda", schedule=Schedule((HOPPER,))),
+        op.random_arguments(19, np.random.default_rng(0)),
+    )
+    launches = ctypes.c_long.in_dll(emulation.driver(), "emulated_launches")
+    for _ in range(2):  # the first call also checks the kernel
+        before, y = launches.value, op.alone(kernel, verification.placed(arguments, "cuda"))
+    op.expected([arguments]).check(to_host(as_array("y", y)))
+    assert launches.value == before + 1
+
+
+def test_the_sums_of_many_rows_are_prepared():
+    op = fm.WeightQuantMatmul(200, 70, "bfloat16", "int4", 64, offset=True)
+    check(op, Schedule((replace(WHOLE, rows=64), replace(HOPPER, rows=64))), (20, 70))
 
 
 def test_rows_with_different_scales_in_one_tile():
@@ -222,7 +261,8 @@ def test_fp4_weights_take_every_mx_scale_exactly():
     x = np.vstack([np.eye(16, 32) * 2.0**power for power in (-4, 8)]).astype(BF16)
     y = on_gpu({"x": x, "w": w}, Schedule((HOPPER,)))()
     expected = reference.weight_quant_matmul(x, w)
-    np.testing.assert_array_equal(y.astype(np.float32), expected.value.astype(BF16).astype(np.float32))
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(y.astype(np.float32), expected.value.astype(BF16).astype(np.float32))
 
 
 def test_sums_that_are_carried_through_k_keep_the_bound():

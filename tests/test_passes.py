@@ -13,7 +13,7 @@ from tvm import ir, s_tir, tirx
 import fractalmm as fm
 from fractalmm.codegen import collective
 from fractalmm.codegen.alignment import align_buffers
-from fractalmm.codegen.cuda.cluster import SplitKReduction
+from fractalmm.codegen.cuda.cluster import SplitK
 from fractalmm.codegen.cuda.consumer import Consumer
 from fractalmm.codegen.cuda.float64_fallback import with_float64_fallback
 from fractalmm.codegen.cuda.lower import kernels_of
@@ -441,7 +441,7 @@ def test_pipeline_copies_all_but_one_stage_ahead():
 
 def test_producer_waits_for_a_stage_and_announces_its_bytes_before_it_copies():
     task = task_of(WGMMA)
-    names = [name for name in calls(Producer(task, Ring(task.plan), thread).chunks()) if name != "__syncwarp"]
+    names = [name for name in calls(Producer(task, Ring(task), thread).chunks()) if name != "__syncwarp"]
     assert names == ["fmm_barrier_wait", "fmm_barrier_expect", "fmm_bulk_copy", "fmm_box_copy", "fmm_bulk_copy"]
 
 
@@ -449,7 +449,7 @@ def test_consumer_releases_a_stage_only_after_its_products():
     task = task_of(WGMMA)
     order = ["fmm_barrier_wait", "fmm_wgmma_fence", task.plan.multiply.name, "fmm_wgmma_commit", "fmm_wgmma_wait<0>"]
     order.append("fmm_barrier_arrive")
-    assert [name for name in dict.fromkeys(calls(Consumer(task, Ring(task.plan)).totals())) if name in order] == order
+    assert [name for name in dict.fromkeys(calls(Consumer(task, Ring(task)).totals())) if name in order] == order
 
 
 def test_warp_specialization_separates_copies_from_products():
@@ -461,9 +461,9 @@ def test_warp_specialization_separates_copies_from_products():
 
 
 def test_cluster_adds_every_part_before_the_results():
-    reduction = SplitKReduction(task_of(replace(WGMMA, parts=4)), 0, block, thread)
-    expected = ["fmm_cluster_sync", "fmm_send", "fmm_barrier_wait", *["fmm_read<uint4>"] * 4, "results"]
-    assert calls(reduction.followed_by(do("results"))) == expected
+    split = SplitK(task_of(replace(WGMMA, parts=4)), 0, block, thread)
+    expected = ["fmm_cluster_sync", "fmm_send", "fmm_barrier_wait", "fmm_read<uint4>", "results"]
+    assert calls(split.followed_by(do("results"))) == expected
 
 
 @pytest.mark.parametrize(
@@ -481,7 +481,7 @@ def test_gpu_programs_raise_without_a_loop(program, tiling, field):
 def test_consumer_raises_without_its_scales():
     task = task_of(WGMMA, in_shared={"column_scale_codes": buffer("another", (4, 64), "uint16", "shared")})
     with missing("a place in shared memory"):
-        Consumer(task, Ring(task.plan)).totals()
+        Consumer(task, Ring(task)).totals()
 
 
 def test_a_split_k_without_clusters_has_a_second_kernel():

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ CHECKED: dict[str, Operator] = {
     },
 }
 TIMED: dict[str, tuple[Operator, tuple[int, ...]]] = {
-    "int4": (fm.WeightQuantMatmul(8192, 8192, "bfloat16", "int4", 128), (1, 16, 64, 256, 4096)),
+    "int4": (fm.WeightQuantMatmul(8192, 8192, "bfloat16", "int4", 128), (1, 16, 64, 256, 600, 4096)),
     "int4_down": (fm.WeightQuantMatmul(11008, 4096, "float16", "int4", 128), (4, 100, 2000)),
     "int4_small": (fm.WeightQuantMatmul(2048, 2048, "bfloat16", "int4", 32), (1, 48, 1000)),
     "int4_offsets": (fm.WeightQuantMatmul(5120, 13824, "float16", "int4", 128, offset=True), (8, 3000)),
@@ -97,8 +97,9 @@ def candidates(op: Operator, m: int, most: int) -> list[Any]:
     matmul, gpu = op.computation(), GPUS["cuda:sm_90a"]
     space, default = GpuSpace(matmul, gpu, m), replace(_default(op, gpu.name).tiling_for(m), up_to=0)
     changes: list[dict[str, Any]] = [{"panels": 3 - default.panels}, {"column_warps": 12 - default.column_warps}]
-    changes += [{"parts": default.parts // 2} if default.parts > 1 else {"multicast": 3 - default.multicast}]
-    return list(dict.fromkeys([default, *(space.setting(asdict(default) | change) for change in changes)]))[:most]
+    point = space.point(default)
+    changes += [{"parts": point["parts"] // 2} if point["parts"] > 1 else {"multicast": 3 - default.multicast}]
+    return list(dict.fromkeys([default, *(space.setting({**point, **change}) for change in changes)]))[:most]
 
 
 def pack(folder: Path, small: bool = False) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import fractalmm as fm
+from fractalmm.schedules.cuda.estimate import typical_launch
 from fractalmm.schedules.cuda.tiling import Plan
 from fractalmm.targets import GPUS
 
@@ -60,12 +61,12 @@ def rows(target: str = "cuda:sm_90a") -> Iterator[dict[str, Any]]:
             plan = Plan(op.computation(), gpu, tiling := kernel.schedule.tiling_for(m))
             own = {job: functions.get(f"{job}_{tiling.up_to or 'any'}") for job in ("prepare", "multiply", "finish")}
             assert own["multiply"]
-            loop = len(own["multiply"].main_loop)
+            loop = len(own["multiply"].main_loop) // plan.chunks_in_a_turn
             yield {
                 "case": name,
                 "m": m,
                 "launches": sum(function is not None for function in own.values()),
-                "slots filled": round(plan.filled(m), 2),
+                "slots filled": round(typical_launch(plan, m).filled, 2),
                 "stack bytes": own["multiply"].stack_bytes,
                 "instructions in the loop": loop,
                 "for each weight": round(loop / (plan.depth * plan.tile.columns / 32), 2),

@@ -19,6 +19,18 @@ from .task import Task
 _ONE, _LEAST_NORMAL = tirx.const(1, "float32"), 2.0**-126
 
 
+def _fused(sums: Stmt) -> Stmt:
+    """With each `total + a * b` as one operation. The compiler would share the additions with the other branch."""
+
+    def fuse(store: Stmt) -> Stmt:
+        total, term = store.value.a, store.value.b
+        return tirx.BufferStore(
+            store.buffer, tirx.call_pure_extern("float32", "fmaf", term.a, term.b, total), store.indices
+        )
+
+    return tvm_ffi.structural_map(sums, (tirx.BufferStore, fuse))
+
+
 class Consumer:
     def __init__(self, task: Task, ring: Ring) -> None:
         self._task, self._plan, self._nest, self._ring = task, task.plan, task.nest, ring
@@ -28,16 +40,16 @@ class Consumer:
         self._one_scale = tirx.Var("one_scale", "bool")
 
     def start(self) -> Stmt:
-        return tirx.SeqStmt([tirx.BufferStore(register, 0, [0]) for register in (self._stage, self._phase)])
+        zeros = (tirx.BufferStore(register, 0, [0]) for register in (self._stage, self._phase))
+        return tirx.SeqStmt([*zeros, *self._task.start])
 
     def totals(self) -> Stmt:
         """Those of one task."""
         task, nest, chunk = self._task, self._nest, tirx.Var("chunk", "int32")
-        loop = tirx.For(
-            chunk, 0, task.chunks, tirx.ForKind.SERIAL, self._chunk(chunk), annotations={"disable_unroll": True}
-        )
+        begin, turn = self._begin(task.first_chunk), {"pragma_unroll": self._plan.chunks_in_a_turn}
+        loop = tirx.For(chunk, 0, task.chunks, tirx.ForKind.SERIAL, self._chunk(chunk), annotations=turn)
         if not self._plan.carries:
-            return tirx.SeqStmt([*self._rows_share_a_scale(), task.loop(nest.zeroed_total), self._begin(0), loop])
+            return tirx.SeqStmt([*self._rows_share_a_scale(), task.loop(nest.zeroed_total), begin, loop])
 
         def once(variable: Var) -> Stmt:
             return task.at(task.memory.placed(task.loop(variable)), {nest.chunk: 0, nest.block: 0})
@@ -48,7 +60,7 @@ class Consumer:
             factors = self._each_scale(lambda scale: _ONE)
         else:
             factors = sequence([*map(once, nest.factors)])
-        return tirx.SeqStmt([zeroed_dot, self._begin(0), loop, zeroed_total, factors, scaling])
+        return tirx.SeqStmt([zeroed_dot, begin, loop, zeroed_total, factors, scaling])
 
     def _each_scale(self, change: Callable[[Expr], Expr]) -> Stmt:
         scales = self._task.scales
@@ -74,7 +86,9 @@ class Consumer:
 
     def _products(self, number: int, chunk: Expr, stage: Expr) -> Stmt:
         _, products = self._task.loop(self._nest.batch).body.seq
-        return self._in_batch(products, number, chunk, stage)
+        if self._plan.row_sums and number % self._in_block == 0:
+            products = tirx.SeqStmt([products, self._task.loop(self._nest.adding_rows)])
+        return tirx.SeqStmt([self._in_batch(products, number, chunk, stage), do("fmm_wgmma_commit")])
 
     def _factors(self, block: int, chunk: Expr, stage: Expr) -> Stmt:
         return self._with_factors(sequence([*map(self._task.loop, self._nest.factors)]), block, chunk, stage)
@@ -89,7 +103,7 @@ class Consumer:
                 scaling, (ir.TensorLoad, lambda load: _ONE if load.source.same_as(loads[0].source) else load)
             )
             normal = (tirx.any(tirx.abs(task.scales[n] * shared) >= _LEAST_NORMAL, task.scales[n] == 0) for n in own)
-            joined = tirx.SeqStmt([self._each_scale(lambda scale: scale * shared), without])
+            joined = tirx.SeqStmt([self._each_scale(lambda scale: scale * shared), _fused(without)])
             first = tirx.Bind(shared, loads[0].source[task.row, loads[0].indices[1]])
             scaling = tirx.SeqStmt([first, tirx.IfThenElse(tirx.all(self._one_scale, *normal), joined, scaling)])
         return self._with_factors(task.if_inside(scaling), block, chunk, stage)
@@ -109,19 +123,21 @@ class Consumer:
             body = factor_place(task, name, task.stage(stage), body)
         return task.at(task.memory.placed(body), {self._nest.block: block, self._nest.chunk: chunk})
 
-    def _chunk(self, chunk: Expr) -> Stmt:
+    def _chunk(self, done: Expr) -> Stmt:
         task, plan, stage = self._task, self._plan, tirx.Var("here", "int32")
+        chunk = task.first_chunk + done
         count, wraps, sums = (
             plan.blocks * self._in_block,
             stage == self._ring.stages - 1,
             pinned(task.dot, 0, plan.sums),
         )
+        sums = tirx.SeqStmt([sums, pinned(task.row_sum, 0, plan.row_sums)]) if plan.row_sums else sums
         statements = [
             tirx.Bind(stage, self._stage[0]),
             tirx.BufferStore(self._stage, tirx.Select(wraps, 0, stage + 1), [0]),
             tirx.BufferStore(self._phase, self._phase[0] ^ wraps.astype("int32"), [0]),
         ]
-        next_chunk, busy = only_if(chunk + 1 < task.chunks, self._begin(chunk + 1)), False
+        next_chunk, busy = only_if(done + 1 < task.chunks, self._begin(chunk + 1)), False
         for number in range(count):
             last = number == count - 1
             statements += [sums] * (not busy) + [self._products(number, chunk, stage)]

@@ -10,12 +10,14 @@ from ...ir.decode import Expr
 from ...ir.finish import SUM_SIZES
 from ...ir.matmul import Matmul, Reduction
 from ...ir.tensors import PrimFunc, index
+from ...schedules.cuda.estimate import Launch, best_parts
 from ...schedules.cuda.tiling import GpuTiling, Plan
 from ...schedules.settings import Schedule
 from ...targets.cuda import Gpu
 from ..dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
 from ..rewriting import substitute
 from ..routines import Routine, Routines, Stmt, pointer
+from .cluster import SPLIT_SIZES
 from .lower import Kernel, kernels_of, sum_kernel
 from .memory import PARTIAL_SUMS
 from .task import ROW_MAP, row_source
@@ -68,7 +70,8 @@ class GpuDriver:
             launches = []
             for job, kernel in kernels_of(plan).items():
                 blocks = substitute(kernel.blocks, plan.definition.rows, rows)
-                launches += launch(len(self.kernels), kernel, blocks, arguments, plan)
+                queued = _launch_in_clusters if job == "multiply" and plan.tiling.warpgroups else launch
+                launches += queued(len(self.kernels), kernel, blocks, arguments, plan)
                 self.kernels[f"{job}_{plan.tiling.up_to or 'any'}"] = kernel
             calls.append((plan.tiling.up_to, tirx.SeqStmt(launches)))
         body = tirx.IfThenElse(rows > 0, by_rows(rows, calls), None)
@@ -84,8 +87,25 @@ class GpuDriver:
         return routines.add("sum_of_parts", list(given.values()), tirx.SeqStmt(launches))
 
 
+def _launch_in_clusters(number: int, kernel: Kernel, tiles: Expr, arguments: dict[str, Expr], plan: Plan) -> list[Stmt]:
+    """Unless k is split, the blocks that the GPU holds at once share out the others' work."""
+    multiprocessors, parts = (tirx.Var(name, "int64") for name in ("multiprocessors", "parts"))
+    found = tirx.call_extern("int64", "fmm_multiprocessors", arguments["launcher"])
+    names = tirx.Bind(multiprocessors, found), tirx.Bind(parts, index(best_parts(plan, tiles, multiprocessors)))
+    split, tiling = Launch(plan, tiles, multiprocessors, parts), plan.tiling
+    arguments = arguments | {name: getattr(split, name) for name in SPLIT_SIZES}
+    shape = split.cluster.astype("int32"), tirx.Select(parts == 1, tiling.resident, 0)
+    return [*names, *launch(number, kernel, split.blocks, arguments, plan, *shape)]
+
+
 def launch(
-    number: int, kernel: Kernel, blocks: Expr, arguments: dict[str, Expr], plan: Plan | None = None
+    number: int,
+    kernel: Kernel,
+    blocks: Expr,
+    arguments: dict[str, Expr],
+    plan: Plan | None = None,
+    cluster: Expr = 1,
+    persistent: Expr = 0,
 ) -> list[Stmt]:
     def call(name: str, *values: Expr) -> Stmt:
         return tirx.Evaluate(tirx.call_extern("int32", name, arguments["launcher"], *values))
@@ -99,5 +119,5 @@ def launch(
 
     pushes, shape = [push(str(param.name)) for param in kernel.func.params], (kernel.threads, kernel.shared_bytes)
     if plan and plan.tiling.warpgroups:
-        return [*pushes, call("fmm_launch_early", number, blocks, *shape, kernel.cluster, kernel.persistent)]
+        return [*pushes, call("fmm_launch_early", number, blocks, *shape, cluster, persistent)]
     return [*pushes, call("fmm_launch", number, blocks, *shape)]

@@ -30,6 +30,10 @@ def _element(plan: Plan, memory: Memory, scheduled: Elementwise) -> Callable[...
     return lambda *at: reduce(lambda done, pair: substitute(done, *pair), zip(scheduled.items, at, strict=True), body)
 
 
+def _not_finite(value: Expr) -> Expr:
+    return tirx.Not(tirx.call_pure_extern("bool", "isfinite", value.astype("float32")))
+
+
 def with_float64_fallback(plan: Plan, memory: Memory, results: Stmt, sums: Buffer) -> Stmt:
     """A thread recomputes those of its `results` that may have overflowed, unless their row holds NaN."""
     if not plan.definition.needs_wide:
@@ -43,7 +47,7 @@ def with_float64_fallback(plan: Plan, memory: Memory, results: Stmt, sums: Buffe
     bit = tirx.const(1, "uint64") << (number % 64).astype("uint64")
 
     def checked(store: Stmt) -> Stmt:
-        flag = tirx.Select(overflow_tests(store, sums)[1], bit, none)
+        flag = tirx.Select(overflow_tests(store, sums, _not_finite)[1], bit, none)
         return tirx.SeqStmt([store, tirx.BufferStore(flags, flags[number // 64] | flag, [number // 64])])
 
     def first_nan(row: Expr) -> Stmt:

@@ -32,12 +32,9 @@ ELEMENTWISE_THREADS = 256
 class Kernel:
     func: PrimFunc
     blocks: Expr
-    """In terms of the function's own `rows`."""
+    """In terms of the function's own `rows`, and before a cluster splits k."""
     threads: int
     shared_bytes: int = 0
-    cluster: int = 1
-    persistent: int = 0
-    """If not 0, each multiprocessor gets at most this many blocks, and they share out the others' work."""
 
 
 class Threads:
@@ -88,12 +85,12 @@ def sum_kernel(reduction: Reduction) -> Kernel:
 def _multiply(plan: Plan, nest: Nest, tasks: Stmt) -> Kernel:
     threads, tiling = Threads(plan.definition.sizes, plan.threads), plan.tiling
     task = Task(plan, nest, tasks, threads.thread)
-    program = (WarpSpecialization if tiling.warpgroups else Pipeline)(task, threads.block, threads.thread).program()
+    block = (WarpSpecialization if tiling.warpgroups else Pipeline)(task, threads.block, threads.thread)
+    program = block.program()
     count = task.experts.tasks(plan.definition.rows) if task.experts else tasks.extent
-    threads.sizes = [task.experts.all_rows, *threads.sizes[1:]] if task.experts else threads.sizes
+    threads.sizes = [task.experts.all_rows if task.experts else threads.sizes[0], *threads.sizes[1:], *block.sizes]
     func = threads.function(task.memory, program, tiling.resident)
-    persistent = tiling.resident if tiling.warpgroups and plan.parts == 1 else 0
-    return Kernel(func, count * plan.cluster, plan.threads, plan.shared_bytes, plan.cluster, persistent)
+    return Kernel(func, count * tiling.multicast, plan.threads, plan.shared_bytes)
 
 
 def kernels_of(plan: Plan) -> dict[str, Kernel]:

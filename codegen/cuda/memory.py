@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from tvm import ir, sym, tirx
@@ -10,7 +10,7 @@ from tvm import ir, sym, tirx
 from ...ir.decode import Expr, size_of
 from ...ir.tensors import index
 from ...schedules.scheduled import Var
-from ...targets.cuda.instructions import C_TYPES, address, do, word
+from ...targets.cuda.instructions import C_TYPES, address, do, number, word
 from ...targets.declaration import Buffer, Stmt
 from ..rewriting import ACCESSES, buffer_of, collect, map_accesses, map_loops, missing, moved, rebuilt, substitute
 from .statements import sequence
@@ -67,6 +67,12 @@ class Memory:
         self._own.add(buffer)
         return buffer
 
+    @cached_property
+    def shared(self) -> Expr:
+        """The address at which the block's shared memory starts."""
+        self.declarations.append(tirx.Bind(start := tirx.Var("shared", "int32"), number("fmm_shared_start")))
+        return start
+
     def in_registers(self, buffer: Buffer, count: int, position: Position) -> Buffer:
         """Keeps a lane's elements of `buffer`. Their positions must not depend on the lane."""
         self._places[buffer] = _Place(self.allocate(str(buffer.name), count, buffer.dtype), position)
@@ -120,8 +126,8 @@ class Memory:
 
         return map_accesses(body, place)
 
-    def in_shared(self, body: Stmt, buffer: Buffer, position: Position) -> Stmt:
-        """`body` with `buffer` at these bytes of shared memory."""
+    def in_shared(self, body: Stmt, buffer: Buffer, position: Position, in_pairs: bool = False) -> Stmt:
+        """`body` with `buffer` at these addresses in shared memory. 16-bit elements may be loaded `in_pairs`."""
 
         def place(access: Any) -> Any:
             if not buffer_of(access).same_as(buffer):
@@ -130,6 +136,10 @@ class Memory:
             bits = f"uint{8 * size_of(dtype)}"
             if isinstance(access, tirx.BufferStore):
                 return do(f"fmm_store<{bits}_t>", at, tirx.reinterpret(bits, access.value))
+            if in_pairs and bits == "uint16":
+                odd = self.within(access.indices[-1], 2)
+                pair = word("fmm_load<uint32_t>", position(*access.indices[:-1], access.indices[-1] // 2 * 2))
+                return tirx.reinterpret(dtype, (pair >> (16 * odd).astype("uint32")).astype(bits))
             return tirx.reinterpret(dtype, word(f"fmm_load<{bits}_t>", at).astype(bits))
 
         return map_accesses(body, place)

@@ -1,5 +1,6 @@
 """The program of a block whose threads all copy, with cp.async, and all multiply, with mma.sync."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
@@ -18,6 +19,8 @@ _SECTOR = 32
 class Pipeline:
     """The loop over chunks, with its copies running ahead. Rows past the last are not copied, and are not stored."""
 
+    sizes: Sequence[Expr] = ()
+
     def __init__(self, task: Task, block: Expr, thread: Expr) -> None:
         self._task, self._plan, self._block, self._thread = task, task.plan, block, thread
 
@@ -35,7 +38,6 @@ class Pipeline:
         multiply = map_loops(multiply, [nest.block], lambda loop: rebuilt(loop, body=task.if_inside(loop.body)))
         arrived = do(f"fmm_copy_wait<{ahead - 1}>"), do("__syncthreads")
         body = tirx.SeqStmt([*map(task.loop, nest.factors), *arrived, start(chunk + ahead), multiply])
-        places = {nest.warp: self._thread // WARP}
         totals = [
             tirx.For(early, 0, ahead, tirx.ForKind.SERIAL, start(early)),
             task.loop(nest.zeroed_total),
@@ -44,8 +46,9 @@ class Pipeline:
         ]
         program = tirx.SeqStmt(
             [
-                *task.bind(places | {loop: tirx.const(0) for loop in (nest.peer, nest.part) if loop is not None}),
+                *task.bind({nest.warp: self._thread // WARP, nest.peer: tirx.const(0)}),
                 task.table(workers),
+                *task.start,
                 task.for_each_half(tirx.SeqStmt(totals)),
                 task.results(),
             ]

@@ -1,6 +1,6 @@
 """The warps that fill the stages: rows by a tensor map, weights in bulk, and factors in bulk where they lie so."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tvm import ir, tirx
 from tvm.tirx.type import TensorMapType
@@ -11,7 +11,7 @@ from ...schedules.cuda.tiling import COPY_BYTES, SharedFactor
 from ...targets.cuda.instructions import WARP, do
 from ...targets.declaration import Stmt
 from .ring import Ring
-from .statements import Workers, as_threads, only_if
+from .statements import Workers, as_threads, only_if, sequence
 from .task import ROW_MAP, Task
 
 
@@ -24,7 +24,7 @@ def factor_place(task: Task, name: str, stage: Expr, body: Stmt) -> Stmt:
         element = within(block, task.plan.blocks) * shared.across + within(across, shared.across)
         return stage + shared.start + element * size_of(shared.dtype)
 
-    return task.memory.in_shared(body, task.nest.in_shared[name], position)
+    return task.memory.in_shared(body, task.nest.in_shared[name], position, in_pairs=task.plan.tile.span > 1)
 
 
 def _at_most(most: int, left: Expr) -> Expr:
@@ -53,7 +53,9 @@ class Producer:
     def prefetch(self) -> Stmt:
         """The first stages' weights may come as far as L2 while the kernel before this one still runs."""
         chunk, task = tirx.Var("chunk", "int32"), self._task
-        weights = self._weights(chunk, lambda run, source, size: do("fmm_bulk_prefetch", source, size))[1]
+        weights = self._weights(
+            task.first_chunk + chunk, lambda run, source, size: do("fmm_bulk_prefetch", source, size)
+        )[1]
         own = only_if(chunk % self._warps == self._own, weights)
         chunks = tirx.For(chunk, 0, tirx.min(task.chunks, self._ring.stages), tirx.ForKind.SERIAL, own)
         return tirx.SeqStmt(
@@ -72,7 +74,10 @@ class Producer:
         chunk, issued, stages = tirx.Var("chunk", "int32"), self._issued[0], self._ring.stages
         stage = tirx.Var("stage", "int32")
         own = [tirx.Bind(stage, tirx.truncmod(issued, stages))]
-        own += [self._ring.wait_until_empty(stage, tirx.truncdiv(issued, stages) % 2), *self._fill(chunk, stage)]
+        own += [
+            self._ring.wait_until_empty(stage, tirx.truncdiv(issued, stages) % 2),
+            *self._fill(self._task.first_chunk + chunk, stage),
+        ]
         mine = only_if(tirx.truncmod(issued, self._warps) == self._own, *own, do("__syncwarp"))
         body = tirx.SeqStmt([mine, tirx.BufferStore(self._issued, issued + 1, [0])])
         return tirx.For(chunk, 0, self._task.chunks, tirx.ForKind.SERIAL, body, annotations={"disable_unroll": True})
@@ -108,14 +113,22 @@ class Producer:
 
     def _rows(self, chunk: Expr, start: Expr, full: Expr) -> tuple[Expr, Stmt]:
         """Blocks that share their rows each fetch a share of them, for all."""
-        plan, task, rows, peers = self._plan, self._task, self._plan.rows, self._plan.tiling.multicast
-        row, copies = task.nest.peer.astype("int32") * (rows.rows // peers), []
-        first = task.row + (task.experts.first if task.experts else 0)
-        for byte in range(0, rows.size, rows.span):
-            along = (task.depth(chunk) * plan.multiply.operand_bytes + byte).astype("int32")
-            box = start + rows.offset(row, byte), self._map, along, first.astype("int32") + row, full
-            copies.append(do("fmm_box_multicast", *box, (1 << peers) - 1) if peers > 1 else do("fmm_box_copy", *box))
-        return rows.bytes, only_if(task.lane == 0, *copies)
+        plan, task, rows, shares = self._plan, self._task, self._plan.rows, self._plan.tiling.multicast
+        first = (task.row + (task.experts.first if task.experts else 0)).astype("int32")
+
+        def boxes(share: Expr, instruction: str, *mask: Expr) -> Iterator[Stmt]:
+            row = share * (rows.rows // shares)
+            for byte in range(0, rows.size, rows.span):
+                along = (task.depth(chunk) * plan.multiply.operand_bytes + byte).astype("int32")
+                yield do(instruction, start + rows.offset(row, byte), self._map, along, first + row, full, *mask)
+
+        copies = sequence([box for share in range(shares) for box in boxes(share, "fmm_box_copy")])
+        if shares > 1:
+            pair = tirx.const(3) << task.rank // 2 * 2
+            copies = tirx.IfThenElse(
+                task.peers > 1, sequence([*boxes(task.rank % 2, "fmm_box_multicast", pair)]), copies
+            )
+        return rows.bytes, only_if(task.lane == 0, copies)
 
     def _codes(self, shared: SharedFactor, chunk: Expr, start: Expr, full: Expr) -> tuple[Expr, Stmt]:
         plan, task, factor, block = self._plan, self._task, shared.factor, self._plan.definition.block

@@ -47,7 +47,9 @@ class GpuQuantizerDriver:
             memory.in_registers(nest.nearest, RUN, lambda i, depth: depth % RUN)
         body, warps = memory.with_wide_runs(body, nest.runs, quantizer.rows), quantizer.lanes // WARP
         for place, (lanes, *buffers) in enumerate(nest.reductions if warps else ()):
-            body = map_loops(body, [lanes], partial(_across_threads, threads, 4 * warps * place, *buffers))
+            body = map_loops(
+                body, [lanes], partial(_across_threads, threads, memory.shared + 4 * warps * place, *buffers)
+            )
         block, thread = threads.block.astype("int64"), threads.thread.astype("int64")
         item, lane = (block * threads.count + thread, 0 * thread) if alone else (block, thread)
         program = as_threads(body, {nest.items[0]: item} | dict.fromkeys(nest.lanes, lane))
@@ -56,8 +58,8 @@ class GpuQuantizerDriver:
         return Kernel(func, blocks, threads.count, 4 * warps * len(nest.reductions))
 
 
-def _across_threads(threads: Threads, start: int, values: Buffer, largest: Buffer, loop: Stmt) -> Stmt:
-    """In place of `loop`. Each warp leaves its greatest in shared memory from byte `start`, where all read them."""
+def _across_threads(threads: Threads, start: Expr, values: Buffer, largest: Buffer, loop: Stmt) -> Stmt:
+    """In place of `loop`. Each warp leaves its greatest in shared memory from `start` on, where all read them."""
     (own, *_), (result, *_) = (accesses(substitute(loop.body, loop.loop_var, loop.min), b) for b in (values, largest))
     warps, in_warp = range(threads.count // WARP), tirx.Var("in_warp", "int32")
     found = reduce(tirx.max, (word("fmm_load<int32_t>", start + 4 * warp).astype("int32") for warp in warps))

@@ -3,10 +3,10 @@
 from tvm import tirx
 
 from ...ir.decode import Expr
-from ...schedules.cuda.tiling import Plan
 from ...targets.cuda.instructions import do
 from ...targets.declaration import Stmt
 from .statements import only_if
+from .task import Task
 
 _BARRIER_BYTES = 8
 
@@ -14,18 +14,22 @@ _BARRIER_BYTES = 8
 class Ring:
     """A `phase` is how often the stages have all been used, modulo 2."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._tiling, self.stages = plan.tiling, plan.tiling.stages
-        self.spare_barrier = 2 * self.stages * _BARRIER_BYTES
+    def __init__(self, task: Task) -> None:
+        self._tiling, self.stages, self._start = task.plan.tiling, task.plan.tiling.stages, task.memory.shared
+        self._peers, self._rank = task.peers, task.rank
+        self.spare_barrier = self._barrier(2 * self.stages)
+
+    def _barrier(self, number: Expr) -> Expr:
+        return self._start + number * _BARRIER_BYTES
 
     def full(self, stage: Expr) -> Expr:
-        return stage * _BARRIER_BYTES
+        return self._barrier(stage)
 
     def _empty(self, stage: Expr) -> Expr:
-        return (self.stages + stage) * _BARRIER_BYTES
+        return self._barrier(self.stages + stage)
 
     def initialize(self, fillers: int) -> Stmt:
-        stage, readers = tirx.Var("stage", "int32"), self._tiling.warps * self._tiling.multicast
+        stage, readers = tirx.Var("stage", "int32"), self._tiling.warps * self._peers
         both = do("fmm_barrier_init", self.full(stage), fillers), do("fmm_barrier_init", self._empty(stage), readers)
         return tirx.For(stage, 0, self.stages, tirx.ForKind.UNROLLED, tirx.SeqStmt(both))
 
@@ -38,6 +42,6 @@ class Ring:
 
     def release(self, stage: Expr, lane: Expr) -> Stmt:
         """A warp has read it. Every block that multicasts into it must know."""
-        peers, empty = self._tiling.multicast, self._empty(stage)
-        arrive = do("fmm_barrier_arrive_in", lane, empty) if peers > 1 else do("fmm_barrier_arrive", empty)
-        return tirx.SeqStmt([do("__syncwarp"), only_if(lane < peers, arrive)])
+        empty, may_share = self._empty(stage), self._tiling.multicast > 1
+        arrive = do("fmm_barrier_arrive_in", self._rank ^ lane, empty) if may_share else do("fmm_barrier_arrive", empty)
+        return tirx.SeqStmt([do("__syncwarp"), only_if(lane < self._peers, arrive)])

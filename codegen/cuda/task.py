@@ -14,9 +14,10 @@ from ...schedules.cuda.nests import Nest, task_order
 from ...schedules.cuda.tiling import Plan
 from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import WARP, do
-from ...targets.cuda.intrinsics import DECODE, MULTIPLY, Expansion
+from ...targets.cuda.intrinsics import ADD_ROWS, DECODE, MULTIPLY, Expansion
 from ...targets.declaration import Buffer, Stmt
 from ..rewriting import collect, missing, substitute
+from .edges import with_narrow_guards, with_plain_guards
 from .experts import ExpertTiles
 from .float64_fallback import with_float64_fallback
 from .memory import Memory
@@ -34,7 +35,8 @@ def row_source(plan: Plan) -> tuple[str, int]:
 
 
 class Task:
-    """Its tile starts at (`row`, `column`), and it has `chunks` chunks. They are in terms of the nest's variables.
+    """Its tile starts at (`row`, `column`), and it has `chunks` chunks from `first_chunk`. They are in terms of the
+    nest's variables, and in a cluster of its `part` of `parts`.
 
     Weights past their array's edges are not copied. What lies in their place meets rows of zeros, or is masked as it
     is decoded, or goes to columns that are not stored.
@@ -53,8 +55,14 @@ class Task:
         *_, line, unit = self._origin(nest.weight_copy)
         self.column = layout.orient(line, unit * layout.format.per_unit)[1]
         self.stored_column = self.column + (0 if nest.half is None else nest.half * plan.matmul.n)
-        left = plan.chunks - self.depth(index(0)) // plan.depth
-        self.chunks = self.memory.simplify(tirx.min(index(cdiv(plan.chunks, plan.parts)), left)).astype("int32")
+        if plan.tiling.warpgroups:
+            names = "rank", "part", "parts_of_tile", "first_chunk", "chunks"
+            self.rank, self.part, self.parts, self.first_chunk, self.chunks = (tirx.Var(n, "int32") for n in names)
+            self.peers = tirx.Select(self.parts == 1, plan.tiling.multicast, 1)
+            """The blocks that share its rows. Their ranks in the cluster differ only in the last bit."""
+        else:
+            left = plan.chunks - self.depth(index(0)) // plan.depth
+            self.chunks = self.memory.simplify(tirx.min(index(cdiv(plan.chunks, plan.parts)), left)).astype("int32")
         tiles, lines, units = layout.shape
         self.runs, spacing = (tiles, lines * units) if layout.nz else (lines, units)
         self.spacing, self.row_bytes = spacing * size_of(layout.format.storage), row_source(plan)[1]
@@ -85,10 +93,16 @@ class Task:
             b=memory.allocate("b", (1 + plan.tiling.warpgroups) * plan.steps * tile.panels * 4, "uint32"),
             operands=memory.allocate("operands", 4, "uint32"),
             scales=self.scales if plan.scales_weights else None,
-            table=plan.table,
+            table=memory.shared + plan.table,
             carries=plan.carries,
             block=plan.definition.block,
         )
+        self.start: list[Stmt] = []
+        """What a thread that multiplies does once."""
+        if plan.row_sums:
+            self.row_sum = memory.in_registers(self.nest.row_sum, plan.row_sums, lambda i, b: tile.register(i, 0))
+            self._ones = memory.allocate("ones", 4, "uint32")
+            self.start.append(self._expansion.fill_ones(self._ones))
 
     def _origin(self, copy: Var) -> list[Expr]:
         """The indices of the first element that the two loops of a copy write."""
@@ -114,7 +128,8 @@ class Task:
         """`body` for the task that starts as `number`."""
 
         def on(task: Expr) -> Stmt:
-            return tirx.SeqStmt([*self.bind({self.nest.task: task}), body])
+            # Unless TVM can tell that it is not negative, dividing it puts huge constants into every address.
+            return tirx.SeqStmt([*self.bind({self.nest.task: tirx.max(task, 0)}), body])
 
         return self.experts.on_task(number, on) if self.experts else on(task_order(self.plan, number))
 
@@ -128,7 +143,7 @@ class Task:
 
     def stage(self, number: Expr) -> Expr:
         """Where a stage's rows lie in shared memory. Its weights follow them."""
-        return self.plan.first_stage + number * self.plan.stage_bytes
+        return self.memory.shared + self.plan.first_stage + number * self.plan.stage_bytes
 
     @cached_property
     def rows(self) -> Expr:
@@ -159,15 +174,19 @@ class Task:
 
         def expand(statement: Stmt) -> Stmt:
             name, *operands = getattr(statement.value, "args", [None])
-            if getattr(name, "value", None) == DECODE:
+            name = getattr(name, "value", None)
+            if name == DECODE:
                 *_, depth, column = operands[0].indices
                 left = (plan.matmul.k - depth).astype("int32") if masked else None
                 place = within(depth, plan.depth), within(column, plan.tiling.task_columns)
                 return self._expansion.decode(stage + plan.rows.bytes, *place, left)
-            if getattr(name, "value", None) == MULTIPLY:
-                row, depth = operands[1].indices
-                return self._expansion.multiply(stage, within(row, plan.rows.rows), within(depth, plan.depth))
-            return statement
+            if name not in (MULTIPLY, ADD_ROWS):
+                return statement
+            row, depth = operands[1].indices
+            rows = stage, within(row, plan.rows.rows), within(depth, plan.depth)
+            if name == MULTIPLY:
+                return self._expansion.multiply(*rows)
+            return self._expansion.add_rows(*rows, self.row_sum, self._ones)
 
         expanded = tvm_ffi.structural_map(body, (tirx.Evaluate, expand))
         if expanded.same_as(body):
@@ -177,8 +196,10 @@ class Task:
     def results(self) -> Stmt:
         """From the totals to y, or to the second kernel."""
         plan, nest, memory, body = self.plan, self.nest, self.memory, self.loop(self.nest.results)
-        body = body if plan.second_kernel else with_float64_fallback(plan, memory, body, nest.total)
-        return memory.with_wide_runs(body, nest.runs, plan.definition.rows)
+        if not plan.second_kernel:
+            body = with_plain_guards(body, nest.runs[0][0], plan.definition.rows, plan.matmul.n)
+            body = with_float64_fallback(plan, memory, body, nest.total)
+        return with_narrow_guards(memory, memory.with_wide_runs(body, nest.runs, plan.definition.rows))
 
     def table(self, workers: Workers) -> Stmt:
         """Fills in the values of a format that is looked up."""
@@ -193,6 +214,6 @@ class Task:
 
             value = decode.value_of(code.astype("uint8"), format.name, name)
             bits = decode.bitcast(decode.to_operand(value, plan.multiply.arithmetic.b), "uint16")
-            return sequence([*names, do("fmm_store<uint16_t>", plan.table + code * 2, bits)])
+            return sequence([*names, do("fmm_store<uint16_t>", self._expansion.table + code * 2, bits)])
 
         return workers.distribute(1 << format.bits, entry) if plan.table else sequence([])

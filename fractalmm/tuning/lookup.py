@@ -10,7 +10,7 @@ from ..errors import CompileError, TuningWarning
 from ..operators import Operator
 from ..packaging.host import gpu_named, resolve_target, this_machine
 from ..runtime.machine import unfit
-from ..schedules.cuda.defaults import fitted
+from ..schedules.cuda.defaults import buildable
 from ..schedules.defaults import default_schedule
 from ..schedules.settings import Schedule
 from ..targets import Cpu, Gpu
@@ -55,8 +55,8 @@ def _tuned_keys(choices: list[Choice], op: Operator, target: Cpu | Gpu) -> list[
 def schedule_of(choices: list[Choice], key: Key) -> Schedule:
     matmul, target = key.op.computation(), resolve_target(key.target)
     schedule = default_schedule(matmul, target).with_changes(choice.change for choice in choices if choice.key == key)
-    if isinstance(target, Gpu) and key.op.is_tunable:  # a stage may hold more than it did in the release that tuned it
-        return replace(schedule, tilings=tuple(fitted(matmul, target, tiling) for tiling in schedule.tilings))
+    if isinstance(target, Gpu) and key.op.is_tunable:  # a block may need more than it did in the release that tuned it
+        return replace(schedule, tilings=tuple(buildable(matmul, target, tiling) for tiling in schedule.tilings))
     return schedule
 
 

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
+from statistics import geometric_mean
 
 from ...ir.matmul import Matmul
 from ...runtime.communicators.gathering import Gathering
 from ...targets.cuda import Gpu
 from ..settings import Schedule
-from .estimate import cycles
-from .tiling import LARGEST_CLUSTER, GpuTiling, Plan, copies_whole
+from .estimate import typical_launch
+from .tiling import FEWEST_CHUNKS, GpuTiling, Plan, copies_whole
 
 GATHERING = Gathering(overlap_from=1024, chunk_rows=512, most_chunks=4)
 """A launch on fewer rows would leave multiprocessors idle."""
-_FEWEST_CHUNKS = 2
 _MOST_PARTS = 32
 _HOPPER_TILES = (
     *((rows, panels, 4, 2) for rows in (16, 32, 64) for panels in (1, 2)),
@@ -22,7 +21,7 @@ _HOPPER_TILES = (
     (128, 2, 8, 1),
 )
 """Rows, panels, column warps, and blocks in a multiprocessor."""
-_HOPPER_LIMITS, _MANY_ROWS = (16, 32, 64, 128, 256, 512, 1024), 4096
+_HOPPER_LIMITS = 0, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
 _WORTH_A_KERNEL = 0.85
 
 
@@ -34,13 +33,18 @@ def fitted(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
     return tiling
 
 
-def _split(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
-    """With as many parts of k as fill each multiprocessor with the blocks that it can hold."""
+def buildable(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
+    """`fitted`, after giving up any of its blocks in a multiprocessor that lack registers."""
     while tiling.resident > 1 and Plan(matmul, gpu, tiling).spills:
         tiling = replace(tiling, resident=tiling.resident - 1)
-    tiling = fitted(matmul, gpu, tiling)
+    return fitted(matmul, gpu, tiling)
+
+
+def _split(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
+    """With as many parts of k as fill each multiprocessor with the blocks that it can hold."""
+    tiling = buildable(matmul, gpu, tiling)
     plan = Plan(matmul, gpu, tiling)
-    tiles, most = plan.blocks_for(tiling.up_to), min(plan.chunks // _FEWEST_CHUNKS, _MOST_PARTS)
+    tiles, most = plan.tiles_for(tiling.up_to), min(plan.chunks // FEWEST_CHUNKS, _MOST_PARTS)
     return replace(tiling, parts=max(1, min(tiling.resident * gpu.multiprocessors // tiles, most)))
 
 
@@ -60,21 +64,20 @@ def _candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Plan]:
         tile = fitted(matmul, gpu, replace(tile, depth=64) if Plan(matmul, gpu, tile).spills else tile)
         plan = Plan(matmul, gpu, tile)
         if not (plan.obstacle or plan.spills):
-            most = min(max(plan.chunks // _FEWEST_CHUNKS, 1), LARGEST_CLUSTER)
-            tilings = [replace(tile, parts=parts) for parts in range(1, most + 1)]
-            plans = (Plan(matmul, gpu, each) for each in (*tilings, *[replace(tile, multicast=2)] * (rows >= 128)))
-            yield from (each for each in plans if not each.obstacle)
+            yield Plan(matmul, gpu, replace(tile, parts=0))
+            yield from [Plan(matmul, gpu, replace(tile, parts=0, multicast=2))] * (rows >= 128)
 
 
 def _by_warpgroups(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     """The best estimate for each range of rows. A range is dropped if the next one's tiling is nearly as good."""
-    plans = list(_candidates(matmul, gpu))
-    following = min(plans, key=partial(cycles, rows=_MANY_ROWS))
-    tilings = [following.tiling]
-    for rows in reversed(_HOPPER_LIMITS):
-        best = min(plans, key=partial(cycles, rows=rows))
-        if cycles(best, rows) < _WORTH_A_KERNEL * cycles(following, rows):
-            tilings.insert(0, replace((following := best).tiling, up_to=rows))
+    plans, tilings = list(_candidates(matmul, gpu)), list[GpuTiling]()
+    for below, most in reversed(list(pairwise(_HOPPER_LIMITS))):
+        heights = range(most, below, (below - most) // 8)
+        cycles = {plan.tiling: geometric_mean(typical_launch(plan, m).cycles for m in heights) for plan in plans}
+        best = min(cycles, key=cycles.__getitem__)
+        worth = _WORTH_A_KERNEL if below else 1  # most calls have the fewest rows
+        if not tilings or cycles[best] < worth * cycles[replace(tilings[0], up_to=0)]:
+            tilings.insert(0, replace(best, up_to=most if tilings else 0))
     return tilings
 
 
@@ -82,8 +85,8 @@ def _for_experts(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     """A tile that would hold an expert with somewhat more than the mean number of rows. There are many tasks."""
     assert matmul.experts
     if gpu.warpgroups:
-        plans = [plan for plan in _candidates(matmul, gpu) if plan.cluster == 1]
-        first = {plan.tiling.rows: plan.tiling for plan in reversed(plans)}
+        plans = [plan for plan in _candidates(matmul, gpu) if plan.tiling.multicast == 1]
+        first = {plan.tiling.rows: replace(plan.tiling, parts=1) for plan in reversed(plans)}
         tilings = [first[rows] for rows in (16, 64, 128) if rows in first]
     else:
         tilings = [replace(each, parts=1) for each in _by_warps(replace(matmul, experts=None), gpu)]

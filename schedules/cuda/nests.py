@@ -10,7 +10,7 @@ from ...ir.decode import Expr
 from ...ir.definition import Definition, Padding
 from ...ir.matmul import WIDE, Matmul
 from ...ir.tensors import PrimFunc
-from ...targets.cuda.intrinsics import decode_intrinsic, multiply_intrinsic
+from ...targets.cuda.intrinsics import add_rows_intrinsic, decode_intrinsic, multiply_intrinsic
 from ...targets.declaration import Buffer
 from ..scheduled import Var
 from ..stages import Loop, Stages
@@ -41,13 +41,13 @@ class Nest(Elementwise):
     warp: Var = None
     half: Var = None
     """Of the weight's columns, if the epilogue pairs them."""
-    part: Var = None
-    """Of k, unless it is within `task`."""
     chunk: Var = None
     block: Var = None
     batch: Var = None
     """Of steps, which holds the loop `decoding` and then their products."""
     decoding: Var = None
+    adding_rows: Var = None
+    """Around a block's sums of rows, unless those are prepared."""
     zeroed_total: Var = None
     zeroed_dot: Var = None
     scaling: Var = None
@@ -67,6 +67,7 @@ class Nest(Elementwise):
     column_lanes: list[Var] = field(default_factory=list)
     """Loops whose iteration is the lane's group of columns."""
     dot: Buffer = None
+    row_sum: Buffer = None
     in_registers: dict[str, Buffer] = field(default_factory=dict)
     """What `factors` write, by stage."""
     in_shared: dict[str, Buffer] = field(default_factory=dict)
@@ -110,7 +111,8 @@ def schedule_prepare(plan: Plan) -> Elementwise:
 
 def schedule_multiply(plan: Plan) -> Nest:
     tiling, tile, step = plan.tiling, plan.tile, plan.multiply.step
-    padding = Padding(tiling.task_rows, tiling.task_columns * tiling.multicast, plan.blocks * plan.parts)
+    parts = plan.parts if plan.second_kernel else 1
+    padding = Padding(tiling.task_rows, tiling.task_columns * tiling.multicast, plan.blocks * parts)
     stages = Stages(plan.definition.multiply(padding))
     sch, var, blocks, nest = stages.sch, stages.var, stages.blocks, Nest(None)
 
@@ -126,10 +128,13 @@ def schedule_multiply(plan: Plan) -> Nest:
         unrolled.extend((eights, row, *share_columns(j)))
         return unrolled[-4:]
 
-    # 1. Split k into parts. Without clusters, their sums go through global memory to a second kernel.
+    # 1. Split k into parts, whose sums go through global memory to a second kernel. A cluster's blocks need no such
+    # loop: each runs over some of the chunks.
     unrolled: list[Loop] = []
+    if "row_factor" in blocks:
+        sch.compute_inline(blocks["row_factor"])
     total, output = blocks["total"], blocks["y"]
-    sch.split(sch.get_loops(total)[-1], [plan.parts, None, plan.blocks])
+    sch.split(sch.get_loops(total)[-1], [*[parts] * plan.second_kernel, None, plan.blocks])
     if plan.second_kernel:
         total = sch.rfactor(sch.get_loops(total)[-3], 0)
         output = sch.cache_write(total, 0, "local")
@@ -148,11 +153,11 @@ def schedule_multiply(plan: Plan) -> Nest:
         sch.fuse(row_block, *apart, column_block)
         return sch.fuse(row_warp, column_warp)
 
-    *half, i, j, part, chunk, block = sch.get_loops(total)
-    warp = by_warps(i, j, [part] * plan.second_kernel, [*half, *[part] * (not plan.second_kernel), chunk, block])
+    *loops, chunk, block = sch.get_loops(total)
+    *half, i, j = loops[: len(loops) - plan.second_kernel]
+    warp = by_warps(i, j, loops[-1:] * plan.second_kernel, [*half, chunk, block])
     stages.after(output, total, warp, by_warps)
-    task, peer, warp, *inner, chunk, block, i, j = sch.get_loops(total)
-    half, within = inner[: len(half)], inner[len(half) :]
+    task, peer, warp, *half, chunk, block, i, j = sch.get_loops(total)
     sch.bind(task, "blockIdx.x")
     sch.bind(warp, "threadIdx.y")
     *outer, _, _ = sch.get_loops(output)
@@ -165,6 +170,9 @@ def schedule_multiply(plan: Plan) -> Nest:
     decode_depth, _ = stages.place("b", steps, 2)
     decode_steps, decode_depth = sch.split(decode_depth, [None, step])
     unrolled += [block, steps, decode_steps]
+    if "row_sum" in blocks:
+        sum_row, sum_block, _ = stages.place("row_sum", block, 3)
+        sch.reorder(sum_block, sum_row)
 
     # 4. Bring each chunk's rows and weights into shared memory, and its scales into registers, perhaps by way of it.
     def staged_read(reader: str, name: str) -> str:
@@ -180,8 +188,8 @@ def schedule_multiply(plan: Plan) -> Nest:
             unrolled += [factor_block, *share_columns(factor_column)]
             nest.factors.append(var(factor_block))
             nest.in_registers[name] = stages.buffer(blocks[name])
-    for name, shared in plan.factors.items():
-        copy = name if shared.factor else staged_read("total", name)
+    for name in plan.factors:
+        copy = name if name in blocks else staged_read("total", name)
         nest.factor_copies[name] = var(stages.place(copy, chunk, 2, "shared")[0])
         nest.in_shared[name] = stages.buffer(blocks[copy])
     staged_read("dot", "a")
@@ -190,7 +198,7 @@ def schedule_multiply(plan: Plan) -> Nest:
     )
 
     # 5. Split off the zeroing, share the plain loops among the lanes, and tensorize the rest.
-    zeroings = sch.decompose_reduction(total, (*within, chunk)[0]), sch.decompose_reduction(blocks["dot"], steps)
+    zeroings = sch.decompose_reduction(total, chunk), sch.decompose_reduction(blocks["dot"], steps)
     nest.zeroed_total, nest.zeroed_dot = (var(share(*sch.get_loops(zeroing)[-2:])[0]) for zeroing in zeroings)
     nest.total, nest.dot = map(stages.buffer, zeroings)
     nest.scaling = var(share(i, j)[0])
@@ -199,10 +207,14 @@ def schedule_multiply(plan: Plan) -> Nest:
     both_halves = outer[-1:] if half and plan.second_kernel else []
     unrolled += both_halves
     nest.results, nest.half = var((*both_halves, *results)[0]), var(half[0]) if half else None
+    if "row_sum" in blocks:
+        nest.adding_rows, nest.row_sum = var(sum_block), stages.buffer(blocks["row_sum"])
+        unrolled += sch.get_loops(sch.decompose_reduction(blocks["row_sum"], sum_block))[-1:]
+        sch.tensorize(sum_row, add_rows_intrinsic(tile, plan.definition.block))
     sch.tensorize(dot_row, multiply_intrinsic(tile, plan.steps * step))
     sch.tensorize(decode_depth, decode_intrinsic(tile))
     nest.unrolled = list(map(var, unrolled))
-    nest.func, nest.part = sch.mod["main"], var(within[0]) if within else None
+    nest.func = sch.mod["main"]
     nest.task, nest.peer, nest.warp, nest.chunk = map(var, (task, peer, warp, chunk))
     nest.block, nest.batch, nest.decoding = map(var, (block, steps, decode_steps))
     return nest

@@ -6,7 +6,10 @@ from ...ir.matmul import Matmul
 from ...targets.cuda import Gpu
 from ..space import Point
 from .defaults import fitted
+from .estimate import typical_launch
 from .tiling import CHOICES, GpuTiling, Plan, copies_whole
+
+_PARTS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
 
 class GpuSpace:
@@ -18,7 +21,7 @@ class GpuSpace:
         self.axes = {
             **CHOICES,
             "rows": [height for height in CHOICES["rows"] if height < 2 * max(rows, 8) and (hopper or height <= 128)],
-            "parts": (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if rows <= 1024 and not matmul.experts else (1,),
+            "parts": (1,) if matmul.experts else (0,) * hopper + (_PARTS if rows <= 1024 else (1,)),
             "warpgroups": (False, True) if hopper else (False,),
             "multicast": CHOICES["multicast"] if hopper else (1,),
         }
@@ -29,14 +32,17 @@ class GpuSpace:
         column_warps = max(point["column_warps"], 4 if warpgroups else 2 // panels)
         needed = 1 << (max(self._rows - 1, 0) // rows).bit_length()
         row_warps = min(point["row_warps"], 8 // column_warps, 256 // rows, needed)
-        multicast = point["multicast"] if warpgroups and point["parts"] == 1 and rows > 8 else 1
+        multicast = point["multicast"] if warpgroups and point["parts"] <= 1 and rows > 8 else 1
+        parts = point["parts"] or int(not warpgroups)
         shape = {"panels": panels, "row_warps": row_warps, "column_warps": column_warps, "multicast": multicast}
-        tiling = fitted(self._matmul, self._gpu, GpuTiling(**{**point, **shape, "up_to": 0}))
+        tiling = fitted(self._matmul, self._gpu, GpuTiling(**{**point, **shape, "parts": parts, "up_to": 0}))
         plan = Plan(self._matmul, self._gpu, tiling)
         if plan.obstacle or plan.spills:
             name = "resident" if tiling.resident > 1 else "panels" if panels > 1 else "rows"
             return self.setting({**point, name: getattr(tiling, name) // 2})
-        return replace(tiling, parts=plan.parts)
+        return replace(tiling, parts=parts and plan.parts)
 
     def point(self, setting: GpuTiling) -> Point:
-        return asdict(setting)
+        """If a call of these rows would cut every tile, its parts stand for 0, so that their neighbours get tried."""
+        launch = typical_launch(Plan(self._matmul, self._gpu, setting), self._rows)
+        return asdict(setting) | ({"parts": launch.parts} if launch.parts > 1 and not launch.whole else {})

@@ -1,11 +1,12 @@
 """What a GPU schedule may choose, and what follows from it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ... import checks
 from ...errors import ArgumentError
 from ...formats.table import E8M0, FP4, FP8, cdiv, round_up
-from ...ir.decode import size_of
+from ...ir.decode import Expr, size_of
 from ...ir.definition import Definition
 from ...ir.layout import PANEL
 from ...ir.matmul import Factor, Matmul
@@ -17,8 +18,12 @@ from ...targets.cuda.words import RULES
 
 COPY_BYTES = 16
 LARGEST_CLUSTER = 8
+FEWEST_CHUNKS = 2
+"""That are worth a part of k."""
 _LONGEST_BLOCK = 128
 _LONGEST_INTEGER_SUM = (1 << 17) - 1
+_FEW_ROWS = 32
+"""Up to here the tensor cores have time to add up the rows as well. Above, `prepare` does that once for all tiles."""
 _BARRIER_BYTES = 256
 _TABLE_BYTES = 512
 _RESERVED_BYTES = 1024
@@ -53,27 +58,32 @@ class GpuTiling:
     stages: int = 4
     """Chunks that shared memory holds."""
     parts: int = 1
-    """Of k. Their sums are added in order: within a cluster of up to 8 with `warpgroups`, or by a second kernel."""
+    """Of k. Their sums are added in order: within a cluster of up to 8 with `warpgroups`, or by a second kernel.
+
+    With 0, which needs `warpgroups`, each call splits its last wave of tiles to suit its rows and the GPU.
+    """
     warpgroups: bool = False
     """Whether it uses wgmma and bulk copies, or mma.sync and cp.async."""
     resident: int = 1
     """Its registers and shared memory must let this many blocks share a multiprocessor."""
     multicast: int = 1
-    """Blocks side by side that share one copy of their rows. It needs `warpgroups`, and one part."""
+    """Blocks side by side that share one copy of their rows. It needs `warpgroups`, and only whole tiles do."""
 
     def __post_init__(self) -> None:
         checks.integer("up_to", self.up_to, 0)
-        checks.integer("parts", self.parts, 1, 64)
+        checks.integer("parts", self.parts, 0 if checks.flag("warpgroups", self.warpgroups) else 1, 64)
         for name, allowed in CHOICES.items():
             if checks.integer(name, getattr(self, name), 1) not in allowed:
                 raise ArgumentError(f"{name} is {getattr(self, name)}, but must be one of {allowed}.")
         checks.integer("rows * panels", self.rows * self.panels, 8, 256)
         checks.integer("the number of warps", self.warps, 1, 8)
         checks.integer("panels * column_warps", self.panels * self.column_warps, 2)
-        if checks.flag("warpgroups", self.warpgroups) and self.column_warps % 4:
+        if self.warpgroups and self.column_warps % 4:
             raise ArgumentError(f"column_warps is {self.column_warps}, but a warpgroup needs 4 or 8.")
-        if self.multicast > 1 and not (self.warpgroups and self.parts == 1 and self.task_rows > 8):
-            raise ArgumentError("multicast is 2, but that needs warpgroups, one part, and a tile of over 8 rows.")
+        if self.multicast > 1 and not (self.warpgroups and self.parts <= 1 and self.task_rows > 8):
+            raise ArgumentError(
+                "multicast is 2, but that needs warpgroups, parts of 0 or 1, and a tile of over 8 rows."
+            )
 
     @property
     def warps(self) -> int:
@@ -102,7 +112,7 @@ class SharedFactor:
     dtype: str
     across: int
     factor: Factor | None
-    """The argument whose codes they are, or None if they are prepared for each row."""
+    """The argument whose codes they are, or None if they are values for each row."""
 
     @property
     def line_bytes(self) -> int:
@@ -115,16 +125,16 @@ class Plan:
     def __init__(self, matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> None:
         arithmetic = gpu.arithmetic(matmul, tiling.warpgroups, min(tiling.depth, _LONGEST_BLOCK))
         self.matmul, self.gpu, self.tiling = matmul, gpu, tiling
-        self.definition = definition = Definition(matmul, arithmetic, on_gpu=True)
+        unprepared = ["row_factor", *["row_scale"] * tiling.warpgroups, *["row_sum"] * (tiling.rows <= _FEW_ROWS)]
+        self.definition = definition = Definition(matmul, arithmetic, True, unprepared)
         self.multiply = Multiply(arithmetic, tiling.rows * tiling.warpgroups, gpu.capability >= 89)
         self.tile = WarpTile(matmul.b, self.multiply, tiling.rows, tiling.panels)
         self.blocks = min(tiling.depth // definition.block, definition.blocks)
         """In a chunk."""
         self.depth, self.chunks = self.blocks * definition.block, cdiv(definition.blocks, self.blocks)
-        parts = min(tiling.parts, LARGEST_CLUSTER) if tiling.warpgroups else tiling.parts
+        parts = min(tiling.parts or 1, LARGEST_CLUSTER) if tiling.warpgroups else tiling.parts
         self.parts = cdiv(self.chunks, cdiv(self.chunks, parts))
         self.second_kernel = self.parts > 1 and not tiling.warpgroups
-        self.cluster = self.parts * tiling.multicast if tiling.warpgroups else 1
         self.threads = WARP * tiling.warps + WARPGROUP * tiling.warpgroups
         self.reads_x = definition.a_is_x and matmul.k * self.multiply.operand_bytes % COPY_BYTES == 0
 
@@ -134,6 +144,10 @@ class Plan:
         self.sums = tiling.rows * tiling.panels // 2
         """That each lane holds, for a half of the weight's columns."""
         self.totals = self.sums * matmul.halves
+        self.chunks_in_a_turn = 2 if tiling.warpgroups and tiling.rows <= 16 else 1
+        """Of the main loop. With so few rows, the loop's own instructions count."""
+        self.row_sums = tiling.rows // 2 * ("row_sum" in definition.unprepared)
+        """Registers for the sums of a lane's rows, which are their products with one more panel, of ones."""
         self._lay_out_shared_memory()
 
     def _lay_out_shared_memory(self) -> None:
@@ -146,15 +160,31 @@ class Plan:
         if tiling.warpgroups and (self.scales_weights or not self.carries):
             columns = {"column_scale_codes": matmul.column_scale, "column_offset_codes": matmul.offset}
             found = [(name, factor.storage, tiling.task_columns, factor) for name, factor in columns.items() if factor]
-            rows = (name for name in ("row_sum", "row_scale") if name in self.definition.prepared)
+            rows = ["row_sum"] * ("row_sum" in self.definition.prepared)
+            rows += ["row_scale"] * ("row_scale" in self.definition.unprepared)
             for name, *about in (*found, *((name, "float32", tiling.task_rows, None) for name in rows)):
                 self.factors[name] = SharedFactor(end, *about)  # type: ignore[arg-type]
                 end += self.blocks * self.factors[name].line_bytes
         self.first_stage = round_up(_BARRIER_BYTES + _TABLE_BYTES * bool(self.table), self.rows.alignment)
         self.stage_bytes = round_up(end, self.rows.alignment)
-        # The sums of a cluster's parts arrive where its stages were.
-        arriving = round_up(tiling.warps, self.parts) * WARP * self.totals * 4 if self.cluster == self.parts > 1 else 0
-        self.shared_bytes = self.first_stage + max(tiling.stages * self.stage_bytes, arriving)
+        self.shared_bytes = self.first_stage + max(tiling.stages * self.stage_bytes, self._arriving(self.parts))
+
+    def _arriving(self, parts: int) -> int:
+        """The bytes of sums that a cluster sends to one of its blocks. They land where its stages were."""
+        tiling = self.tiling
+        return int(round_up(tiling.warps, parts)) * WARP * self.totals * 4 if tiling.warpgroups and parts > 1 else 0
+
+    @cached_property
+    def possible_parts(self) -> tuple[int, ...]:
+        if self.tiling.parts:
+            return (self.parts,)
+        most, room = min(max(self.chunks // FEWEST_CHUNKS, 1), LARGEST_CLUSTER), self.shared_bytes - self.first_stage
+        counts = dict.fromkeys((1, *range(self.tiling.multicast, most + 1, self.tiling.multicast)))
+        return tuple(parts for parts in counts if self._arriving(parts) <= room)
+
+    @property
+    def splits_at_launch(self) -> bool:
+        return len(self.possible_parts) > 1
 
     @property
     def carries(self) -> bool:
@@ -173,14 +203,9 @@ class Plan:
         exact = scale and (scale.rule, matmul.b.format.name, self.multiply.arithmetic.b) == (E8M0, FP4, "bfloat16")
         return bool(self.tiling.warpgroups and exact and not matmul.offset)
 
-    def blocks_for(self, rows: int) -> int:
+    def tiles_for(self, rows: Expr) -> Expr:
         across = round_up(cdiv(self.matmul.n, self.tiling.task_columns), self.tiling.multicast)
-        return int(cdiv(rows, self.tiling.task_rows) * across * self.parts)
-
-    def filled(self, rows: int) -> float:
-        """The share of a typical GPU's room for blocks that a call uses, over all its waves."""
-        blocks = self.blocks_for(rows)
-        return float(blocks / round_up(blocks, self.tiling.resident * self.gpu.multiprocessors))
+        return cdiv(rows, self.tiling.task_rows) * across
 
     @property
     def _first_registers(self) -> int:
@@ -199,7 +224,7 @@ class Plan:
     @property
     def _registers_needed(self) -> int:
         """An estimate, with a margin for addresses and for decoding."""
-        sums, panels = self.totals + self.sums * (not self.carries), self.tiling.panels
+        sums, panels = self.totals + self.sums * (not self.carries) + self.row_sums, self.tiling.panels
         factors = 2 * panels * sum(factor is not None for factor in (self.matmul.column_scale, self.matmul.offset))
         if self.tiling.warpgroups:
             # The assembler loads the factors of a lane's rows early, and the more so the more blocks there are.
@@ -215,7 +240,7 @@ class Plan:
             return f"{gpu.name} has no wgmma"
         if tiling.warpgroups and not copies_whole(self.matmul):
             return f"bulk copies need the weight's lines to be multiples of {COPY_BYTES} bytes"
-        if self.matmul.experts and self.parts > 1:
+        if self.matmul.experts and max(self.possible_parts) > 1:
             return "experts take k in one part"
         if tiling.warpgroups and tiling.task_rows > 256:
             return "a tensor map copies at most 256 rows"

@@ -154,7 +154,7 @@ class Gather:
     """Decodes one instruction's worth of weights for each panel of a warp's tile, into the instructions' registers."""
 
     def __init__(
-        self, shared: SharedWeights, lane: Expr, base: Expr, table: int, scales: Buffer | None, spare: Buffer
+        self, shared: SharedWeights, lane: Expr, base: Expr, table: Expr, scales: Buffer | None, spare: Buffer
     ) -> None:
         """`base` is where the weights lie in shared memory, and `table` the values of a format without a rule.
 

@@ -1,4 +1,4 @@
-// One function for each instruction. Shared memory is addressed by offsets into the block's one array.
+// One function for each instruction. An `int` that says where is an address in shared memory.
 #include <cuda_fp16.h>
 #include <math_constants.h>
 #include <stdint.h>
@@ -9,14 +9,16 @@ using uint = unsigned int;
 struct alignas(64) CUtensorMap { uint64_t opaque[16]; };
 
 extern __shared__ __align__(1024) unsigned char fmm_memory[];
-FMM_INLINE uint32_t fmm_address(int offset) { return (uint32_t)__cvta_generic_to_shared(fmm_memory) + offset; }
+// The same in every lane, and known to be: the assembler serialises wgmma in a branch that might diverge.
+FMM_INLINE int fmm_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+// Without the shuffle, the assembler would work it out again in every turn of a loop.
+FMM_INLINE int fmm_shared_start() { return fmm_uniform(__cvta_generic_to_shared(fmm_memory)); }
 
-template <class T> FMM_INLINE uint32_t fmm_load(int offset) { return *(const T*)(fmm_memory + offset); }
-template <class T> FMM_INLINE void fmm_store(int offset, T value) { *(T*)(fmm_memory + offset) = value; }
+template <class T> FMM_INLINE uint32_t fmm_load(int from) { return *(const T*)__cvta_shared_to_generic(from); }
+template <class T> FMM_INLINE void fmm_read(void* to, int from) { *(T*)to = *(const T*)__cvta_shared_to_generic(from); }
+template <class T> FMM_INLINE void fmm_store(int to, T value) { *(T*)__cvta_shared_to_generic(to) = value; }
 template <class T> FMM_INLINE void fmm_copy_now(int to, const void* from) { fmm_store(to, *(const T*)from); }
 template <class T> FMM_INLINE void fmm_move(void* to, const void* from) { *(T*)to = *(const T*)from; }
-
-template <class T> FMM_INLINE void fmm_read(void* to, int offset) { *(T*)to = *(const T*)(fmm_memory + offset); }
 
 FMM_INLINE uint32_t fmm_permute(uint32_t a, uint32_t b, uint32_t selector) {
   uint32_t d;
@@ -50,26 +52,31 @@ FMM_INLINE uint32_t fmm_widen_half(uint16_t bits) {
   asm("cvt.f32.f16 %0, %1;" : "=r"(d) : "h"(bits));
   return d;
 }
+// What TVM's casts to bfloat16 name. CUDA's own header would add to every compilation.
+struct nv_bfloat16 {
+  uint16_t bits;
+  FMM_INLINE nv_bfloat16(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+};
 FMM_INLINE void fmm_ldmatrix_2(uint32_t* d, int row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-               : "=r"(d[0]), "=r"(d[1]) : "r"(fmm_address(row)) : "memory");
+               : "=r"(d[0]), "=r"(d[1]) : "r"(row) : "memory");
 }
 FMM_INLINE void fmm_ldmatrix_4(uint32_t* d, int row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(fmm_address(row)) : "memory");
+               : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(row) : "memory");
 }
 FMM_INLINE uint32_t fmm_ldmatrix_transposed(int row) {
   uint32_t d;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(d) : "r"(fmm_address(row)) : "memory");
+  asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(d) : "r"(row) : "memory");
   return d;
 }
 FMM_INLINE void fmm_ldmatrix_transposed_2(uint32_t* d, int row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-               : "=r"(d[0]), "=r"(d[1]) : "r"(fmm_address(row)) : "memory");
+               : "=r"(d[0]), "=r"(d[1]) : "r"(row) : "memory");
 }
 FMM_INLINE void fmm_ldmatrix_transposed_4(uint32_t* d, int row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(fmm_address(row)) : "memory");
+               : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(row) : "memory");
 }
 FMM_INLINE uint32_t fmm_swap_halves(uint32_t value) { return __shfl_xor_sync(0xffffffff, value, 16); }
 FMM_INLINE int fmm_shuffle(int value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
@@ -78,40 +85,37 @@ FMM_INLINE void fmm_prefetch(const void* from) { asm volatile("prefetch.global.L
 
 // 16 bytes, of which the first `size` are read and the rest are zeros.
 FMM_INLINE void fmm_copy(int to, const void* from, int size) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(fmm_address(to)), "l"(from), "r"(size) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(size) : "memory");
 }
 FMM_INLINE void fmm_copy_commit() { asm volatile("cp.async.commit_group;" : : : "memory"); }
 template <int pending> FMM_INLINE void fmm_copy_wait() {
   asm volatile("cp.async.wait_group %0;" : : "n"(pending) : "memory");
 }
 
-// The same in every lane, and known to be: the assembler serialises wgmma in a branch that might diverge.
-FMM_INLINE int fmm_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
-
 template <int count> FMM_INLINE void fmm_keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(count)); }
 template <int count> FMM_INLINE void fmm_take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(count)); }
 
 FMM_INLINE void fmm_barrier_init(int barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(fmm_address(barrier)), "r"(arrivals) : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals) : "memory");
 }
 FMM_INLINE void fmm_barrier_publish() { asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory"); }
 FMM_INLINE void fmm_barrier_arrive(int barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(fmm_address(barrier)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(barrier) : "memory");
 }
 FMM_INLINE void fmm_barrier_expect(int barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               : : "r"(fmm_address(barrier)), "r"(bytes) : "memory");
+               : : "r"(barrier), "r"(bytes) : "memory");
 }
 FMM_INLINE void fmm_barrier_wait(int barrier, int parity) {
   uint32_t done;
   do {
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(done) : "r"(fmm_address(barrier)), "r"(parity) : "memory");
+                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
   } while (!done);
 }
 FMM_INLINE void fmm_bulk_copy(int to, const void* from, int bytes, int barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               : : "r"(fmm_address(to)), "l"(from), "r"(bytes), "r"(fmm_address(barrier)) : "memory");
+               : : "r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
 FMM_INLINE void fmm_bulk_prefetch(const void* from, int bytes) {
@@ -120,12 +124,12 @@ FMM_INLINE void fmm_bulk_prefetch(const void* from, int bytes) {
 // The map's box that starts at this byte of this row, with zeros past the array's edges.
 FMM_INLINE void fmm_box_copy(int to, const CUtensorMap& map, int byte, int row, int barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               : : "r"(fmm_address(to)), "l"(&map), "r"(byte), "r"(row), "r"(fmm_address(barrier)) : "memory");
+               : : "r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier) : "memory");
 }
 // The same, to the same place in each of the cluster's blocks that `mask` has.
 FMM_INLINE void fmm_box_multicast(int to, const CUtensorMap& map, int byte, int row, int barrier, uint16_t mask) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-               : : "r"(fmm_address(to)), "l"(&map), "r"(byte), "r"(row), "r"(fmm_address(barrier)), "h"(mask) : "memory");
+               : : "r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"(mask) : "memory");
 }
 FMM_INLINE void fmm_map_prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
 
@@ -137,9 +141,9 @@ FMM_INLINE void fmm_wait_for_earlier_kernels() {
 }
 FMM_INLINE int fmm_blocks() { return gridDim.x; }
 
-FMM_INLINE uint32_t fmm_address_in(int block, int offset) {
+FMM_INLINE uint32_t fmm_address_in(int block, int own) {
   uint32_t d;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(d) : "r"(fmm_address(offset)), "r"(block));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(d) : "r"(own), "r"(block));
   return d;
 }
 FMM_INLINE void fmm_cluster_sync() {
@@ -158,7 +162,9 @@ FMM_INLINE void fmm_send(int block, int to, const float* four, int barrier) {
 // Of rows of `span` bytes, 128, 64 or 32, that are swizzled in eights. `further` bytes are added without a carry.
 template <int span> FMM_INLINE uint64_t fmm_descriptor(int start, int further) {
   uint64_t fields = 1 << 16 | (uint64_t)(8 * span >> 4) << 32 | (uint64_t)(span == 128 ? 1 : span == 64 ? 2 : 3) << 62;
-  return ((fmm_address(start) & 0x3ffff) >> 4 | fields) + (further >> 4);
+  uint64_t first = (start & 0x3ffff) >> 4 | fields;
+  asm("" : "+l"(first));  // or the compiler would build each one from halves, in three instructions
+  return first + (further >> 4);
 }
 FMM_INLINE void fmm_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
 FMM_INLINE void fmm_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }

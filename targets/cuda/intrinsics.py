@@ -9,13 +9,15 @@ from math import gcd
 
 from tvm import tirx
 
-from ...ir.decode import Expr, operand_storage
-from ...ir.definition import product, weight_element
+from ...ir.decode import KEPT_GAINS, Expr, operand_storage
+from ...ir.definition import product, row_term, weight_element
+from ...ir.tensors import index
 from ..declaration import Buffer, Stmt, operand_buffer, register
 from .fragments import Gather, SharedWeights, WarpTile
-from .instructions import STEP_BYTES, address, do
+from .instructions import address, do, word
+from .words import pair_of
 
-DECODE, MULTIPLY = "fractalmm.decode", "fractalmm.multiply"
+DECODE, MULTIPLY, ADD_ROWS = "fractalmm.decode", "fractalmm.multiply", "fractalmm.add_rows"
 CORE_BYTES = 16
 """Of a row of a core matrix, which has 8 rows."""
 
@@ -61,6 +63,23 @@ def multiply_intrinsic(tile: WarpTile, depth: int) -> str:
     return register(name, buffers, shape, (depth,), meaning, lambda *each: _call(MULTIPLY, *each), accumulates=True)
 
 
+def add_rows_intrinsic(tile: WarpTile, depth: int) -> str:
+    """Registers, and names, the sums of `depth` terms of each of the tile's rows."""
+    arithmetic = tile.multiply.arithmetic
+
+    def buffers() -> list[Buffer]:
+        return [
+            operand_buffer("row_sum", (tile.rows, 1), arithmetic.real, "local"),
+            operand_buffer("a", (tile.rows, depth), operand_storage(arithmetic.a), "shared"),
+        ]
+
+    def meaning(sums: Buffer, a: Buffer, i: Expr, q: Expr) -> Stmt:
+        return tirx.BufferStore(sums, sums[i, index(0)] + row_term(arithmetic, a[i, q]), [i, index(0)])
+
+    name = f"{ADD_ROWS}.{arithmetic.a}.{arithmetic.b}.{tile.rows}.{depth}"
+    return register(name, buffers, (tile.rows,), (depth,), meaning, lambda *each: _call(ADD_ROWS, *each), True)
+
+
 @dataclass(frozen=True)
 class SharedRows:
     """`rows` rows of `size` bytes of operands in shared memory."""
@@ -91,7 +110,7 @@ class SharedRows:
 
 @dataclass(frozen=True)
 class Expansion:
-    """The instructions behind the two calls. Positions are int32, and count from the start of the shared tiles."""
+    """The instructions behind the calls. Positions are int32, and count from the start of the shared tiles."""
 
     weights: SharedWeights
     rows: SharedRows
@@ -103,7 +122,7 @@ class Expansion:
     operands: Buffer
     scales: Buffer | None
     """Of the lane's columns, if the weights are scaled as they are decoded."""
-    table: int
+    table: Expr
     carries: bool
     """Whether a block's first wgmma adds to the sums. Otherwise it overwrites them, and they need no zeroing."""
     block: int
@@ -118,38 +137,53 @@ class Expansion:
         return gather.run(depth, column, depth_left, self.b, self._weights(depth))
 
     def multiply(self, base: Expr, row: Expr, depth: Expr) -> Stmt:
-        multiply = self.weights.tile.multiply
-        if multiply.warpgroup_rows:
-            return tirx.SeqStmt(self._by_warpgroup(base, row, int(depth)))
-        return tirx.SeqStmt(self._by_warp(base, row, depth * multiply.operand_bytes))
+        """With wgmma it starts a batch of steps, which is yet to be committed."""
+        tile, multiply = self.weights.tile, self.weights.tile.multiply
+        if not multiply.warpgroup_rows:
+            return tirx.SeqStmt(self._by_warp(base, row, depth, self.dot, self.b, tile.panels))
+        first = self._weights(int(depth))
+        statements = [pinned(self.b, first, self.steps * tile.panels * 4), do("fmm_wgmma_fence")]
+        for step, along in enumerate(range(int(depth), int(depth) + self.steps * multiply.step, multiply.step)):
+            for panel in range(tile.panels):
+                sums = address(self.dot, panel * tile.rows // 2)
+                weights = address(self.b, first + (step * tile.panels + panel) * 4)
+                statements.append(self._by_warpgroup(base, row, along, sums, weights))
+        return tirx.SeqStmt(statements)
 
-    def _by_warp(self, base: Expr, row: Expr, byte: Expr) -> list[Stmt]:
-        tile, lane = self.weights.tile, self.lane
-        eights, operands, statements = tile.rows // 8, self.operands, []
+    def fill_ones(self, ones: Buffer) -> Stmt:
+        """With B's gain. Were they known to be constants, they would be set after wgmma's fence, which is too late."""
+        arithmetic = self.weights.tile.multiply.arithmetic
+        one = pair_of(KEPT_GAINS.get(arithmetic.b, 1), arithmetic.a)
+        return tirx.SeqStmt([tirx.BufferStore(ones, word("fmm_shuffle", one, at), [at]) for at in range(4)])
+
+    def add_rows(self, base: Expr, row: Expr, depth: Expr, sums: Buffer, ones: Buffer) -> Stmt:
+        """A block of them, as their products with a panel of ones. With wgmma, those join the batch before them."""
+        multiply = self.weights.tile.multiply
+        steps, matrices = range(0, self.block, multiply.step), (address(sums, 0), address(ones, 0))
+        if multiply.warpgroup_rows:
+            return tirx.SeqStmt([self._by_warpgroup(base, row, int(depth) + at, *matrices) for at in steps])
+        zeros = (tirx.BufferStore(sums, tirx.const(0, "float32"), [at]) for at in range(int(sums.shape[0])))
+        products = (each for at in steps for each in self._by_warp(base, row, depth + at, sums, ones, 1))
+        return tirx.SeqStmt([*zeros, *products])
+
+    def _by_warp(self, base: Expr, row: Expr, depth: Expr, sums: Buffer, weights: Buffer, panels: int) -> list[Stmt]:
+        tile, lane, operands = self.weights.tile, self.lane, self.operands
+        eights, byte, statements = tile.rows // 8, depth * tile.multiply.operand_bytes, []
         for first in range(0, eights, 2):
             count = min(2, eights - first)
             own = self.rows.offset(row + (first + lane // 16 % count) * 8 + lane % 8, byte + lane // 8 % 2 * CORE_BYTES)
             statements.append(do(f"fmm_ldmatrix_{2 * count}", address(operands, 0), base + own))
-            for panel in range(tile.panels):
+            for panel in range(panels):
                 for eight in range(count):
-                    sums, weights = address(self.dot, (panel * eights + first + eight) * 4), address(self.b, panel * 4)
-                    statements.append(do(tile.multiply.name, sums, weights, address(operands, 2 * eight)))
+                    matrices = address(sums, (panel * eights + first + eight) * 4), address(weights, panel * 4)
+                    statements.append(do(tile.multiply.name, *matrices, address(operands, 2 * eight)))
         return statements
 
-    def _by_warpgroup(self, base: Expr, row: Expr, depth: int) -> list[Stmt]:
-        """It starts a batch of steps, and does not wait for them."""
-        tile, first = self.weights.tile, self._weights(depth)
-        statements = [pinned(self.b, first, self.steps * tile.panels * 4), do("fmm_wgmma_fence")]
-        for step in range(self.steps):
-            along = self.rows.offset(0, depth * tile.multiply.operand_bytes + step * STEP_BYTES)
-            start = base + self.rows.offset(row, 0)
-            rows = tirx.call_extern("uint64", f"fmm_descriptor<{self.rows.span}>", start, along)
-            adds = self.carries or step > 0 or depth % self.block > 0
-            for panel in range(tile.panels):
-                sums = address(self.dot, panel * tile.rows // 2)
-                weights = address(self.b, first + (step * tile.panels + panel) * 4)
-                statements.append(do(tile.multiply.name, sums, weights, rows, int(adds)))
-        return [*statements, do("fmm_wgmma_commit")]
+    def _by_warpgroup(self, base: Expr, row: Expr, depth: int, sums: Expr, weights: Expr) -> Stmt:
+        multiply, start = self.weights.tile.multiply, base + self.rows.offset(row, 0)
+        along = self.rows.offset(0, depth * multiply.operand_bytes)
+        rows = tirx.call_extern("uint64", f"fmm_descriptor<{self.rows.span}>", start, along)
+        return do(multiply.name, sums, weights, rows, int(self.carries or depth % self.block > 0))
 
 
 def pinned(registers: Buffer, first: int, count: int) -> Stmt:

@@ -22,8 +22,12 @@ def _bits(number: float, operand: str) -> int:
     return int(format.scalar(number).view(format.storage))
 
 
+def pair_of(number: float, operand: str) -> Expr:
+    return _twice(_bits(number, operand))
+
+
 def _fma(operand: str, a: Expr, factor: float, addend: Expr) -> Expr:
-    return word(f"fmm_fma_{operand}", a, _twice(_bits(factor, operand)), addend)
+    return word(f"fmm_fma_{operand}", a, pair_of(factor, operand), addend)
 
 
 def _masked(elements: Expr, mask: int, flip: int) -> Expr:
@@ -42,7 +46,7 @@ def _biased(bits: int, operand: str, elements: Expr, low: int = 0, gain: float =
     else:  # it reaches the exponent's lowest bit, which goes on counting only from the subnormals
         base, step = 0, float(limits.smallest_subnormal) * 2**low
     biased = _masked(elements, 2 * sign - 1 << low, _bits(base, operand) | sign << low)
-    return _fma(operand, biased, gain / step, _twice(_bits(-(base + sign) * gain, operand)))
+    return _fma(operand, biased, gain / step, pair_of(-(base + sign) * gain, operand))
 
 
 def _nibble(operand: str, gain: float, elements: Expr, shift: int) -> Expr:

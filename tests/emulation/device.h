@@ -25,12 +25,14 @@
 #define CUDART_NAN_F __builtin_nanf("")
 
 using half = _Float16;
+using std::isfinite;
 template <class A, class B> auto max(A a, B b) { return std::max<std::common_type_t<A, B>>(a, b); }
 template <class A, class B> auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
 struct alignas(8) uint2 { uint32_t x, y; };
 struct alignas(16) uint4 { uint32_t x, y, z, w; };
 inline half __float2half_rn(float value) { return half(value); }
 inline size_t __cvta_generic_to_shared(const void* p) { return (const unsigned char*)p - fmm_memory + emulation::SHARED_BASE; }
+inline void* __cvta_shared_to_generic(size_t address) { return fmm_memory + (address - emulation::SHARED_BASE); }
 inline void __syncthreads() { emulation::meet_block(); }
 inline void __syncwarp() { emulation::meet_warp(); }
 inline int __shfl_sync(unsigned, int value, int lane) { return *(const int*)emulation::Operands(&value)[lane]; }

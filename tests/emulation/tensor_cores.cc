@@ -87,6 +87,7 @@ struct Rows {
 
 void cvt_e4m3(uint32_t& d, uint16_t pair) { d = nearest(f16, VALUES[e4m3][pair & 0xff]) | nearest(f16, VALUES[e4m3][pair >> 8]) << 16; }
 void cvt_f16(uint32_t& d, uint16_t bits) { memcpy(&d, &VALUES[f16][bits], 4); }
+void cvt_bf16(uint16_t& d, float value) { d = nearest(bf16, value); }
 
 uint32_t fma_pair(Type type, uint32_t a, uint32_t b, uint32_t c) {
   double terms[6];

@@ -6,6 +6,8 @@
 enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6, BYTES = 0, L2_PROMOTION_256B = 3 };
 #define SWIZZLE(bytes) ((bytes) / 64 + 1)
 
+int64_t fmm_multiprocessors(launcher *l) { return l->multiprocessors; }
+
 int fmm_push_size(launcher *l, int64_t size) { return l->values[l->count++] = size, 0; }
 
 int fmm_push_address(launcher *l, void *address) { return fmm_push_size(l, (int64_t)address); }

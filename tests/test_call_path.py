@@ -181,6 +181,7 @@ def test_the_entry_checks_whatever_it_is_given(w):
     for changed, message in [
         ({"m": 4}, "wrong size"),
         ({"m": -1}, "out of range"),
+        ({"m": 2**31}, "must be fewer than 2"),
         ({"scale": None}, "is null"),
         ({"scale": w.scale[:1]}, "wrong size"),
         ({"bias": x[0]}, "wrong size"),

@@ -202,7 +202,7 @@ class Warps:
                 stores.append(tirx.BufferStore(array, own[number], [self.thread, number]))
         source = buffer("shared", shared.shape, "uint8")
         fill = Workers(self.thread, self.threads).distribute(
-            len(shared), lambda at: do("fmm_store<uint8_t>", self.memory.shared + at, source[at])
+            len(shared), lambda at: do("fmm_store<uint8_t>", self.memory.shared() + at, source[at])
         )
         program = tirx.SeqStmt([fill, do("__syncthreads"), *loads, *body, *stores])
         run_on_gpu(self.memory, self.thread, self.threads, program, arrays, (), [self.tile.multiply], len(shared))
@@ -240,7 +240,7 @@ def test_cuda_decode(case):
     np.bitwise_or.at(shared, warps.weights.offset(depth, column), codes << shifts.astype("uint8"))
 
     zero, left = tirx.const(0), shape[0] - 3
-    decode = warps.expansion.decode(warps.memory.shared, zero, zero, tirx.const(left))
+    decode = warps.expansion.decode(warps.memory.shared(), zero, zero, tirx.const(left))
     found = warps.run([decode], shared, b=np.ones((WARP, 4 * tile.panels), "uint32"))["b"]
     expected = np.where(depth < left, format.decode(codes), 0)
     np.testing.assert_array_equal(values_of(found, tile.multiply.arithmetic.b), warps.fragments(expected))
@@ -268,7 +268,7 @@ def test_cuda_multiply(operand, warpgroup):
         return matrix[8 * eight + lane % 4 * 2 + row, tile.column(lane // 4, 2 * panel + side)].reshape(WARP, -1)
 
     body = [
-        warps.expansion.multiply(warps.memory.shared, *[tirx.const(0)] * 2),
+        warps.expansion.multiply(warps.memory.shared(), *[tirx.const(0)] * 2),
         *[do("fmm_wgmma_commit"), do("fmm_wgmma_wait<0>")] * warpgroup,
     ]
     weights = np.ascontiguousarray(warps.fragments(encoded(b, operand))).view("uint32")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from tvm import ir, sym, tirx
@@ -67,10 +67,11 @@ class Memory:
         self._own.add(buffer)
         return buffer
 
-    @cached_property
-    def shared(self) -> Expr:
-        """The address at which the block's shared memory starts."""
-        self.declarations.append(tirx.Bind(start := tirx.Var("shared", "int32"), number("fmm_shared_start")))
+    def shared(self, in_a_register: bool = False) -> Expr:
+        """The address at which the block's shared memory starts. The assembler would sooner work it out at each use."""
+        if not in_a_register:
+            return number("fmm_shared_start")
+        self.declarations.append(tirx.Bind(start := tirx.Var("shared", "int32"), number("fmm_uniform", self.shared())))
         return start
 
     def in_registers(self, buffer: Buffer, count: int, position: Position) -> Buffer:

@@ -155,4 +155,5 @@ class Producer:
             values = {block: (item // shared.across).astype("int64"), across: (item % shared.across).astype("int64")}
             return task.at(as_threads(copy, values), {task.nest.chunk: chunk})
 
-        return self._lanes.distribute(self._plan.blocks * shared.across, one)
+        # Finding where a row's scale lies takes registers, of which these warps have few.
+        return self._lanes.distribute(self._plan.blocks * shared.across, one, rolled=name == "row_scale")

@@ -48,7 +48,7 @@ class GpuQuantizerDriver:
         body, warps = memory.with_wide_runs(body, nest.runs, quantizer.rows), quantizer.lanes // WARP
         for place, (lanes, *buffers) in enumerate(nest.reductions if warps else ()):
             body = map_loops(
-                body, [lanes], partial(_across_threads, threads, memory.shared + 4 * warps * place, *buffers)
+                body, [lanes], partial(_across_threads, threads, memory.shared() + 4 * warps * place, *buffers)
             )
         block, thread = threads.block.astype("int64"), threads.thread.astype("int64")
         item, lane = (block * threads.count + thread, 0 * thread) if alone else (block, thread)

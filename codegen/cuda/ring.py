@@ -15,7 +15,7 @@ class Ring:
     """A `phase` is how often the stages have all been used, modulo 2."""
 
     def __init__(self, task: Task) -> None:
-        self._tiling, self.stages, self._start = task.plan.tiling, task.plan.tiling.stages, task.memory.shared
+        self._tiling, self.stages, self._start = task.plan.tiling, task.plan.tiling.stages, task.shared
         self._peers, self._rank = task.peers, task.rank
         self.spare_barrier = self._barrier(2 * self.stages)
 

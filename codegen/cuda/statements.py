@@ -59,10 +59,11 @@ class Workers:
     own: Expr
     count: int
 
-    def distribute(self, items: int, body: Callable[[Expr], Stmt]) -> Stmt:
+    def distribute(self, items: int, body: Callable[[Expr], Stmt], rolled: bool = False) -> Stmt:
         iteration, iterations = tirx.Var("iteration", "int32"), cdiv(items, self.count)
         item = iteration * self.count + self.own
         statement = only_if(item < items, body(item)) if items % self.count else body(item)
+        kind = tirx.ForKind.SERIAL if rolled or iterations > 16 else tirx.ForKind.UNROLLED
         return tirx.For(
-            iteration, 0, iterations, tirx.ForKind.UNROLLED if iterations <= 16 else tirx.ForKind.SERIAL, statement
+            iteration, 0, iterations, kind, statement, annotations={"disable_unroll": True} if rolled else {}
         )

@@ -44,6 +44,7 @@ class Task:
 
     def __init__(self, plan: Plan, nest: Nest, tasks: Stmt, thread: Expr) -> None:
         self.plan, self.nest, self.memory, self.lane = plan, nest, Memory(tasks, nest.partial_sums), thread % WARP
+        self.shared = self.memory.shared(in_a_register=plan.tiling.warpgroups)
         self.experts = ExpertTiles(plan, self.memory, self.lane) if plan.matmul.experts else None
         self.count: Expr = self.experts.tasks(self.experts.all_rows) if self.experts else tasks.extent
         row, group = (value.astype("int64") for value in (self.lane % 4, plan.tile.group(self.lane)))
@@ -93,7 +94,7 @@ class Task:
             b=memory.allocate("b", (1 + plan.tiling.warpgroups) * plan.steps * tile.panels * 4, "uint32"),
             operands=memory.allocate("operands", 4, "uint32"),
             scales=self.scales if plan.scales_weights else None,
-            table=memory.shared + plan.table,
+            table=self.shared + plan.table,
             carries=plan.carries,
             block=plan.definition.block,
         )
@@ -143,7 +144,7 @@ class Task:
 
     def stage(self, number: Expr) -> Expr:
         """Where a stage's rows lie in shared memory. Its weights follow them."""
-        return self.memory.shared + self.plan.first_stage + number * self.plan.stage_bytes
+        return self.shared + self.plan.first_stage + number * self.plan.stage_bytes
 
     @cached_property
     def rows(self) -> Expr:

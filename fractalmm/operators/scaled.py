@@ -148,12 +148,21 @@ class ScaledMatmul(Operator):
         def gathered(rule: str, shard_size: Any, place: Callable[[Any, Any], Any]) -> Factor:
             return Factor("x1_scale", rule, ranks.count * shard_size, place, shard_size)
 
+        def rank_of(i: Any) -> Any:
+            """Rows are fewer than 2^31, and a GPU divides wider numbers in a long subroutine."""
+            return (i.astype("uint32") // m.astype("uint32")).astype("int64")
+
+        def of_block(depth: Any, i: Any) -> Any:
+            return (rank_of(i) * down + (i - rank_of(i) * m) // size) * along + depth // size
+
         scaling: dict[str, Any] = {}
         if self.mode == "per_tensor":
             own, scaling["column_factor"] = (
                 Factor(argument, "float32", 1, lambda depth, position: 0) for argument in ("x1_scale", "x2_scale")
             )
-            scaling["row_factor"] = own if self.local_scale else gathered("float32", index(1), lambda depth, i: i // m)
+            scaling["row_factor"] = (
+                own if self.local_scale else gathered("float32", index(1), lambda depth, i: rank_of(i))
+            )
         elif self.mode in ("per_channel", "per_token"):
             scaling["column_factor"] = Factor.per_column(
                 "x2_scale", "packed_scale" if self.packed_scale else "float32", n
@@ -163,9 +172,7 @@ class ScaledMatmul(Operator):
         elif self.mode == "per_block":
             size = scaling["group"] = SCALE_BLOCK
             down, along = cdiv(m, size), cdiv(self.k, size)
-            scaling["row_scale"] = gathered(
-                "float32", down * along, lambda depth, i: (i // m * down + i % m // size) * along + depth // size
-            )
+            scaling["row_scale"] = gathered("float32", down * along, of_block)
             scaling["column_scale"] = Factor.per_block("x2_scale", "float32", self.k, n, size)
         elif self.mode == "mx":
             size = scaling["group"] = MX_GROUP

@@ -230,7 +230,8 @@ class Plan:
             # The assembler loads the factors of a lane's rows early, and the more so the more blocks there are.
             early = sum(not shared.factor for shared in self.factors.values()) * self.blocks * self.tiling.rows // 8
             return sums + 8 * self.steps * panels + factors * bool(self.factors) + early + 32
-        return sums + 16 * panels + self.blocks * factors + 48
+        copies = self.stage_bytes // (COPY_BYTES * self.threads)  # the assembler keeps each one's addresses
+        return int(sums + 16 * panels + self.blocks * factors + max(48, 16 + 6 * copies))
 
     @property
     def obstacle(self) -> str | None:

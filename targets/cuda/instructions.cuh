@@ -11,8 +11,7 @@ struct alignas(64) CUtensorMap { uint64_t opaque[16]; };
 extern __shared__ __align__(1024) unsigned char fmm_memory[];
 // The same in every lane, and known to be: the assembler serialises wgmma in a branch that might diverge.
 FMM_INLINE int fmm_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
-// Without the shuffle, the assembler would work it out again in every turn of a loop.
-FMM_INLINE int fmm_shared_start() { return fmm_uniform(__cvta_generic_to_shared(fmm_memory)); }
+FMM_INLINE int fmm_shared_start() { return __cvta_generic_to_shared(fmm_memory); }
 
 template <class T> FMM_INLINE uint32_t fmm_load(int from) { return *(const T*)__cvta_shared_to_generic(from); }
 template <class T> FMM_INLINE void fmm_read(void* to, int from) { *(T*)to = *(const T*)__cvta_shared_to_generic(from); }

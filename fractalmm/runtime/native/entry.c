@@ -39,6 +39,7 @@ int fmm_check(const Signature *signature, int device, const Call *call, int coun
       return fmm_fail(FRACTALMM_ERR_PARAM_NULLPTR, "an array is null");
   if (call->m < 0 || call->rank < 0 || call->rank >= call->ranks || call->chunk_rows < 0 || call->chunk_rows > INT32_MAX)
     return REFUSE("a number is out of range");
+  if (fmm_has_too_many_rows(call)) return REFUSE("the rows of all ranks must be fewer than 2^31");
   for (int i = 0; i < count; i++) {
     const Array *array = &call->arrays[i];
     const Parameter *p = &parameters[i];

@@ -45,6 +45,9 @@ typedef struct {
   Array arrays[MOST_ARRAYS];      /* a gathered one may be left null */
 } Call;
 
+/* Kernels count the rows of all ranks in 32 bits. */
+static inline bool fmm_has_too_many_rows(const Call *call) { return call->m > 0 && call->ranks > INT32_MAX / call->m; }
+
 /* A collective's call, for whoever knows the rest of its scalars. Relax's libraries hand one to Python, so it never changes. */
 typedef int (*RunOnRank)(void *context, int64_t rank, int64_t chunk_rows, fractalmm_transport *transport);
 

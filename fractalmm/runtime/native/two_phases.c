@@ -66,7 +66,7 @@ int32_t fmm_first_phase(Operator *op, Call *call, uint64_t *workspace_size, frac
   if (executor) executor->kernel = NULL;
   if (!workspace_size || !executor || (op->collective && !can_move))
     return fmm_fail(FRACTALMM_ERR_PARAM_NULLPTR, "an argument is null");
-  if (call->m > INT32_MAX || call->ranks > INT32_MAX || (call->m > 0 && call->ranks > INT32_MAX / call->m))
+  if (call->ranks > INT32_MAX || fmm_has_too_many_rows(call))
     return fmm_fail(FRACTALMM_ERR_PARAM_INVALID, "a number is out of range");
   *executor = (fractalmm_executor){NULL, {call->m, call->ranks, call->rank, call->chunk_rows, (int64_t)transport}};
   int device = ON_CPU;

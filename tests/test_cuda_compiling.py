@@ -39,7 +39,7 @@ FAMILIES = {
     "hifloat8": (fm.AllGatherMatmul(K, N, "hifloat8"), "HMMA", "HGMMA"),
     "mx": (fm.AllGatherMatmul(K, N, FP4), "HMMA", "HGMMA"),
 }
-IN_CI = "int4", "offsets", "per_block", "mxfp4"
+IN_CI = "int4", "offsets", "per_block"
 
 
 @pytest.fixture

@@ -87,7 +87,7 @@ def test_lines_that_are_not_aligned(dtype, transposed):
     check(fm.AllGatherMatmul(131, 45, dtype, layout="nd", transposed=transposed), None, (2, 70))
 
 
-@pytest.mark.parametrize("capability", [80, 86, 90])
+@pytest.mark.parametrize("capability", [80, thorough(86), 90])
 def test_the_default_schedule(gpu, capability):
     gpu(capability)
     op = fm.WeightQuantMatmul(648, 136, "float16", "int4", 128)
@@ -288,12 +288,12 @@ def test_a_split_k_gives_the_same_bits_each_time():
     ("tiling", "fault"),
     [
         (WHOLE, "__syncthreads();|"),
-        (SPLIT, "fmm_copy_wait<1>|fmm_copy_wait<2>"),
+        thorough(SPLIT, "fmm_copy_wait<1>|fmm_copy_wait<2>"),
         (WHOLE, "{%4, %5, %6, %7}|{%4, %6, %5, %7}"),
         (HOPPER, "fmm_wgmma_wait<1>();|"),
-        (HOPPER, "span == 128 ? 1|span == 128 ? 2"),
-        (HOPPER, '"r"(arrivals)|"r"(1)'),
-        (HOPPER, "fmm_wait_for_earlier_kernels();|"),
+        thorough(HOPPER, "span == 128 ? 1|span == 128 ? 2"),
+        thorough(HOPPER, '"r"(arrivals)|"r"(1)'),
+        thorough(HOPPER, "fmm_wait_for_earlier_kernels();|"),
         (CLUSTER, "fmm_cluster_sync();|"),
     ],
 )

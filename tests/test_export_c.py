@@ -73,19 +73,20 @@ def one_call(name, op, m, folder):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "targets", "models"),
+    ("architecture", "targets", "models", "every"),
     [
-        ("aarch64", ["aarch64-i8mm"], ["max"]),
-        thorough("aarch64", ["aarch64", "aarch64-dotprod", "aarch64-i8mm"], ["cortex-a72", "neoverse-n1", "max"]),
-        thorough("x86_64", ["x86-64-v3"], ["Haswell"]),
+        ("aarch64", ["aarch64-i8mm"], ["max"], 2),
+        thorough("aarch64", ["aarch64", "aarch64-dotprod", "aarch64-i8mm"], ["cortex-a72", "neoverse-n1", "max"], 1),
+        thorough("x86_64", ["x86-64-v3"], ["Haswell"], 1),
     ],
 )
-def test_every_mode_on_each_architecture(architecture, targets, models, tmp_path):
+def test_every_mode_on_each_architecture(architecture, targets, models, every, tmp_path):
+    operators = dict(list(OPERATORS.items())[::every])
     emulator = [tool(f"qemu-{architecture}"), *(["-L", f"/usr/{architecture}-linux-gnu"] * (architecture != HOST))]
     if architecture != HOST:
         tool(f"{architecture}-linux-gnu-gcc")
-    package = fm.export(OPERATORS, tmp_path / "kernels", targets)
-    calls = [one_call(name, op, m, tmp_path) for name, op in OPERATORS.items() for m in (1, 2, 17)]
+    package = fm.export(operators, tmp_path / "kernels", targets)
+    calls = [one_call(name, op, m, tmp_path) for name, op in operators.items() for m in (1, 2, 17)]
     (tmp_path / "main.c").write_text(program_text(code for code, _, _ in calls))
     program = build(package, tmp_path / "main.c", architecture=architecture)
     for model in models:

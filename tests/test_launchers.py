@@ -9,8 +9,18 @@ from support import launch, thorough
 PROGRAM = Path(__file__).with_name("rank_program.py")
 
 
-@pytest.mark.parametrize("launcher", ["mpiexec", "torchrun"])
-@pytest.mark.parametrize("ranks", [thorough(2), 3, thorough(4)])
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    # MPI's ranks spin while they wait, so more of them than cores are slow.
+    [
+        ("mpiexec", 2),
+        ("torchrun", 3),
+        thorough("mpiexec", 3),
+        thorough("mpiexec", 4),
+        thorough("torchrun", 2),
+        thorough("torchrun", 4),
+    ],
+)
 def test_results_and_disagreements(launcher, ranks):
     job = launch(launcher, ranks, PROGRAM, launcher, "works")
     assert job.returncode == 0, job.stderr

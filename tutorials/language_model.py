@@ -5,6 +5,7 @@ It needs the transformers extra and `pip install auto-round`, downloads 270 MB, 
 python tutorials/language_model.py [FOLDER [CALIBRATION_STEPS]]
 """
 
+import gc
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,7 @@ def to_int4(out: Path, steps: int) -> None:
     data = {"dataset": list(texts[:, None]), "nsamples": len(texts), "seqlen": length, "batch_size": 4}
     options = {"group_size": 64, "sym": False, "iters": steps, "amp": False, "enable_torch_compile": False}
     calibration = AutoRound(model, AutoTokenizer.from_pretrained(CHAT), scheme="W4A16", **data, **options)
+    gc.freeze()  # auto-round collects garbage after each layer, and would search all of PyTorch every time
     _, checkpoint = calibration.quantize_and_save(str(out / "calibrated"), format="auto_round")
     print(fm.convert(checkpoint, out / "chat.safetensors"))
 

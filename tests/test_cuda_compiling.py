@@ -11,7 +11,10 @@ from support import FP4, run_python, thorough
 import fractalmm as fm
 from benchmarks.gpu.sass import functions_in
 from fractalmm.codegen.cuda import toolchain
+from fractalmm.codegen.cuda.build import GpuBuild
+from fractalmm.runtime.known_answers import checked_rows
 from fractalmm.schedules.cuda.defaults import default_gpu_schedule
+from fractalmm.schedules.cuda.estimate import typical_launch
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.cuda.tiling import GpuTiling, Plan
 from fractalmm.schedules.settings import Schedule, Tiling
@@ -96,6 +99,14 @@ def test_a_tiling_that_an_earlier_release_stored_still_builds(tmp_path, tiling, 
     (found,) = schedule_anywhere(Database(tmp_path).choices(), op, GPUS["cuda:sm_90a"]).tilings
     assert found == GpuTiling(0, **tiling | change)
     assert not Plan(op.computation(), GPUS["cuda:sm_90a"], found).obstacle
+
+
+@pytest.mark.parametrize("n", [4096, 8192])
+def test_the_first_call_checks_a_kernel_with_k_split_and_whole(n):
+    op, gpu = fm.WeightQuantMatmul(8192, n, "bfloat16", "int4", 128), GPUS["cuda:sm_90a"]
+    schedule = Schedule((last := default_gpu_schedule(op.computation(), gpu).tilings[-1],))
+    heights, plan = checked_rows(GpuBuild(op, gpu, schedule).description()), Plan(op.computation(), gpu, last)
+    assert sorted(typical_launch(plan, rows).parts > 1 for rows in heights) == [False, True]
 
 
 def test_sources(nvcc):

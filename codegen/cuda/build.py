@@ -6,6 +6,9 @@ from typing import Any
 
 from ...ir.quantizer import Quantization
 from ...operators import Operator
+from ...runtime.known_answers import checked_rows
+from ...schedules.cuda.estimate import typical_launch
+from ...schedules.cuda.tiling import Plan
 from ...schedules.defaults import default_schedule
 from ...schedules.settings import Schedule
 from ...targets import PORTABLE
@@ -18,6 +21,7 @@ from .driver import GpuDriver
 from .quantizer import GpuQuantizerDriver
 from .source import cuda_source, device_module
 
+_MOST_CHECKED_ROWS = 2048
 _DATA = """
     .section .rodata
     .globl {name}_image, {name}_description
@@ -27,6 +31,14 @@ _DATA = """
     .byte 0
     .section .note.GNU-stack, "", %progbits
 """
+
+
+def _split_otherwise(plan: Plan, first: int, checked: int) -> list[int]:
+    """The fewest rows, if any, at which `plan` splits k while it does not at `checked`, or the other way round."""
+    last = min(plan.tiling.up_to or _MOST_CHECKED_ROWS, _MOST_CHECKED_ROWS)
+    heights = range(first, last + 1, plan.tiling.task_rows)
+    splits = typical_launch(plan, checked).parts > 1
+    return [rows for rows in heights if (typical_launch(plan, rows).parts > 1) != splits][:1]
 
 
 class GpuBuild:
@@ -67,12 +79,15 @@ class GpuBuild:
     def description(self) -> dict[str, Any]:
         """What `runtime.cuda` needs to load and call it."""
         limits = [tiling.up_to for tiling in self.schedule.tilings]
-        return {
+        about: dict[str, Any] = {
             "target": self.target.name,
             "kernels": {name: k.shared_bytes for name, k in self._driver.kernels.items()} if self._driver else {},
             "first_rows": [limit + 1 for limit in (0, *limits[:-1])],
             "tile_rows": [tiling.task_rows for tiling in self.schedule.tilings],
         }
+        plans = self._driver.plans if isinstance(self._driver, GpuDriver) else []
+        nests = zip(plans, about["first_rows"], checked_rows(about), strict=False)
+        return about | {"other_rows": [rows for nest in nests for rows in _split_otherwise(*nest)]}
 
     def _inputs(self) -> dict[str, bytes]:
         return host_toolchain.sources("transport.c", "transport.h", "launcher.c", "launcher.h") | {

@@ -21,10 +21,14 @@ _SPARE_ROWS = 10
 
 
 def checked_rows(about: Mapping[str, Any]) -> list[int]:
-    """For each nest of a library that is described so: more rows than its tile has, if it takes so many."""
+    """For each nest of a library that is described so: more rows than its tile has, if it takes so many.
+
+    A nest that splits k for some numbers of rows and not for others names `other_rows` that go the other way.
+    """
     first_rows = about["first_rows"]
     nests = zip(first_rows, about.get("tile_rows", first_rows), [*first_rows[1:], np.inf], strict=True)
-    return [int(min(max(first, tile) + _SPARE_ROWS, following - 1)) for first, tile, following in nests]
+    usual = (int(min(max(first, tile) + _SPARE_ROWS, following - 1)) for first, tile, following in nests)
+    return sorted({*usual, *about.get("other_rows", ())})
 
 
 def _ordered(values: np.ndarray) -> np.ndarray:

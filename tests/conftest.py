@@ -1,4 +1,3 @@
-import gc
 import json
 from pathlib import Path
 
@@ -16,10 +15,6 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=500)
 settings.load_profile("seeded")
 avx512.install()
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would search all of PyTorch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -71,7 +71,7 @@ ORDERS = [("nz", False), ("nz", True), ("nd", False), ("nd", True)]
 
 
 @pytest.mark.parametrize(
-    ("mode", "dtype"), [thorough(*case) if number % 3 == 1 else case for number, case in enumerate(GATHERED)]
+    ("mode", "dtype"), [thorough(*case) if number % 3 else case for number, case in enumerate(GATHERED)]
 )
 def test_all_gather(mode, dtype):
     number = GATHERED.index((mode, dtype))

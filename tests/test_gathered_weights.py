@@ -95,7 +95,7 @@ WEIGHTS = [
 ]
 
 
-@given(st.sampled_from(WEIGHTS), st.integers(129, 300), st.integers(129, 300), st.integers(1, 5), st.integers(0, 1))
+@given(st.sampled_from(WEIGHTS), st.integers(257, 430), st.integers(257, 430), st.integers(1, 5), st.integers(0, 1))
 def test_shards_have_the_weights_own_values(make, k, n, ranks, axis):
     w = make(np.random.default_rng(0), k, n)
     shards = [w.shard(rank, ranks, axis).dequantize() for rank in range(ranks)]
@@ -103,6 +103,11 @@ def test_shards_have_the_weights_own_values(make, k, n, ranks, axis):
     sizes = [shard.shape[axis] for shard in shards]
     assert sizes == [len(range(w.shape[axis])[w.share(rank, ranks, axis)]) for rank in range(ranks)]
     assert max(sizes) - min(sizes) < 2 * (64 if w.group_size == 64 else 32)
+
+
+def test_each_rank_needs_a_group_of_its_own():
+    with pytest.raises(fm.ArgumentError, match="ranks is 4, but the weight has only 3 groups of 64 rows"):
+        random_weight(np.random.default_rng(0), "int4", 129, 16, 64).shard(0, 4, 0)
 
 
 @given(st.sampled_from(WEIGHTS), st.integers(0, 1), st.integers(0, 5), st.integers(1, 100))

@@ -158,6 +158,23 @@ def test_any_tiling_that_the_tuner_may_try(data):
     check(op, Schedule((tiling,)), [m])
 
 
+@pytest.mark.thorough
+@examples(12)
+@given(st.randoms(use_true_random=True))
+def test_any_tiling_with_offsets_and_paired_columns(random):
+    """k is long enough that a call may split it."""
+    choose, m = random.choice, random.randint(1, 70)
+    paired = choose([{}, {"epilogue": fm.epilogues.swiglu().formula, "parts": 2}])
+    shape = random.randint(2000, 5000), 96 if paired else random.randint(1, 200)
+    types = choose(["float16", "bfloat16"]), choose(["int4", "int8"]), choose([0, 32, 96, 128])
+    op = fm.WeightQuantMatmul(*shape, *types, offset=True, transposed=choose([False, True]), **paired)
+    space = GpuSpace(op.computation(), GPUS["cuda:sm_90a"], m)
+    point = {name: choose(values) for name, values in space.axes.items()}
+    tiling = space.setting(point | choose([{}, {"parts": 0, "warpgroups": True}]))
+    # With no limit, the first call might check a thousand rows, which takes minutes under emulation.
+    check(op, Schedule((replace(tiling, up_to=m), replace(WHOLE, up_to=0))), [m])
+
+
 @pytest.mark.parametrize(
     ("dtype", "mode", "capability"),
     [

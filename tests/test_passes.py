@@ -15,6 +15,7 @@ from fractalmm.codegen import collective
 from fractalmm.codegen.alignment import align_buffers
 from fractalmm.codegen.cuda.cluster import SplitK
 from fractalmm.codegen.cuda.consumer import Consumer
+from fractalmm.codegen.cuda.edges import with_narrow_guards, with_plain_guards
 from fractalmm.codegen.cuda.float64_fallback import with_float64_fallback
 from fractalmm.codegen.cuda.lower import kernels_of
 from fractalmm.codegen.cuda.memory import PARTIAL_SUMS, Memory
@@ -419,6 +420,19 @@ def test_float64_fallback_is_left_out_where_nothing_can_overflow():
 def test_float64_fallback_raises_without_the_sums_or_the_result(changes, what):
     with missing(what):
         fallback("bfloat16", **changes)
+
+
+@pytest.mark.parametrize("columns", [6, 7])
+def test_edges_let_only_what_lies_within_y_be_stored(columns):
+    """The tile is four rows by two runs of two, from column 4."""
+    y, pair = buffer("y", (4, 8)), tirx.Var("pair", "int64")
+    tile = tirx.IfThenElse(i < 0, store(y, ONE, i, 4 + 2 * pair + j), None)
+    for variable, extent in ((j, 2), (pair, 2), (i, 4)):
+        tile = tirx.For(variable, index(0), index(extent), tirx.ForKind.UNROLLED, tile)
+    guarded = with_narrow_guards(Memory(tile), with_plain_guards(tile, j, index(3), columns))
+    expected = np.zeros((4, 8), "float32")
+    expected[:3, 4:columns] = 1
+    np.testing.assert_array_equal(run(function([y], guarded), np.zeros_like(expected))[0], expected)
 
 
 def test_task_expands_both_intrinsics():

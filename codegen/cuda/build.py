@@ -21,7 +21,7 @@ from .driver import GpuDriver
 from .quantizer import GpuQuantizerDriver
 from .source import cuda_source, device_module
 
-_MOST_CHECKED_ROWS = 2048
+_MOST_CHECKED_ROWS, _MOST_CHECKED_RESULTS = 2048, 1 << 23
 _DATA = """
     .section .rodata
     .globl {name}_image, {name}_description
@@ -35,7 +35,7 @@ _DATA = """
 
 def _split_otherwise(plan: Plan, first: int, checked: int) -> list[int]:
     """The fewest rows, if any, at which `plan` splits k while it does not at `checked`, or the other way round."""
-    last = min(plan.tiling.up_to or _MOST_CHECKED_ROWS, _MOST_CHECKED_ROWS)
+    last = min(plan.tiling.up_to or _MOST_CHECKED_ROWS, _MOST_CHECKED_ROWS, _MOST_CHECKED_RESULTS // plan.matmul.n)
     heights = range(first, last + 1, plan.tiling.task_rows)
     splits = typical_launch(plan, checked).parts > 1
     return [rows for rows in heights if (typical_launch(plan, rows).parts > 1) != splits][:1]

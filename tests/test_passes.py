@@ -475,9 +475,12 @@ def test_warp_specialization_separates_copies_from_products():
 
 
 def test_cluster_adds_every_part_before_the_results():
-    split = SplitK(task_of(replace(WGMMA, parts=4)), 0, block, thread)
+    task = task_of(replace(WGMMA, parts=4))
+    body = SplitK(task, 0, block, thread).followed_by(do("results"))
     expected = ["fmm_cluster_sync", "fmm_send", "fmm_barrier_wait", "fmm_read<uint4>", "results"]
-    assert calls(split.followed_by(do("results"))) == expected
+    assert calls(body) == expected
+    (senders,) = collect(body, tirx.For)
+    assert calls(senders) == ["fmm_read<uint4>"] and senders.extent.same_as(task.parts)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from ...ir.quantizer import Quantization
@@ -38,7 +39,7 @@ def _split_otherwise(plan: Plan, first: int, checked: int) -> list[int]:
     last = min(plan.tiling.up_to or _MOST_CHECKED_ROWS, _MOST_CHECKED_ROWS, _MOST_CHECKED_RESULTS // plan.matmul.n)
     heights = range(first, last + 1, plan.tiling.task_rows)
     splits = typical_launch(plan, checked).parts > 1
-    return [rows for rows in heights if (typical_launch(plan, rows).parts > 1) != splits][:1]
+    return list(islice((rows for rows in heights if (typical_launch(plan, rows).parts > 1) != splits), 1))
 
 
 class GpuBuild:

@@ -12,6 +12,7 @@ from tvm import tirx
 
 from ...formats.table import cdiv
 from ...ir.decode import Expr
+from ..sharing import divided_up
 from .tiling import LARGEST_CLUSTER, Plan
 
 _OPERATIONS = 8192
@@ -30,10 +31,7 @@ def _either(on_integers: Operation, on_expressions: Operation) -> Operation:
 _least, _most = _either(min, tirx.min), _either(max, tirx.max)
 # TVM's own `//` and `%` take minutes to lower, where several divisors are known only at the call.
 _quotient, _remainder = _either(floordiv, tirx.truncdiv), _either(mod, tirx.truncmod)
-
-
-def _divided_up(a: Expr, b: Expr) -> Expr:
-    return _quotient(a + b - 1, b)
+_divided_up = _either(cdiv, divided_up)
 
 
 def _chunk_cycles(plan: Plan, together: int, peers: int) -> int:

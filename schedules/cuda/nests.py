@@ -111,8 +111,7 @@ def schedule_prepare(plan: Plan) -> Elementwise:
 
 def schedule_multiply(plan: Plan) -> Nest:
     tiling, tile, step = plan.tiling, plan.tile, plan.multiply.step
-    parts = plan.parts if plan.second_kernel else 1
-    padding = Padding(tiling.task_rows, tiling.task_columns * tiling.multicast, plan.blocks * parts)
+    padding = Padding(tiling.task_rows, tiling.task_columns * tiling.multicast, plan.blocks * plan.scheduled_parts)
     stages = Stages(plan.definition.multiply(padding))
     sch, var, blocks, nest = stages.sch, stages.var, stages.blocks, Nest(None)
 
@@ -128,13 +127,12 @@ def schedule_multiply(plan: Plan) -> Nest:
         unrolled.extend((eights, row, *share_columns(j)))
         return unrolled[-4:]
 
-    # 1. Split k into parts, whose sums go through global memory to a second kernel. A cluster's blocks need no such
-    # loop: each runs over some of the chunks.
+    # 1. Split k into parts, whose sums go through global memory to a second kernel.
     unrolled: list[Loop] = []
     if "row_factor" in blocks:
         sch.compute_inline(blocks["row_factor"])
     total, output = blocks["total"], blocks["y"]
-    sch.split(sch.get_loops(total)[-1], [*[parts] * plan.second_kernel, None, plan.blocks])
+    sch.split(sch.get_loops(total)[-1], [*[plan.parts] * plan.second_kernel, None, plan.blocks])
     if plan.second_kernel:
         total = sch.rfactor(sch.get_loops(total)[-3], 0)
         output = sch.cache_write(total, 0, "local")
@@ -225,7 +223,7 @@ def task_order(plan: Plan, number: Expr) -> Expr:
     tiling = plan.tiling
     if 0 < tiling.up_to <= tiling.task_rows:
         return number
-    across = cdiv(plan.matmul.n, tiling.task_columns * tiling.multicast) * (plan.parts if plan.second_kernel else 1)
+    across = cdiv(plan.matmul.n, tiling.task_columns * tiling.multicast) * plan.scheduled_parts
     first, within = number // (_GROUP * across) * _GROUP, number % (_GROUP * across)
     height = tirx.min(cdiv(plan.definition.rows, tiling.task_rows).astype("int32") - first, _GROUP)
     return (first + tirx.truncmod(within, height)) * across + tirx.truncdiv(within, height)

@@ -135,6 +135,8 @@ class Plan:
         parts = min(tiling.parts or 1, LARGEST_CLUSTER) if tiling.warpgroups else tiling.parts
         self.parts = cdiv(self.chunks, cdiv(self.chunks, parts))
         self.second_kernel = self.parts > 1 and not tiling.warpgroups
+        self.scheduled_parts = self.parts if self.second_kernel else 1
+        """Those that the schedule has a loop over. A cluster's blocks instead each run over some of the chunks."""
         self.threads = WARP * tiling.warps + WARPGROUP * tiling.warpgroups
         self.reads_x = definition.a_is_x and matmul.k * self.multiply.operand_bytes % COPY_BYTES == 0
 

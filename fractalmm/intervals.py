@@ -48,13 +48,20 @@ def _widened(low: Any, high: Any, share: float, amount: float) -> Interval:
     return np.where(low < -_LARGEST, -np.inf, low), np.where(high > _LARGEST, np.inf, high)
 
 
+def _has_zero(low: Any, high: Any) -> Any:
+    return (low <= 0) & (high >= 0)
+
+
 def _step(name: str, *arguments: Interval) -> Interval:
     low, high = _at_corners((_ROUNDED | _APPROXIMATED | _EXACT)[name], *arguments)
     (first, last), (least, most) = arguments[0], arguments[-1]
     if name == "abs":
         low = np.where((least < 0) & (most > 0), 0, low)
+    elif name == "*":  # zero times infinity is NaN, and the zero need not be at an end
+        for one, (start, end) in (arguments, arguments[::-1]):
+            high = np.where(_has_zero(*one) & (np.isinf(start) | np.isinf(end)), np.nan, high)
     elif name == "/":
-        high = np.where((least <= 0) & (most >= 0) & (least < most), np.nan, high)
+        high = np.where(_has_zero(least, most) & ((least < most) | _has_zero(first, last)), np.nan, high)
     elif name == "==":
         high = np.where((first <= most) & (least <= last), 1, high)
     if name in ("<", "<=", "=="):

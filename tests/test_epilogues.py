@@ -123,6 +123,15 @@ def test_a_total_that_overflows_is_not_hidden_by_the_epilogue():
     assert np.array_equal(y[:, 0].astype(float), [2, np.nan, 70], equal_nan=True)
 
 
+@pytest.mark.parametrize(("formula", "total"), [("t0 * sigmoid(t0)", -np.inf), ("(tanh(t0) - 1) / max(-t0, 0)", 30)])
+def test_the_reference_allows_the_nan_of_a_zero_within_an_interval(formula, total):
+    given = {"x": np.float32([[total], [-1]]), "w": identity(1), "epilogue": BoundEpilogue(formula)}
+    y = fm.weight_quant_matmul(**given)
+    expected = reference.weight_quant_matmul(**given)
+    expected.check(y)
+    assert np.isnan(y[:, 0]).tolist() == expected.unbounded[:, 0].tolist() == [True, False]
+
+
 def test_the_key_is_what_a_function_computes():
     def made(factor):
         @fm.epilogue

@@ -15,7 +15,7 @@ from fractalmm import reference, verification
 from fractalmm.formats.table import E8M0, FORMATS, FP8
 from fractalmm.operators.scaled import MODES
 from fractalmm.runtime.arrays import as_array, to_host
-from fractalmm.schedules.cuda.estimate import Launch, best_parts
+from fractalmm.schedules.cuda.estimate import Launch, Room, best_parts
 from fractalmm.schedules.cuda.space import GpuSpace
 from fractalmm.schedules.cuda.tiling import GpuTiling, Plan
 from fractalmm.schedules.settings import Schedule
@@ -107,9 +107,33 @@ def test_each_call_cuts_the_tiles_of_its_last_wave(multicast):
     """The emulated GPU has four multiprocessors."""
     op, tiling = fm.WeightQuantMatmul(8100, 100, "float16", "int4", 128), replace(HOPPER, parts=0, multicast=multicast)
     plan, rows = Plan(op.computation(), GPUS["cuda:sm_90a"], tiling), (3, 20, 33)
-    launches = [Launch(plan, tiles, 4, best_parts(plan, tiles, 4)) for tiles in map(plan.tiles_for, rows)]
+    room = Room(4, lambda size: 4 // size)
+    launches = [Launch(plan, tiles, room, best_parts(plan, tiles, room)) for tiles in map(plan.tiles_for, rows)]
     assert [(each.whole, each.parts, each.filled) for each in launches] == [(0, 2, 1), (4, 1, 1), (4, 2, 1)]
     check(op, Schedule((tiling,)), rows)
+
+
+@pytest.mark.parametrize(
+    ("op", "teams", "parts"),
+    [
+        (fm.WeightQuantMatmul(1400, 72, "bfloat16", "int4", 64, offset=True), 2, 3),
+        (fm.AllGatherMatmul(2300, 70, "int8", mode="per_token"), 4, 1),
+        thorough(fm.AllGatherMatmul(200, 70, "bfloat16"), 4, 2),  # some teams have no chunk
+        (fm.WeightQuantMatmul(600, 64, epilogue=fm.epilogues.swiglu().formula, parts=2), 2, 1),  # an odd number
+        thorough(fm.WeightQuantMatmul(2900, 64, epilogue=fm.epilogues.swiglu().formula, parts=2), 4, 0),
+        thorough(fm.GroupedMatmul(700, 70, "float16", "int4", 32, experts=5), 2, 1),
+    ],
+)
+def test_teams_take_chunks_in_turn(op, teams, parts):
+    check(op, Schedule((replace(HOPPER, multicast=1, teams=teams, stages=2 * teams, parts=parts),)), (3, 40))
+
+
+@pytest.mark.parametrize("largest", [2, 8])
+def test_k_is_split_only_into_clusters_that_the_driver_has_room_for(largest, monkeypatch):
+    monkeypatch.setenv("EMULATED_LARGEST_CLUSTER", str(largest))
+    op = fm.WeightQuantMatmul(8100, 50 + largest, "float16", "int4", 128)
+    check(op, Schedule((replace(HOPPER, up_to=8, parts=0, multicast=1), replace(WHOLE, up_to=0))), [3])
+    assert emulation.count("last_cluster") == min(largest, 4)
 
 
 @pytest.mark.parametrize(

@@ -5,57 +5,80 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from ...ir.decode import Expr
+from ...ir.tensors import index
+from ...schedules.cuda.estimate import Launch
 from ...schedules.sharing import divided_up
-from ...targets.cuda.instructions import WARP, address, do, number
+from ...targets.cuda.instructions import do, number
 from ...targets.declaration import Stmt
 from .statements import only_if, sequence
 from .task import Task
+from .teams import Teams
+from .totals import SharedTotals
 
-SPLIT_SIZES = "parts", "whole", "cluster"
-"""The parameters that say how a launch splits k: they are those of an `estimate.Launch`."""
-_FOUR = 16
-"""Bytes in four sums, which travel together."""
+_SPLIT_SIZES = "parts", "whole", "cluster", "inverse"
+
+
+def _inverse(parts: Expr) -> Expr:
+    """A product with it divides any number below 2^29, in far fewer instructions before the first copy can start."""
+    return divided_up(index(1 << 32), index(0) + parts)
+
+
+def split_arguments(launch: Launch) -> dict[str, Expr]:
+    """For the parameters that say how a launch splits k."""
+    return dict(zip(_SPLIT_SIZES, (launch.parts, launch.whole, launch.cluster, _inverse(launch.parts)), strict=True))
 
 
 class SplitK:
     """Blocks take the whole tiles first, and then each cluster takes one tile. `sizes` are the kernel's parameters."""
 
-    def __init__(self, task: Task, barrier: Expr, block: Expr, warp: Expr) -> None:
-        self._task, self._plan, self._barrier, self._block, self._warp = task, task.plan, barrier, block, warp
-        self.sizes = [tirx.Var(name, "int64") for name in SPLIT_SIZES if task.plan.splits_at_launch]
+    def __init__(self, task: Task, barrier: Expr, block: Expr, teams: Teams) -> None:
+        self._task, self._plan, self._barrier, self._block, self._teams = task, task.plan, barrier, block, teams
+        self.sizes = [tirx.Var(name, "int64") for name in _SPLIT_SIZES if task.plan.splits_at_launch]
         fixed: Sequence[Expr] = task.plan.parts, 0, task.plan.parts * task.plan.tiling.multicast
-        self._parts, self._whole, self._cluster = [size.astype("int32") for size in self.sizes] or fixed
-        self._may_split, self._warp_bytes = max(task.plan.possible_parts) > 1, task.plan.totals // 4 * WARP * _FOUR
+        self._parts, self._whole, self._cluster = [size.astype("int32") for size in self.sizes[:-1]] or fixed
+        self._may_split, self._totals = max(task.plan.possible_parts) > 1, SharedTotals(task)
 
     def start(self) -> list[Stmt]:
         """A block's tasks are all whole tiles, or it has only one."""
         task = self._task
         parts = tirx.Select(self._block < self._whole, 1, self._parts) if self.sizes else tirx.const(self._parts)
-        first, end = (tirx.truncdiv(part * self._plan.chunks, task.parts) for part in (task.part, task.part + 1))
-        values = {task.parts: parts, task.part: tirx.truncmod(self._block, task.parts), task.first_chunk: first}
+        first, end = (self._by_parts(part * self._plan.chunks) for part in (task.part, task.part + 1))
+        values = {task.parts: parts, task.part: self._left_by_parts(self._block - self._whole), task.first_chunk: first}
         values |= {task.chunks: end - task.first_chunk, task.rank: tirx.truncmod(self._block, self._cluster)}
         return [tirx.Bind(*item) for item in values.items()]
+
+    def _by_parts(self, number: Expr) -> Expr:
+        if not self.sizes:
+            return tirx.truncdiv(number, self._task.parts)
+        return tirx.Select(
+            self._task.parts == 1, number, (number.astype("int64") * self.sizes[-1] >> 32).astype("int32")
+        )
+
+    def _left_by_parts(self, number: Expr) -> Expr:
+        return number - self._by_parts(number) * self._task.parts
 
     def on_first_task(self, body: Stmt) -> Stmt:
         return self._on_task(self._block, body)
 
     def on_each_task(self, body: Stmt) -> Stmt:
         """Blocks stay for more tasks, so that one's copies overlap another's results, but not if any tile is cut."""
-        if 1 not in self._plan.possible_parts:
+        if not self._plan.persistent:
             return self.on_first_task(body)
         tiles = self._task.count.astype("int32") * self._plan.tiling.multicast
-        step, turn = number("fmm_blocks"), tirx.Var("round", "int32")
-        turns = tirx.truncdiv(self._whole + (tiles - self._whole) * self._parts - self._block + step - 1, step)
-        return tirx.For(turn, 0, turns, tirx.ForKind.SERIAL, self._on_task(self._block + turn * step, body))
+        end, position = self._whole + (tiles - self._whole) * self._parts, self._task.memory.allocate("at", 1, "int32")
+        step = tirx.BufferStore(position, position[0] + number("fmm_blocks"), [0])
+        loop = tirx.While(position[0] < end, tirx.SeqStmt([self._on_task(position[0], body), step]))
+        return tirx.SeqStmt([tirx.BufferStore(position, self._block, [0]), loop])
 
     def _on_task(self, position: Expr, body: Stmt) -> Stmt:
         task, peers, tile = self._task, self._plan.tiling.multicast, tirx.Var("tile", "int32")
-        found = tirx.Bind(tile, self._whole + tirx.truncdiv(position - self._whole, task.parts))
+        found = tirx.Bind(tile, self._whole + self._by_parts(position - self._whole))
         return tirx.SeqStmt([found, *task.bind({task.nest.peer: tile % peers}), task.numbered(tile // peers, body)])
 
     def initialize(self) -> list[Stmt]:
         task = self._task
-        arriving = divided_up(self._plan.tiling.warps - task.part, task.parts) * task.parts * self._warp_bytes
+        owned = self._by_parts(self._plan.tiling.warps - task.part + task.parts - 1)
+        arriving = owned * task.parts * self._totals.slot_bytes
         barrier = [do("fmm_barrier_init", self._barrier, 1), do("fmm_barrier_expect", self._barrier, arriving)]
         return [only_if(task.parts > 1, *barrier)] * self._may_split
 
@@ -65,22 +88,13 @@ class SplitK:
 
     def followed_by(self, results: Stmt) -> Stmt:
         """Each block sends a warp's totals to one block, where the same warp adds them up."""
+        task, warp, leads = self._task, self._teams.member, self._teams.own == 0
         if not self._may_split:
-            return results
-        task, total, owner = self._task, self._task.total, tirx.truncmod(self._warp, self._task.parts)
-        terms, part = task.memory.allocate("terms", 4, "float32"), tirx.Var("sender", "int32")
-
-        def place(sender: Expr, four: int) -> Expr:
-            return task.stage(0) + (self._warp - owner + sender) * self._warp_bytes + (four * WARP + task.lane) * _FOUR
-
-        sends, sums = [], []
-        for four in range(self._plan.totals // 4):
-            sends.append(do("fmm_send", owner, place(task.part, four), address(total, 4 * four), self._barrier))
-            sums.append(do("fmm_read<uint4>", address(terms, 0), place(part, four)))
-            sums += [tirx.BufferStore(total, total[at] + terms[at % 4], [at]) for at in range(4 * four, 4 * four + 4)]
-        zeros = (tirx.BufferStore(total, tirx.const(0, "float32"), [at]) for at in range(self._plan.totals))
-        adding = tirx.For(part, 0, task.parts, tirx.ForKind.SERIAL, tirx.SeqStmt(sums))
+            return only_if(leads, results)
+        owner, part = self._left_by_parts(warp), tirx.Var("sender", "int32")
+        sent = self._totals.sent(owner, warp - owner + task.part, self._barrier)
+        zeros = (tirx.BufferStore(task.total, tirx.const(0, "float32"), [at]) for at in range(self._plan.totals))
+        adding = tirx.For(part, 0, task.parts, tirx.ForKind.SERIAL, self._totals.added(warp - owner + part))
         received = only_if(owner == task.part, do("fmm_barrier_wait", self._barrier, 0), *zeros, adding)
-        return tirx.SeqStmt(
-            [self.meeting(), only_if(task.parts > 1, *sends, received), only_if(owner == task.part, results)]
-        )
+        finished = only_if(task.parts > 1, sent, received), only_if(owner == task.part, results)
+        return tirx.SeqStmt([self.meeting(), only_if(leads, *finished)])

@@ -1,6 +1,7 @@
 """The warpgroups that multiply. Each decodes its next batch of weights while the tensor cores work on the last."""
 
 from collections.abc import Callable
+from functools import partial
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -32,24 +33,32 @@ def _fused(sums: Stmt) -> Stmt:
 
 
 class Consumer:
-    def __init__(self, task: Task, ring: Ring) -> None:
+    """Team number `team`. It takes every `teams`th of a task's chunks, from the stages that hold those."""
+
+    def __init__(self, task: Task, ring: Ring, team: Expr) -> None:
         self._task, self._plan, self._nest, self._ring = task, task.plan, task.nest, ring
         self._stage, self._phase = (task.memory.allocate(name, 1, "int32") for name in ("stage", "phase"))
         self._in_block = self._plan.definition.block // (self._plan.steps * self._plan.multiply.step)
         """Batches."""
-        self._one_scale = tirx.Var("one_scale", "bool")
+        self._team, self._teams = team, self._plan.tiling.teams
+        # The turns go on from one half of the weight's columns to the next.
+        before = 0 if task.nest.half is None else task.nest.half.astype("int32") * task.chunks
+        skipped = (team - before) % self._teams
+        self._first_chunk = task.first_chunk + skipped
+        self._chunks = tirx.truncdiv(task.chunks + (self._teams - 1) - skipped, self._teams)
 
     def start(self) -> Stmt:
-        zeros = (tirx.BufferStore(register, 0, [0]) for register in (self._stage, self._phase))
-        return tirx.SeqStmt([*zeros, *self._task.start])
+        first = tirx.BufferStore(self._stage, self._team, [0]), tirx.BufferStore(self._phase, 0, [0])
+        return tirx.SeqStmt([*first, *self._task.start])
 
     def totals(self) -> Stmt:
         """Those of one task."""
         task, nest, chunk = self._task, self._nest, tirx.Var("chunk", "int32")
-        begin, turn = self._begin(task.first_chunk), {"pragma_unroll": self._plan.chunks_in_a_turn}
-        loop = tirx.For(chunk, 0, task.chunks, tirx.ForKind.SERIAL, self._chunk(chunk), annotations=turn)
+        begin, turn = self._begin(self._first_chunk), {"pragma_unroll": self._plan.chunks_in_a_turn}
+        begin = only_if(self._chunks > 0, begin) if self._teams > 1 else begin
+        loop = tirx.For(chunk, 0, self._chunks, tirx.ForKind.SERIAL, self._chunk(chunk), annotations=turn)
         if not self._plan.carries:
-            return tirx.SeqStmt([*self._rows_share_a_scale(), task.loop(nest.zeroed_total), begin, loop])
+            return tirx.SeqStmt([task.loop(nest.zeroed_total), begin, loop])
 
         def once(variable: Var) -> Stmt:
             return task.at(task.memory.placed(task.loop(variable)), {nest.chunk: 0, nest.block: 0})
@@ -68,18 +77,18 @@ class Consumer:
             [tirx.BufferStore(scales, change(scales[own]), [own]) for own in range(int(scales.shape[0]))]
         )
 
-    def _begin(self, chunk: Expr) -> Stmt:
+    def _begin(self, chunk: Expr, aside: bool = False) -> Stmt:
         """Waits for the next stage, and decodes its first batch."""
         arrived = self._ring.wait_until_full(self._stage[0], self._phase[0])
-        return tirx.SeqStmt([arrived, self._decoding(0, chunk, self._stage[0])])
+        return tirx.SeqStmt([arrived, self._decoding(0, chunk, self._stage[0], aside)])
 
-    def _in_batch(self, body: Stmt, number: int, chunk: Expr, stage: Expr) -> Stmt:
+    def _in_batch(self, body: Stmt, number: int, chunk: Expr, stage: Expr, aside: bool = False) -> Stmt:
         task, nest, (block, batch) = self._task, self._nest, divmod(number, self._in_block)
-        expanded = task.expanded(task.at(body, {nest.block: block, nest.batch: batch}), task.stage(stage))
+        expanded = task.expanded(task.at(body, {nest.block: block, nest.batch: batch}), task.stage(stage), aside)
         return task.at(expanded, {nest.chunk: chunk})
 
-    def _decoding(self, number: int, chunk: Expr, stage: Expr) -> Stmt:
-        decoding = self._in_batch(self._task.loop(self._nest.decoding), number, chunk, stage)
+    def _decoding(self, number: int, chunk: Expr, stage: Expr, aside: bool = False) -> Stmt:
+        decoding = self._in_batch(self._task.loop(self._nest.decoding), number, chunk, stage, aside)
         if self._plan.scales_weights and number % self._in_block == 0:
             return tirx.SeqStmt([self._factors(number // self._in_block, chunk, stage), decoding])
         return decoding
@@ -93,29 +102,29 @@ class Consumer:
     def _factors(self, block: int, chunk: Expr, stage: Expr) -> Stmt:
         return self._with_factors(sequence([*map(self._task.loop, self._nest.factors)]), block, chunk, stage)
 
-    def _scaling(self, block: int, chunk: Expr, stage: Expr) -> Stmt:
-        """Adds a block's sums to the totals. If the rows share a scale, it joins the columns' and saves a product."""
+    def _scaling(self, block: int, chunk: Expr, stage: Expr) -> tuple[Stmt, Stmt]:
+        """What can be done while a block is multiplied, and what then adds its sums to the totals.
+
+        If the rows share a scale, it joins the columns' and saves a product.
+        """
         task, scaling = self._task, self._task.loop(self._nest.scaling)
+        before = [*map(task.loop, self._nest.factors)]
         if "row_scale" in self._plan.factors:
             loads = accesses(scaling, self._nest.in_shared["row_scale"])
-            shared, own = tirx.Var("shared_scale", "float32"), range(int(task.scales.shape[0]))
+            shared, joins = tirx.Var("shared_scale", "float32"), tirx.Var("joins", "bool")
             without = tvm_ffi.structural_map(
                 scaling, (ir.TensorLoad, lambda load: _ONE if load.source.same_as(loads[0].source) else load)
             )
-            normal = (tirx.any(tirx.abs(task.scales[n] * shared) >= _LEAST_NORMAL, task.scales[n] == 0) for n in own)
-            joined = tirx.SeqStmt([self._each_scale(lambda scale: scale * shared), _fused(without)])
-            first = tirx.Bind(shared, loads[0].source[task.row, loads[0].indices[1]])
-            scaling = tirx.SeqStmt([first, tirx.IfThenElse(tirx.all(self._one_scale, *normal), joined, scaling)])
-        return self._with_factors(task.if_inside(scaling), block, chunk, stage)
-
-    def _rows_share_a_scale(self) -> list[Stmt]:
-        """A later row never has an earlier scale, so the tile's first and last rows tell."""
-        plan, row, definition = self._plan, self._task.row, self._plan.definition
-        if "row_scale" not in plan.factors or not plan.matmul.row_scale:
-            return []
-        ends = row, tirx.min(row + plan.tiling.task_rows, definition.rows) - 1
-        first, last = (plan.matmul.row_scale.index(0, definition.first + end) for end in ends)
-        return [tirx.Bind(self._one_scale, first == last)]
+            scales = [task.scales[own] for own in range(int(task.scales.shape[0]))]
+            normal = (tirx.any(tirx.abs(scale * shared) >= _LEAST_NORMAL, scale == 0) for scale in scales)
+            before += [
+                tirx.Bind(shared, loads[0].source[task.row, loads[0].indices[1]]),
+                tirx.Bind(joins, tirx.call_extern("bool", "fmm_all", tirx.all(task.one_scale, *normal))),
+                self._each_scale(lambda scale: scale * tirx.Select(joins, shared, _ONE)),
+            ]
+            scaling = tirx.IfThenElse(joins, _fused(without), scaling)
+        placed = partial(self._with_factors, block=block, chunk=chunk, stage=stage)
+        return placed(sequence(before)), placed(task.if_inside(scaling))
 
     def _with_factors(self, body: Stmt, block: int, chunk: Expr, stage: Expr) -> Stmt:
         task = self._task
@@ -125,31 +134,30 @@ class Consumer:
 
     def _chunk(self, done: Expr) -> Stmt:
         task, plan, stage = self._task, self._plan, tirx.Var("here", "int32")
-        chunk = task.first_chunk + done
+        chunk = self._first_chunk + done * self._teams
         count, wraps, sums = (
             plan.blocks * self._in_block,
-            stage == self._ring.stages - 1,
+            stage >= self._ring.stages - self._teams,
             pinned(task.dot, 0, plan.sums),
         )
         sums = tirx.SeqStmt([sums, pinned(task.row_sum, 0, plan.row_sums)]) if plan.row_sums else sums
         statements = [
             tirx.Bind(stage, self._stage[0]),
-            tirx.BufferStore(self._stage, tirx.Select(wraps, 0, stage + 1), [0]),
+            tirx.BufferStore(self._stage, tirx.Select(wraps, self._team, stage + self._teams), [0]),
             tirx.BufferStore(self._phase, self._phase[0] ^ wraps.astype("int32"), [0]),
         ]
-        next_chunk, busy = only_if(done + 1 < task.chunks, self._begin(chunk + 1)), False
+        # Batches alternate between two sets of registers. A chunk's first takes the first set, once that is free.
+        aside, busy = count % 2 == 1, False
+        next_chunk = only_if(done + 1 < self._chunks, self._begin(chunk + self._teams, aside))
         for number in range(count):
-            last = number == count - 1
+            last, nothing = number == count - 1, sequence([])
             statements += [sums] * (not busy) + [self._products(number, chunk, stage)]
-            # Batches alternate between two sets of registers, and a chunk's first always takes the first set.
-            statements += [do("fmm_wgmma_wait<1>")] * busy
-            statements += [next_chunk] * (count % 2 == 0) if last else [self._decoding(number + 1, chunk, stage)]
-            busy = not last if plan.carries else (number + 1) % self._in_block > 0
-            if busy:
-                continue
-            finished = [do("fmm_wgmma_wait<0>"), sums]
-            if not plan.carries:
+            if number % self._in_block == 0:
                 place = number // self._in_block, chunk, stage
-                finished = [self._factors(*place), *finished, self._scaling(*place)]
-            statements += finished
-        return tirx.SeqStmt([*statements, self._ring.release(stage, task.lane), *[next_chunk] * (count % 2)])
+                factors, scaling = (nothing, nothing) if plan.carries else self._scaling(*place)
+                statements.append(factors)
+            statements += [do("fmm_wgmma_wait<1>")] * busy
+            statements.append(next_chunk if last else self._decoding(number + 1, chunk, stage))
+            busy = not last if plan.carries else (number + 1) % self._in_block > 0
+            statements += [do("fmm_wgmma_wait<0>"), sums, scaling] * (not busy)
+        return tirx.SeqStmt([*statements, self._ring.release(stage, task.lane), *[task.from_aside()] * aside])

@@ -1,6 +1,6 @@
 """The host's part of a GPU kernel: it lays out the workspace, and launches what serves the number of rows."""
 
-from functools import reduce
+from functools import partial, reduce
 
 from tvm import tirx
 
@@ -10,14 +10,14 @@ from ...ir.decode import Expr
 from ...ir.finish import SUM_SIZES
 from ...ir.matmul import Matmul, Reduction
 from ...ir.tensors import PrimFunc, index
-from ...schedules.cuda.estimate import Launch, best_parts
+from ...schedules.cuda.estimate import Launch, Room, best_parts
 from ...schedules.cuda.tiling import GpuTiling, Plan
 from ...schedules.settings import Schedule
 from ...targets.cuda import Gpu
 from ..dispatch import by_rows, carve, on_range, parameters_of, row_bytes_of
 from ..rewriting import substitute
 from ..routines import Routine, Routines, Stmt, pointer
-from .cluster import SPLIT_SIZES
+from .cluster import split_arguments
 from .lower import Kernel, kernels_of, sum_kernel
 from .memory import PARTIAL_SUMS
 from .task import ROW_MAP, row_source
@@ -91,10 +91,12 @@ def _launch_in_clusters(number: int, kernel: Kernel, tiles: Expr, arguments: dic
     """Unless k is split, the blocks that the GPU holds at once share out the others' work."""
     multiprocessors, parts = (tirx.Var(name, "int64") for name in ("multiprocessors", "parts"))
     found = tirx.call_extern("int64", "fmm_multiprocessors", arguments["launcher"])
-    names = tirx.Bind(multiprocessors, found), tirx.Bind(parts, index(best_parts(plan, tiles, multiprocessors)))
-    split, tiling = Launch(plan, tiles, multiprocessors, parts), plan.tiling
-    arguments = arguments | {name: getattr(split, name) for name in SPLIT_SIZES}
-    shape = split.cluster.astype("int32"), tirx.Select(parts == 1, tiling.resident, 0)
+    clusters = partial(tirx.call_pure_extern, "int64", "fmm_clusters", arguments["launcher"], number)
+    room = Room(multiprocessors, lambda size: clusters(index(0) + size))
+    names = tirx.Bind(multiprocessors, found), tirx.Bind(parts, index(best_parts(plan, tiles, room)))
+    split, tiling = Launch(plan, tiles, room, parts), plan.tiling
+    arguments = arguments | split_arguments(split)
+    shape = split.cluster.astype("int32"), tirx.Select(parts == 1, tiling.resident * plan.persistent, 0)
     return [*names, *launch(number, kernel, split.blocks, arguments, plan, *shape)]
 
 

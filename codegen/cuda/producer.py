@@ -2,17 +2,25 @@
 
 from collections.abc import Callable, Iterator
 
+import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx.type import TensorMapType
 
+from ...formats.table import cdiv
 from ...ir.decode import Expr, size_of
 from ...ir.tensors import index
 from ...schedules.cuda.tiling import COPY_BYTES, SharedFactor
-from ...targets.cuda.instructions import WARP, do
+from ...targets.cuda.instructions import WARP, do, elected
 from ...targets.declaration import Stmt
+from ..rewriting import substitute
 from .ring import Ring
 from .statements import Workers, as_threads, only_if, sequence
 from .task import ROW_MAP, Task
+
+_MOST_IN_A_ROW = 16
+"""One lane issues up to this many runs in straight code. Lanes that share them take turns, which is slower for few."""
+_PREFETCHED_BYTES = 32 << 10
+"""What a multiprocessor can fetch in the microsecond for which the kernel before is still ending."""
 
 
 def factor_place(task: Task, name: str, stage: Expr, body: Stmt) -> Stmt:
@@ -27,8 +35,9 @@ def factor_place(task: Task, name: str, stage: Expr, body: Stmt) -> Stmt:
     return task.memory.in_shared(body, task.nest.in_shared[name], position, in_pairs=task.plan.tile.span > 1)
 
 
-def _at_most(most: int, left: Expr) -> Expr:
-    return tirx.max(tirx.min(index(most), left), index(0)).astype("int32")
+def _at_most(most: int, left: Expr, is_ragged: bool) -> Expr:
+    """A lone warp takes several cycles for each instruction, so a bound that cannot bind is left out."""
+    return tirx.max(tirx.min(index(most), left), index(0)).astype("int32") if is_ragged else tirx.const(most)
 
 
 class Producer:
@@ -43,6 +52,9 @@ class Producer:
         self._by_lanes = [name for name, shared in self._plan.factors.items() if not self._in_bulk(shared)]
         self.arrivals = 1 + bool(self._by_lanes)
         """At a stage's barrier."""
+        matmul, tiling = self._plan.matmul, self._plan.tiling
+        self._ragged_k = matmul.k % self._plan.depth > 0
+        self._ragged_n = matmul.n % (tiling.task_columns * tiling.multicast) > 0
 
     def _in_bulk(self, shared: SharedFactor) -> bool:
         """Whether each block's codes lie side by side, from an aligned address."""
@@ -51,36 +63,41 @@ class Producer:
         return factor is not None and aligned and factor.index(0, n - 1) - factor.index(0, 0) == n - 1
 
     def prefetch(self) -> Stmt:
-        """The first stages' weights may come as far as L2 while the kernel before this one still runs."""
-        chunk, task = tirx.Var("chunk", "int32"), self._task
-        weights = self._weights(
-            task.first_chunk + chunk, lambda run, source, size: do("fmm_bulk_prefetch", source, size)
-        )[1]
-        own = only_if(chunk % self._warps == self._own, weights)
-        chunks = tirx.For(chunk, 0, tirx.min(task.chunks, self._ring.stages), tirx.ForKind.SERIAL, own)
-        return tirx.SeqStmt(
-            [
-                only_if(task.lane == 0, do("fmm_map_prefetch", self._map)),
-                task.for_each_half(chunks, 1),
-                do("__syncwarp"),
-            ]
-        )
+        """The first chunks' weights may come as far as L2 while the kernel before this one still runs."""
+        task, plan, weights = self._task, self._plan, self._plan.weights
+        count = cdiv(_PREFETCHED_BYTES, plan.tiling.resident * weights.runs * weights.run_bytes)
+
+        def fetch(chunk: Expr) -> list[Stmt]:
+            return [self._weights(task.first_chunk + chunk, lambda run, *source: do("fmm_bulk_prefetch", *source))[1]]
+
+        chunks = self._own_chunks(tirx.const(0), tirx.min(task.chunks, count), fetch)
+        map_prefetch = only_if(elected(), do("fmm_map_prefetch", self._map))
+        return tirx.SeqStmt([map_prefetch, task.for_each_half(chunks, 1)])
 
     def start(self) -> Stmt:
         return tirx.BufferStore(self._issued, 0, [0])
 
     def chunks(self) -> Stmt:
         """Those of one task."""
-        chunk, issued, stages = tirx.Var("chunk", "int32"), self._issued[0], self._ring.stages
-        stage = tirx.Var("stage", "int32")
-        own = [tirx.Bind(stage, tirx.truncmod(issued, stages))]
-        own += [
-            self._ring.wait_until_empty(stage, tirx.truncdiv(issued, stages) % 2),
-            *self._fill(self._task.first_chunk + chunk, stage),
-        ]
-        mine = only_if(tirx.truncmod(issued, self._warps) == self._own, *own, do("__syncwarp"))
-        body = tirx.SeqStmt([mine, tirx.BufferStore(self._issued, issued + 1, [0])])
-        return tirx.For(chunk, 0, self._task.chunks, tirx.ForKind.SERIAL, body, annotations={"disable_unroll": True})
+        task, issued, stages = self._task, self._issued[0], tirx.const(self._ring.stages, "uint32")
+
+        def fill(chunk: Expr) -> list[Stmt]:
+            number, stage = (issued + chunk).astype("uint32"), tirx.Var("stage", "int32")
+            return [
+                tirx.Bind(stage, tirx.truncmod(number, stages).astype("int32")),
+                self._ring.wait_until_empty(stage, tirx.truncdiv(number, stages).astype("int32") % 2),
+                *self._fill(task.first_chunk + chunk, stage),
+            ]
+
+        own = self._own_chunks(issued, task.chunks, fill)
+        return tirx.SeqStmt([own, tirx.BufferStore(self._issued, issued + task.chunks, [0])])
+
+    def _own_chunks(self, before: Expr, count: Expr, body: Callable[[Expr], list[Stmt]]) -> Stmt:
+        """This warp's among `count`, after all the warps have taken `before`."""
+        warps, turn, first = self._warps, tirx.Var("turn", "int32"), tirx.Var("own_first", "int32")
+        turns, own = tirx.truncdiv(count - first + (warps - 1), warps), [*body(first + turn * warps), do("__syncwarp")]
+        loop = tirx.For(turn, 0, turns, tirx.ForKind.SERIAL, sequence(own), annotations={"disable_unroll": True})
+        return only_if(self._own < warps, tirx.Bind(first, (self._own - before) % warps), loop)
 
     def _fill(self, chunk: Expr, stage: Expr) -> list[Stmt]:
         plan, task, start, full = self._plan, self._task, self._task.stage(stage), self._ring.full(stage)
@@ -88,28 +105,28 @@ class Producer:
         def copy(run: Expr, source: Expr, size: Expr) -> Stmt:
             return do("fmm_bulk_copy", start + plan.rows.bytes + run * plan.weights.pitch, source, size, full)
 
-        copies = [self._weights(chunk, copy), self._rows(chunk, start, full)]
+        copies = [self._rows(chunk, start, full)]
         copies += [self._codes(plan.factors[n], chunk, start, full) for n in plan.factors if n not in self._by_lanes]
-        sizes, statements = zip(*copies, strict=True)
-        expect = only_if(task.lane == 0, do("fmm_barrier_expect", full, sum(sizes)))
+        (sizes, others), (size, weights) = zip(*copies, strict=True), self._weights(chunk, copy)
+        statements = [weights, only_if(elected(), *others, do("fmm_barrier_expect", full, size + sum(sizes)))]
         if not self._by_lanes:
-            return [expect, do("__syncwarp"), *statements]
+            return statements
         stores = (self._elements(name, chunk, start) for name in self._by_lanes)
-        stored = do("__syncwarp"), only_if(task.lane == 0, do("fmm_barrier_arrive", full))
-        return [expect, do("__syncwarp"), *statements, *stores, *stored]
+        return [*statements, *stores, do("__syncwarp"), only_if(task.lane == 0, do("fmm_barrier_arrive", full))]
 
     def _weights(self, chunk: Expr, copy: Callable[[Expr, Expr, Expr], Stmt]) -> tuple[Expr, Stmt]:
         """Like `_rows` and `_codes`, it gives the bytes that will arrive, and what sends for them."""
         task, weights, (first_run, first_byte) = self._task, self._plan.weights, self._task.first_weights(chunk)
-        runs, size = (
-            _at_most(weights.runs, task.runs - first_run),
-            _at_most(weights.run_bytes, task.spacing - first_byte),
-        )
+        along_k = (layout := self._plan.matmul.b).nz != layout.transposed
+        runs = _at_most(weights.runs, task.runs - first_run, self._ragged_n if along_k else self._ragged_k)
+        size = _at_most(weights.run_bytes, task.spacing - first_byte, self._ragged_k if along_k else self._ragged_n)
 
         def one(run: Expr) -> Stmt:
             return only_if(tirx.all(run < runs, size > 0), copy(run, task.stored(first_run + run, first_byte), size))
 
-        return runs * size, self._lanes.distribute(weights.runs, one)
+        if weights.runs > _MOST_IN_A_ROW:
+            return runs * size, self._lanes.distribute(weights.runs, one)
+        return runs * size, only_if(elected(), *(one(tirx.const(run)) for run in range(weights.runs)))
 
     def _rows(self, chunk: Expr, start: Expr, full: Expr) -> tuple[Expr, Stmt]:
         """Blocks that share their rows each fetch a share of them, for all."""
@@ -128,13 +145,13 @@ class Producer:
             copies = tirx.IfThenElse(
                 task.peers > 1, sequence([*boxes(task.rank % 2, "fmm_box_multicast", pair)]), copies
             )
-        return rows.bytes, only_if(task.lane == 0, copies)
+        return rows.bytes, copies
 
     def _codes(self, shared: SharedFactor, chunk: Expr, start: Expr, full: Expr) -> tuple[Expr, Stmt]:
         plan, task, factor, block = self._plan, self._task, shared.factor, self._plan.definition.block
         assert factor
-        lines = _at_most(plan.blocks, plan.definition.blocks - task.depth(chunk) // block)
-        size = _at_most(shared.across, plan.matmul.n - task.column) * size_of(shared.dtype)
+        lines = _at_most(plan.blocks, plan.definition.blocks - task.depth(chunk) // block, self._ragged_k)
+        size = _at_most(shared.across, plan.matmul.n - task.column, self._ragged_n) * size_of(shared.dtype)
 
         def one(line: Expr) -> Stmt:
             first = factor.index(task.depth(chunk) + line * block, task.stored_column) * size_of(shared.dtype)
@@ -142,18 +159,30 @@ class Producer:
             into = start + shared.start + line * shared.line_bytes
             return only_if(tirx.all(line < lines, size > 0), do("fmm_bulk_copy", into, source, size, full))
 
-        return lines * size, self._lanes.distribute(plan.blocks, one)
+        return lines * size, sequence([one(tirx.const(line)) for line in range(plan.blocks)])
 
     def _elements(self, name: str, chunk: Expr, start: Expr) -> Stmt:
         """The schedule's own copy, shared among the lanes."""
         task, shared = self._task, self._plan.factors[name]
         outer = task.loop(task.nest.factor_copies[name])
         block, across = (outer.loop_var, outer.body.loop_var)[:: 1 if shared.factor else -1]
-        copy = task.memory.placed(factor_place(task, name, start, outer))
 
-        def one(item: Expr) -> Stmt:
-            values = {block: (item // shared.across).astype("int64"), across: (item % shared.across).astype("int64")}
-            return task.at(as_threads(copy, values), {task.nest.chunk: chunk})
+        def shared_out(loops: Stmt, rolled: bool = False) -> Stmt:
+            copy = task.memory.placed(factor_place(task, name, start, loops))
 
-        # Finding where a row's scale lies takes registers, of which these warps have few.
-        return self._lanes.distribute(self._plan.blocks * shared.across, one, rolled=name == "row_scale")
+            def one(item: Expr) -> Stmt:
+                place = (item // shared.across).astype("int64"), (item % shared.across).astype("int64")
+                return task.at(
+                    as_threads(copy, dict(zip((block, across), place, strict=True))), {task.nest.chunk: chunk}
+                )
+
+            return self._lanes.distribute(self._plan.blocks * shared.across, one, rolled)
+
+        def from_first_row(store: Stmt) -> Stmt:
+            return tirx.BufferStore(store.buffer, substitute(store.value, across, index(0)), store.indices)
+
+        if name != "row_scale":
+            return shared_out(outer)
+        # Finding where a row's scale lies takes a division, and registers, of which these warps have few.
+        alike = tvm_ffi.structural_map(outer, (tirx.BufferStore, from_first_row))
+        return tirx.IfThenElse(task.one_scale, shared_out(alike), shared_out(outer, rolled=True))

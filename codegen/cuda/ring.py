@@ -5,7 +5,7 @@ from tvm import tirx
 from ...ir.decode import Expr
 from ...targets.cuda.instructions import do
 from ...targets.declaration import Stmt
-from .statements import only_if
+from .statements import Workers, only_if
 from .task import Task
 
 _BARRIER_BYTES = 8
@@ -28,10 +28,12 @@ class Ring:
     def _empty(self, stage: Expr) -> Expr:
         return self._barrier(self.stages + stage)
 
-    def initialize(self, fillers: int) -> Stmt:
-        stage, readers = tirx.Var("stage", "int32"), self._tiling.warps * self._peers
-        both = do("fmm_barrier_init", self.full(stage), fillers), do("fmm_barrier_init", self._empty(stage), readers)
-        return tirx.For(stage, 0, self.stages, tirx.ForKind.UNROLLED, tirx.SeqStmt(both))
+    def initialize(self, fillers: int, warps: Workers) -> Stmt:
+        def both(stage: Expr) -> Stmt:
+            counts = (self.full(stage), fillers), (self._empty(stage), self._tiling.warps * self._peers)
+            return tirx.SeqStmt([do("fmm_barrier_init", *each) for each in counts])
+
+        return warps.distribute(self.stages, both)
 
     def wait_until_empty(self, stage: Expr, phase: Expr) -> Stmt:
         """A new barrier counts as having just finished a phase of parity 1, so the first phase does not wait."""

@@ -61,6 +61,7 @@ class Task:
             self.rank, self.part, self.parts, self.first_chunk, self.chunks = (tirx.Var(n, "int32") for n in names)
             self.peers = tirx.Select(self.parts == 1, plan.tiling.multicast, 1)
             """The blocks that share its rows. Their ranks in the cluster differ only in the last bit."""
+            self.one_scale = tirx.Var("one_scale", "bool")
         else:
             left = plan.chunks - self.depth(index(0)) // plan.depth
             self.chunks = self.memory.simplify(tirx.min(index(cdiv(plan.chunks, plan.parts)), left)).astype("int32")
@@ -130,9 +131,18 @@ class Task:
 
         def on(task: Expr) -> Stmt:
             # Unless TVM can tell that it is not negative, dividing it puts huge constants into every address.
-            return tirx.SeqStmt([*self.bind({self.nest.task: tirx.max(task, 0)}), body])
+            return tirx.SeqStmt([*self.bind({self.nest.task: tirx.max(task, 0)}), *self._rows_share_a_scale(), body])
 
         return self.experts.on_task(number, on) if self.experts else on(task_order(self.plan, number))
+
+    def _rows_share_a_scale(self) -> list[Stmt]:
+        """A later row never has an earlier scale, so the tile's first and last rows tell."""
+        plan, definition = self.plan, self.plan.definition
+        if "row_scale" not in plan.factors or not plan.matmul.row_scale:
+            return []
+        ends = self.row, tirx.min(self.row + plan.tiling.task_rows, definition.rows) - 1
+        first, last = (plan.matmul.row_scale.index(0, definition.first + end) for end in ends)
+        return [tirx.Bind(self.one_scale, first == last)]
 
     def for_each_half(self, body: Stmt, count: int = 2) -> Stmt:
         """The totals are in registers, so it is unrolled."""
@@ -166,8 +176,8 @@ class Task:
         inside = self._depth + self.nest.block * plan.definition.block < plan.matmul.k
         return only_if(inside, body) if plan.definition.blocks % plan.blocks else body
 
-    def expanded(self, body: Stmt, stage: Expr) -> Stmt:
-        """`body` with instructions for its intrinsics, on the chunk at `stage`."""
+    def expanded(self, body: Stmt, stage: Expr, aside: bool = False) -> Stmt:
+        """`body` with instructions for its intrinsics, on the chunk at `stage`. Weights may be decoded `aside`."""
         plan, within = self.plan, self.memory.within
         # Padding that is summed may hold anything, and zero times NaN is NaN.
         summed = plan.depth if plan.carries else plan.definition.block
@@ -180,7 +190,7 @@ class Task:
                 *_, depth, column = operands[0].indices
                 left = (plan.matmul.k - depth).astype("int32") if masked else None
                 place = within(depth, plan.depth), within(column, plan.tiling.task_columns)
-                return self._expansion.decode(stage + plan.rows.bytes, *place, left)
+                return self._expansion.decode(stage + plan.rows.bytes, *place, left, aside)
             if name not in (MULTIPLY, ADD_ROWS):
                 return statement
             row, depth = operands[1].indices
@@ -193,6 +203,9 @@ class Task:
         if expanded.same_as(body):
             raise missing(f"a call of {DECODE} or {MULTIPLY}")
         return self.memory.placed(expanded)
+
+    def from_aside(self) -> Stmt:
+        return self._expansion.from_aside()
 
     def results(self) -> Stmt:
         """From the totals to y, or to the second kernel."""

@@ -10,7 +10,7 @@ from ...runtime.communicators.gathering import Gathering
 from ...targets.cuda import Gpu
 from ..settings import Schedule
 from .estimate import typical_launch
-from .tiling import FEWEST_CHUNKS, GpuTiling, Plan, copies_whole
+from .tiling import CHOICES, FEWEST_CHUNKS, GpuTiling, Plan, copies_whole
 
 GATHERING = Gathering(overlap_from=1024, chunk_rows=512, most_chunks=4)
 """A launch on fewer rows would leave multiprocessors idle."""
@@ -27,9 +27,12 @@ _WORTH_A_KERNEL = 0.85
 
 def fitted(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
     """`tiling` with fewer stages, or shorter chunks, until its blocks fit in a multiprocessor."""
-    while not Plan(matmul, gpu, tiling).fits_shared_memory and (tiling.stages, tiling.depth) != (2, 32):
-        shorter = tiling.stages <= 3 and tiling.depth > 32
-        tiling = replace(tiling, depth=tiling.depth // 2) if shorter else replace(tiling, stages=tiling.stages - 1)
+    while not Plan(matmul, gpu, tiling).fits_shared_memory and (tiling.stages, tiling.depth) != (2 * tiling.teams, 32):
+        if tiling.stages <= 3 * tiling.teams and tiling.depth > 32:
+            tiling = replace(tiling, depth=tiling.depth // 2)
+        else:
+            fewer = (stages for stages in CHOICES["stages"] if stages < tiling.stages and stages % tiling.teams == 0)
+            tiling = replace(tiling, stages=max(fewer))
     return tiling
 
 

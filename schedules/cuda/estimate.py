@@ -20,7 +20,7 @@ _OPERATIONS = 8192
 _L2_BYTES = 32
 """That reach a multiprocessor in a cycle, when all are reading."""
 _START, _MEETING = 1500, 700
-_GROUP = 16
+_GROUPS = 18, 18, 18, 18, 18, 16, 16, 10
 Operation = Callable[[Expr, Expr], Expr]
 
 
@@ -50,12 +50,19 @@ def _chunk_cycles(plan: Plan, together: int, peers: int) -> int:
 
 
 @dataclass(frozen=True)
+class Room:
+    multiprocessors: Expr
+    clusters: Callable[[Expr], Expr]
+    """From a size, to how many such clusters of a kernel's blocks the GPU holds at once."""
+
+
+@dataclass(frozen=True)
 class Launch:
     """A call's `tiles`, of which those that do not fill a wave are each cut into `parts`."""
 
     plan: Plan
     tiles: Expr
-    multiprocessors: Expr
+    room: Room
     parts: Expr
 
     @property
@@ -65,15 +72,8 @@ class Launch:
 
     @property
     def _slots(self) -> Expr:
-        """A cluster stays within a group of multiprocessors. Those come in pairs, so larger ones leave some idle.
-
-        Most groups have 16 or 18, but their sizes differ from one GPU to the next, so a tenth is not counted on.
-        """
-        resident, cluster = self.plan.tiling.resident, self.cluster
-        slots, group = resident * self.multiprocessors, _least(self.multiprocessors, _GROUP)
-        in_groups = _quotient(self.multiprocessors, group) * _quotient(resident * group, cluster)
-        at_best, surely = _quotient(slots, cluster), _least(in_groups, _divided_up(slots * 9, cluster * 10))
-        return _most((at_best + (surely - at_best) * _least(_remainder(2 * resident, cluster), 1)) * cluster, 1)
+        wanted = _quotient(self.plan.tiling.resident * self.room.multiprocessors, self.cluster)
+        return _most(_least(self.room.clusters(self.cluster), wanted) * self.cluster, 1)
 
     @property
     def whole(self) -> Expr:
@@ -88,7 +88,7 @@ class Launch:
         plan, resident = self.plan, self.plan.tiling.resident
         peers = plan.tiling.multicast if parts == 1 else 1
         alone, crowded = (_chunk_cycles(plan, together, peers) for together in (1, resident))
-        others = _least(_divided_up(blocks, self.multiprocessors), resident) - 1
+        others = _least(_divided_up(blocks, self.room.multiprocessors), resident) - 1
         chunk = alone + others * ((crowded - alone) // max(resident - 1, 1))
         meeting = _MEETING + 4 * plan.tiling.task_rows * plan.tiling.task_columns // _L2_BYTES
         # Only where no tile is cut does a block stay for the next one.
@@ -105,17 +105,18 @@ class Launch:
     def filled(self) -> float:
         """The share of the GPU's room for blocks that is in use, on average."""
         waves = self.whole / self._slots + cdiv(self.blocks - self.whole, self._slots) / self.parts
-        return float(self.tiles / (waves * self.plan.tiling.resident * self.multiprocessors))
+        return float(self.tiles / (waves * self.plan.tiling.resident * self.room.multiprocessors))
 
 
-def best_parts(plan: Plan, tiles: Expr, multiprocessors: Expr) -> Expr:
+def best_parts(plan: Plan, tiles: Expr, room: Room) -> Expr:
     if len(plan.possible_parts) == 1:
         return plan.possible_parts[0]
     base = LARGEST_CLUSTER + 1
-    ranked = (Launch(plan, tiles, multiprocessors, parts).cycles * base + parts for parts in plan.possible_parts)
+    ranked = (Launch(plan, tiles, room, parts).cycles * base + parts for parts in plan.possible_parts)
     return _remainder(reduce(_least, ranked), base)
 
 
 def typical_launch(plan: Plan, rows: int) -> Launch:
-    sizes = plan.tiles_for(rows), plan.gpu.multiprocessors
+    room = Room(sum(_GROUPS), lambda size: sum(group * plan.tiling.resident // size for group in _GROUPS))
+    sizes = plan.tiles_for(rows), room
     return Launch(plan, *sizes, best_parts(plan, *sizes))

@@ -24,6 +24,7 @@ class GpuSpace:
             "parts": (1,) if matmul.experts else (0,) * hopper + (_PARTS if rows <= 1024 else (1,)),
             "warpgroups": (False, True) if hopper else (False,),
             "multicast": CHOICES["multicast"] if hopper else (1,),
+            "teams": CHOICES["teams"] if hopper else (1,),
         }
 
     def setting(self, point: Point) -> GpuTiling:
@@ -34,11 +35,13 @@ class GpuSpace:
         row_warps = min(point["row_warps"], 8 // column_warps, 256 // rows, needed)
         multicast = point["multicast"] if warpgroups and point["parts"] <= 1 and rows > 8 else 1
         parts = point["parts"] or int(not warpgroups)
+        teams = min(point["teams"], 16 // (row_warps * column_warps)) if warpgroups and multicast == 1 else 1
         shape = {"panels": panels, "row_warps": row_warps, "column_warps": column_warps, "multicast": multicast}
+        shape |= {"teams": teams, "stages": max(point["stages"] // teams, 2) * teams}
         tiling = fitted(self._matmul, self._gpu, GpuTiling(**{**point, **shape, "parts": parts, "up_to": 0}))
         plan = Plan(self._matmul, self._gpu, tiling)
         if plan.obstacle or plan.spills:
-            name = "resident" if tiling.resident > 1 else "panels" if panels > 1 else "rows"
+            name = next((name for name in ("resident", "teams", "panels") if getattr(tiling, name) > 1), "rows")
             return self.setting({**point, name: getattr(tiling, name) // 2})
         return replace(tiling, parts=parts and plan.parts)
 

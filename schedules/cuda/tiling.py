@@ -24,7 +24,7 @@ _LONGEST_BLOCK = 128
 _LONGEST_INTEGER_SUM = (1 << 17) - 1
 _FEW_ROWS = 32
 """Up to here the tensor cores have time to add up the rows as well. Above, `prepare` does that once for all tiles."""
-_BARRIER_BYTES = 256
+_BARRIER_BYTES = 512
 _TABLE_BYTES = 512
 _RESERVED_BYTES = 1024
 """Of shared memory, which the system takes for each block."""
@@ -35,9 +35,10 @@ CHOICES = {
     "row_warps": (1, 2, 4),
     "column_warps": (1, 2, 4, 8),
     "depth": (32, 64, 128, 256, 512),
-    "stages": (2, 3, 4, 5, 6, 7, 8),
+    "stages": (2, 3, 4, 5, 6, 7, 8, 12, 16),
     "resident": (1, 2, 3, 4),
     "multicast": (1, 2),
+    "teams": (1, 2, 4),
 }
 
 
@@ -68,6 +69,8 @@ class GpuTiling:
     """Its registers and shared memory must let this many blocks share a multiprocessor."""
     multicast: int = 1
     """Blocks side by side that share one copy of their rows. It needs `warpgroups`, and only whole tiles do."""
+    teams: int = 1
+    """Sets of warps that take a block's chunks in turn. More hide each other's waits, and need `warpgroups`."""
 
     def __post_init__(self) -> None:
         checks.integer("up_to", self.up_to, 0)
@@ -84,9 +87,15 @@ class GpuTiling:
             raise ArgumentError(
                 "multicast is 2, but that needs warpgroups, parts of 0 or 1, and a tile of over 8 rows."
             )
+        if self.teams > 1 and not (self.warpgroups and self.multicast == 1):
+            raise ArgumentError(f"teams is {self.teams}, but more than one need warpgroups, and no multicast.")
+        checks.integer("the number of warps in all teams", self.warps * self.teams, 1, 16)
+        if self.stages % self.teams or self.stages < 2 * self.teams:
+            raise ArgumentError(f"stages is {self.stages}, but each of {self.teams} teams needs as many, at least two.")
 
     @property
     def warps(self) -> int:
+        """Of a team."""
         return self.row_warps * self.column_warps
 
     @property
@@ -137,7 +146,7 @@ class Plan:
         self.second_kernel = self.parts > 1 and not tiling.warpgroups
         self.scheduled_parts = self.parts if self.second_kernel else 1
         """Those that the schedule has a loop over. A cluster's blocks instead each run over some of the chunks."""
-        self.threads = WARP * tiling.warps + WARPGROUP * tiling.warpgroups
+        self.threads = WARP * tiling.warps * tiling.teams + WARPGROUP * tiling.warpgroups
         self.reads_x = definition.a_is_x and matmul.k * self.multiply.operand_bytes % COPY_BYTES == 0
 
         in_block, most = definition.block // self.multiply.step, 4 // tiling.panels if tiling.warpgroups else 1
@@ -172,9 +181,10 @@ class Plan:
         self.shared_bytes = self.first_stage + max(tiling.stages * self.stage_bytes, self._arriving(self.parts))
 
     def _arriving(self, parts: int) -> int:
-        """The bytes of sums that a cluster sends to one of its blocks. They land where its stages were."""
+        """The bytes of sums that a block's first team gets at once. They land where the stages were."""
         tiling = self.tiling
-        return int(round_up(tiling.warps, parts)) * WARP * self.totals * 4 if tiling.warpgroups and parts > 1 else 0
+        from_cluster = int(round_up(tiling.warps, parts)) if tiling.warpgroups and parts > 1 else 0
+        return max(from_cluster, (tiling.teams - 1) * tiling.warps) * WARP * self.totals * 4
 
     @cached_property
     def possible_parts(self) -> tuple[int, ...]:
@@ -187,6 +197,11 @@ class Plan:
     @property
     def splits_at_launch(self) -> bool:
         return len(self.possible_parts) > 1
+
+    @property
+    def persistent(self) -> bool:
+        """Whether a block may stay for more tasks. It cannot once sums have landed on its stages."""
+        return 1 in self.possible_parts and self.tiling.teams == 1
 
     @property
     def carries(self) -> bool:
@@ -221,7 +236,8 @@ class Plan:
         if not tiling.warpgroups or each >= 232:
             return each, each
         copying = 40 if each > 80 else 32
-        return (each * (tiling.warps + 4) - 4 * copying) // tiling.warps // 8 * 8, copying
+        warps = tiling.warps * tiling.teams
+        return (each * (warps + 4) - 4 * copying) // warps // 8 * 8, copying
 
     @property
     def _registers_needed(self) -> int:
@@ -251,7 +267,7 @@ class Plan:
             return (
                 f"it needs {self.shared_bytes} bytes of shared memory, and {gpu.name} has {self._room} for each block"
             )
-        if tiling.resident > 1 and self.spills:
+        if tiling.resident * tiling.teams > 1 and self.spills:
             return f"a multiprocessor has too few registers for {tiling.resident} such blocks"
         if self.sums > 64 and not self.carries:
             return "rows * panels may be over 128 only with warpgroups, and with no scales or offsets along k"

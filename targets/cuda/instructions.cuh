@@ -79,6 +79,7 @@ FMM_INLINE void fmm_ldmatrix_transposed_4(uint32_t* d, int row) {
 }
 FMM_INLINE uint32_t fmm_swap_halves(uint32_t value) { return __shfl_xor_sync(0xffffffff, value, 16); }
 FMM_INLINE int fmm_shuffle(int value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
+FMM_INLINE bool fmm_all(bool holds) { return __all_sync(0xffffffff, holds); }
 FMM_INLINE int fmm_warp_max(int value) { return __reduce_max_sync(0xffffffff, value); }
 FMM_INLINE void fmm_prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
 
@@ -94,6 +95,11 @@ template <int pending> FMM_INLINE void fmm_copy_wait() {
 template <int count> FMM_INLINE void fmm_keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(count)); }
 template <int count> FMM_INLINE void fmm_take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(count)); }
 
+FMM_INLINE bool fmm_elect() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
 FMM_INLINE void fmm_barrier_init(int barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals) : "memory");
 }

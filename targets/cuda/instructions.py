@@ -46,6 +46,11 @@ def number(name: str, *arguments: Expr) -> Expr:
     return tirx.call_extern("int32", name, *arguments)
 
 
+def elected() -> Expr:
+    """True in one lane. The assembler knows that, and issues that lane's bulk copies without a loop over lanes."""
+    return tirx.call_extern("bool", "fmm_elect")
+
+
 def unsigned(bits: int) -> Expr:
     return tirx.const(bits, "uint32")
 

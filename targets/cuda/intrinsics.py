@@ -132,9 +132,14 @@ class Expansion:
         tile = self.weights.tile
         return depth // tile.multiply.step * tile.panels * 4 % int(self.b.shape[0])
 
-    def decode(self, base: Expr, depth: Expr, column: Expr, depth_left: Expr | None) -> Stmt:
+    def decode(self, base: Expr, depth: Expr, column: Expr, depth_left: Expr | None, aside: bool = False) -> Stmt:
+        """A chunk's first batch may be put `aside`, in the second one's registers."""
         gather = Gather(self.weights, self.lane, base, self.table, self.scales, self.operands)
-        return gather.run(depth, column, depth_left, self.b, self._weights(depth))
+        return gather.run(depth, column, depth_left, self.b, self._weights(depth) + aside * int(self.b.shape[0]) // 2)
+
+    def from_aside(self) -> Stmt:
+        count = int(self.b.shape[0]) // 2
+        return tirx.SeqStmt([tirx.BufferStore(self.b, self.b[count + at], [at]) for at in range(count)])
 
     def multiply(self, base: Expr, row: Expr, depth: Expr) -> Stmt:
         """With wgmma it starts a batch of steps, which is yet to be committed."""

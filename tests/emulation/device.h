@@ -41,6 +41,7 @@ inline int __reduce_max_sync(unsigned mask, int value) {
     if (int other = __shfl_sync(mask, value, emulation::lane() ^ flip); other > value) value = other;
   return value;
 }
+inline bool __all_sync(unsigned mask, bool holds) { return !__reduce_max_sync(mask, !holds); }
 inline uint32_t __shfl_xor_sync(unsigned mask, uint32_t value, int flip) { return __shfl_sync(mask, value, emulation::lane() ^ flip); }
 
 namespace ptx {
@@ -158,6 +159,7 @@ inline void cp_async_bulk_tensor(uint32_t to, const void* map, std::array<int*, 
     if (ranks >> rank & 1) cp_async_bulk_tensor((rank + 1) << RANK_SHIFT | to, map, corner, (rank + 1) << RANK_SHIFT | barrier);
 }
 
+inline void elect(bool& chosen, unsigned) { meet_warp(), chosen = lane() == 7; }
 inline void setmaxnreg(int count) {
   require(count % 8 == 0 && count >= 24 && count <= 256, "setmaxnreg's count is out of range");
   meet_warpgroup();

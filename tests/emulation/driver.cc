@@ -142,8 +142,8 @@ int queue(void* stream, std::function<int()> work) {
 }  // namespace
 
 extern "C" {
-// For tests: how often memory was allocated or a stream was waited for, the last stream launched on, and graphs.
-long emulated_blocking_calls, emulated_launches;
+// For tests: how often memory was allocated or a stream was waited for, the last launch, and graphs.
+long emulated_blocking_calls, emulated_launches, emulated_last_cluster;
 void* emulated_last_stream;
 void emulated_capture(void* stream) { capturing = stream; }
 int emulated_replay(void* stream) {
@@ -166,6 +166,7 @@ int cuDeviceGetAttribute(int* value, int which, int) {
 int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &lock, 0; }
 int cuCtxPushCurrent_v2(void* context) { return context == &lock ? (++contexts, 0) : INVALID_CONTEXT; }
 int cuCtxPopCurrent_v2(void**) { return contexts-- ? 0 : INVALID_CONTEXT; }
+int cuCtxGetCurrent(void** context) { return *context = contexts ? &lock : nullptr, 0; }
 int cuCtxGetDevice(int* device) { return contexts ? *device = 0 : INVALID_CONTEXT; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
 int cuStreamCreate(void** stream, unsigned) { return *stream = new char, 0; }
@@ -212,6 +213,11 @@ int cuModuleGetFunction(Kernel** kernel, void* module, const char* name) {
 int cuFuncSetAttribute(Kernel* kernel, int which, int value) {
   return which == 8 && value <= most_shared() ? (kernel->most_shared = value, 0) : INVALID_VALUE;
 }
+int cuFuncGetAttribute(int* value, int which, Kernel* kernel) { return *value = kernel->most_threads, which ? INVALID_VALUE : 0; }
+int cuOccupancyMaxActiveClusters(int* count, Kernel*, const Config* config) {
+  unsigned size = config->attributes->value[0];
+  return *count = size > setting("EMULATED_LARGEST_CLUSTER", 8) ? 0 : 16 / size, config->attributes->id == 4 ? 0 : INVALID_VALUE;
+}
 
 int cuTensorMapEncodeTiled(TensorMap* map, int type, unsigned rank, const unsigned char* address, const int64_t* shape,
                            const int64_t* strides, const int* box, const int* steps, int interleave, int swizzle, int, int fill) {
@@ -230,7 +236,7 @@ int cuLaunchKernelEx(const Config* config, Kernel* kernel, void** parameters, vo
   bool flat = config->grid[1] * config->grid[2] * config->block[1] * config->block[2] == 1;
   if (!total || !flat || size > 8 || total % size || count % 32 || count > kernel->most_threads || bytes > kernel->most_shared)
     return INVALID_VALUE;
-  ++emulated_launches, emulated_last_stream = config->stream;
+  ++emulated_launches, emulated_last_cluster = size, emulated_last_stream = config->stream;
   return queue(config->stream, [=, call = kernel->with(parameters)] {
     std::deque<Fenced> memory;
     shared_bytes = bytes, fault = nullptr, body = call, grid = {total};

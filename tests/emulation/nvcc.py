@@ -16,6 +16,7 @@ INSTRUCTIONS = {
     r"lop3\.b32": "lop3",
     r"setp\.eq\.u32": "setp_eq",
     r"selp\.u32": "selp",
+    r"elect\.sync": "elect",
     r"fma\.rn\.(b?f16)x2": r"fma<ptx::\1>",
     r"cvt\.rn\.f16x2\.e4m3x2": "cvt_e4m3",
     r"cvt\.f32\.f16": "cvt_f16",
@@ -52,7 +53,7 @@ def statement(text):
     calls = [match.expand(call) for pattern, call in INSTRUCTIONS.items() if (match := re.fullmatch(pattern, opcode))]
     if not calls:
         sys.exit(f"the emulation lacks {opcode}")
-    operands = re.sub(r"\{(.*?)\}", r"ptx::vector(\1)", re.sub(r"[][]|^_, ", "", operands))
+    operands = re.sub(r"\{(.*?)\}", r"ptx::vector(\1)", re.sub(r"[][]|^_(, |\|)", "", operands))
     return f"ptx::{calls[0]}({operands});"
 
 

@@ -7,7 +7,7 @@
 #include "entry.h"
 
 enum { MEMORY_TYPE = 2, DEVICE_MEMORY = 2, DEVICE_ORDINAL = 9, MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76 };
-enum { MOST_SHARED_BYTES = 97, DYNAMIC_SHARED_BYTES = 8, RELAXED_CAPTURE = 2, NON_BLOCKING = 1 };
+enum { MOST_SHARED_BYTES = 97, DYNAMIC_SHARED_BYTES = 8, MOST_THREADS = 0, RELAXED_CAPTURE = 2, NON_BLOCKING = 1 };
 enum { OUT_OF_MEMORY = 2, NO_DEVICE = 100 };
 
 typedef int64_t Word;
@@ -46,7 +46,8 @@ int fmm_describe_gpu(int ordinal, Gpu *gpu) {
   int device = 0, major = 0, minor = 0, status = CU("cuInit", 0);
   if (status == NO_DEVICE) return fmm_fail(FRACTALMM_ERR_RUNTIME_ERROR, "NVIDIA's driver did not start: it found no GPU");
   status = explained("cuInit", status), gpu->ordinal = ordinal < 0 ? 0 : ordinal;
-  if (ordinal < 0) CU("cuCtxGetDevice", &gpu->ordinal);
+  void *context = NULL;
+  if (ordinal < 0 && !CU("cuCtxGetCurrent", &context) && context) CU("cuCtxGetDevice", &gpu->ordinal);
   TRY("cuDeviceGet", &device, gpu->ordinal), TRY("cuDeviceGetName", gpu->name, sizeof gpu->name, device);
   TRY("cuDeviceGetAttribute", &major, MAJOR, device), TRY("cuDeviceGetAttribute", &minor, MINOR, device);
   TRY("cuDeviceGetAttribute", &gpu->multiprocessors, MULTIPROCESSORS, device);
@@ -75,18 +76,33 @@ static int upload(void *to, const void *from, int64_t bytes, void *stream) { ret
 static int download(void *to, const void *from, int64_t bytes, void *stream) { return copy("cuMemcpyDtoHAsync_v2", to, from, bytes, stream); }
 static const Memory on_gpu = {allocate, release, upload, download};
 
+/* A cluster stays within a group of multiprocessors, and the groups' sizes differ from one chip to the next. */
+static int count_clusters(void *function, unsigned shared_bytes, int32_t *counts) {
+  unsigned threads = 0;
+  int status = 0;
+  TRY("cuFuncGetAttribute", &threads, MOST_THREADS, function);
+  for (unsigned size = 1; size <= LARGEST_CLUSTER; size++) {
+    config how = {{size, 1, 1}, {threads, 1, 1}, shared_bytes, NULL, &(attribute){CLUSTER_DIMENSION, {size, 1, 1}}, 1};
+    TRY("cuOccupancyMaxActiveClusters", &counts[size - 1], function, &how);
+  }
+  return status;
+}
+
 /* Within the GPU's context. */
-static int load(Kernel *kernel, const void *fatbin, const char *kernels, const int64_t *known) {
+static int load(Kernel *kernel, const Gpu *gpu, const void *fatbin, const char *kernels, const int64_t *known) {
   void *module = NULL, *stream = NULL, **functions = kernel->launcher.kernels = calloc(strlen(kernels), sizeof(void *));
+  int32_t(*clusters)[LARGEST_CLUSTER] = kernel->launcher.clusters = calloc(strlen(kernels), sizeof *clusters);
   char name[64];
-  int shared_bytes, length, status = functions ? 0 : fmm_fail(NO_MEMORY, "there is no memory to load the kernel in");
+  int shared_bytes, length, status = functions && clusters ? 0 : fmm_fail(NO_MEMORY, "there is no memory to load the kernel in");
   TRY("cuModuleLoadData", &module, fatbin);
-  for (; !status && sscanf(kernels, "%63s %d%n", name, &shared_bytes, &length) == 2; kernels += length, functions++)
+  for (; !status && sscanf(kernels, "%63s %d%n", name, &shared_bytes, &length) == 2; kernels += length, functions++) {
     TRY("cuModuleGetFunction", functions, module, name), TRY("cuFuncSetAttribute", *functions, DYNAMIC_SHARED_BYTES, shared_bytes);
+    if (!status && gpu->capability == 90) status = count_clusters(*functions, shared_bytes, *clusters++);
+  }
   if (!TRY("cuStreamCreate", &stream, NON_BLOCKING))
     status = fmm_check_answers(kernel, known, &on_gpu, stream), CU("cuStreamDestroy_v2", stream);
   if (status && module) CU("cuModuleUnload", module);
-  if (status) free(kernel->launcher.kernels);
+  if (status) free(kernel->launcher.kernels), free(kernel->launcher.clusters);
   return status;
 }
 
@@ -101,7 +117,7 @@ int fmm_load_on_gpu(Kernel *kernel, int ordinal, const void *fatbin, const char 
       .launch_with = dlsym(driver, "cuLaunchKernelEx"), .encode_map = dlsym(driver, "cuTensorMapEncodeTiled"),
       .multiprocessors = gpu.multiprocessors};
   CU("cuThreadExchangeStreamCaptureMode", &mode); /* the caller may be capturing a graph */
-  if (*kernels) status = load(kernel, fatbin, kernels, known);
+  if (*kernels) status = load(kernel, &gpu, fatbin, kernels, known);
   CU("cuThreadExchangeStreamCaptureMode", &mode), fmm_pop_context(0);
   return status;
 }

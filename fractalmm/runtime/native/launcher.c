@@ -3,10 +3,12 @@
 
 #include <string.h>
 
-enum { CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6, BYTES = 0, L2_PROMOTION_256B = 3 };
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6, BYTES = 0, L2_PROMOTION_256B = 3 };
 #define SWIZZLE(bytes) ((bytes) / 64 + 1)
 
 int64_t fmm_multiprocessors(launcher *l) { return l->multiprocessors; }
+
+int64_t fmm_clusters(launcher *l, int32_t kernel, int64_t size) { return l->clusters[kernel][size - 1]; }
 
 int fmm_push_size(launcher *l, int64_t size) { return l->values[l->count++] = size, 0; }
 

@@ -146,8 +146,9 @@ class Consumer:
             tirx.BufferStore(self._stage, tirx.Select(wraps, self._team, stage + self._teams), [0]),
             tirx.BufferStore(self._phase, self._phase[0] ^ wraps.astype("int32"), [0]),
         ]
-        # Batches alternate between two sets of registers. A chunk's first takes the first set, once that is free.
-        aside, busy = count % 2 == 1, False
+        # Batches alternate between two sets of registers, and a chunk's first takes the first set. If that is in use,
+        # it is decoded aside; or later, where carried sums leave no registers for that, and no scaling to wait for.
+        late, aside, busy = count % 2 == 1 and plan.carries, count % 2 == 1 and not plan.carries, False
         next_chunk = only_if(done + 1 < self._chunks, self._begin(chunk + self._teams, aside))
         for number in range(count):
             last, nothing = number == count - 1, sequence([])
@@ -157,7 +158,8 @@ class Consumer:
                 factors, scaling = (nothing, nothing) if plan.carries else self._scaling(*place)
                 statements.append(factors)
             statements += [do("fmm_wgmma_wait<1>")] * busy
-            statements.append(next_chunk if last else self._decoding(number + 1, chunk, stage))
+            statements += [next_chunk] * (not late) if last else [self._decoding(number + 1, chunk, stage)]
             busy = not last if plan.carries else (number + 1) % self._in_block > 0
             statements += [do("fmm_wgmma_wait<0>"), sums, scaling] * (not busy)
-        return tirx.SeqStmt([*statements, self._ring.release(stage, task.lane), *[task.from_aside()] * aside])
+        statements.append(self._ring.release(stage, task.lane))
+        return tirx.SeqStmt([*statements, *[next_chunk] * late, *[task.from_aside()] * aside])

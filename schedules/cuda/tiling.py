@@ -22,6 +22,8 @@ FEWEST_CHUNKS = 2
 """That are worth a part of k."""
 _LONGEST_BLOCK = 128
 _LONGEST_INTEGER_SUM = (1 << 17) - 1
+_MOST_SUMS = 128
+"""That a lane can hold beside whole batches of weights."""
 _FEW_ROWS = 32
 """Up to here the tensor cores have time to add up the rows as well. Above, `prepare` does that once for all tiles."""
 _BARRIER_BYTES = 512
@@ -149,12 +151,14 @@ class Plan:
         self.threads = WARP * tiling.warps * tiling.teams + WARPGROUP * tiling.warpgroups
         self.reads_x = definition.a_is_x and matmul.k * self.multiply.operand_bytes % COPY_BYTES == 0
 
-        in_block, most = definition.block // self.multiply.step, 4 // tiling.panels if tiling.warpgroups else 1
-        self.steps = max(steps for steps in range(1, most + 1) if in_block % steps == 0)
-        """Instructions along k that are decoded, and then multiplied, together."""
         self.sums = tiling.rows * tiling.panels // 2
         """That each lane holds, for a half of the weight's columns."""
         self.totals = self.sums * matmul.halves
+        is_crowded = self.totals + self.sums > _MOST_SUMS and not self.carries
+        in_block = definition.block // self.multiply.step
+        most = max((2 if is_crowded else 4) // tiling.panels, 1) if tiling.warpgroups else 1
+        self.steps = max(steps for steps in range(1, most + 1) if in_block % steps == 0)
+        """Instructions along k that are decoded, and then multiplied, together."""
         self.chunks_in_a_turn = 2 if tiling.warpgroups and tiling.rows <= 16 else 1
         """Of the main loop. With so few rows, the loop's own instructions count."""
         self.row_sums = tiling.rows // 2 * ("row_sum" in definition.unprepared)
@@ -247,7 +251,7 @@ class Plan:
         if self.tiling.warpgroups:
             # The assembler loads the factors of a lane's rows early, and the more so the more blocks there are.
             early = sum(not shared.factor for shared in self.factors.values()) * self.blocks * self.tiling.rows // 8
-            return sums + 8 * self.steps * panels + factors * bool(self.factors) + early + 32
+            return sums + 13 * self.steps * panels + factors * bool(self.factors) + early + 12
         copies = self.stage_bytes // (COPY_BYTES * self.threads)  # the assembler keeps each one's addresses
         return int(sums + 16 * panels + self.blocks * factors + max(48, 16 + 6 * copies))
 

@@ -8,6 +8,7 @@ from tvm.tirx.type import TensorMapType
 
 from ...formats.table import cdiv
 from ...ir.decode import Expr, size_of
+from ...ir.matmul import Factor
 from ...ir.tensors import index
 from ...schedules.cuda.tiling import COPY_BYTES, SharedFactor
 from ...targets.cuda.instructions import WARP, do, elected
@@ -17,6 +18,8 @@ from .ring import Ring
 from .statements import Workers, as_threads, only_if, sequence
 from .task import ROW_MAP, Task
 
+Copy = Callable[[Expr, Expr, Expr], Stmt]
+"""From a place within a stage, an address in global memory, and a number of bytes."""
 _MOST_IN_A_ROW = 16
 """One lane issues up to this many runs in straight code. Lanes that share them take turns, which is slower for few."""
 _PREFETCHED_BYTES = 32 << 10
@@ -63,16 +66,28 @@ class Producer:
         return factor is not None and aligned and factor.index(0, n - 1) - factor.index(0, 0) == n - 1
 
     def prefetch(self) -> Stmt:
-        """The first chunks' weights may come as far as L2 while the kernel before this one still runs."""
+        """What the block reads first, and last, may come as far as L2 while the kernel before this one still runs."""
         task, plan, weights = self._task, self._plan, self._plan.weights
         count = cdiv(_PREFETCHED_BYTES, plan.tiling.resident * weights.runs * weights.run_bytes)
 
         def fetch(chunk: Expr) -> list[Stmt]:
-            return [self._weights(task.first_chunk + chunk, lambda run, *source: do("fmm_bulk_prefetch", *source))[1]]
+            return self._in_runs(task.first_chunk + chunk, lambda place, *run: do("fmm_bulk_prefetch", *run))[1]
 
-        chunks = self._own_chunks(tirx.const(0), tirx.min(task.chunks, count), fetch)
-        map_prefetch = only_if(elected(), do("fmm_map_prefetch", self._map))
-        return tirx.SeqStmt([map_prefetch, task.for_each_half(chunks, 1)])
+        chunks = task.for_each_half(self._own_chunks(tirx.const(0), tirx.min(task.chunks, count), fetch), 1)
+        last = task.for_each_half(sequence([*self._for_results()]))
+        return tirx.SeqStmt([only_if(elected(), do("fmm_map_prefetch", self._map)), chunks, last])
+
+    def _for_results(self) -> Iterator[Stmt]:
+        """Prefetches the columns' factors that no stage holds."""
+        task, matmul, step = self._task, self._plan.matmul, self._plan.tiling.task_columns // WARP
+        scale = None if "column_scale_codes" in self._plan.factors else matmul.column_scale
+        column = task.stored_column + task.lane.astype("int64") * step
+        for factor in filter(None, (scale, matmul.bias, matmul.column_factor)):
+            yield only_if(column < matmul.b.n, do("fmm_prefetch", self._address(factor, index(0), column)))
+
+    def _address(self, factor: Factor, depth: Expr, column: Expr) -> Expr:
+        array = self._task.memory.pointer(factor.argument, factor.storage)
+        return tirx.handle_add_byte_offset(array, factor.index(depth, column) * size_of(factor.storage))
 
     def start(self) -> Stmt:
         return tirx.BufferStore(self._issued, 0, [0])
@@ -100,35 +115,36 @@ class Producer:
         return only_if(self._own < warps, tirx.Bind(first, (self._own - before) % warps), loop)
 
     def _fill(self, chunk: Expr, stage: Expr) -> list[Stmt]:
-        plan, task, start, full = self._plan, self._task, self._task.stage(stage), self._ring.full(stage)
-
-        def copy(run: Expr, source: Expr, size: Expr) -> Stmt:
-            return do("fmm_bulk_copy", start + plan.rows.bytes + run * plan.weights.pitch, source, size, full)
-
-        copies = [self._rows(chunk, start, full)]
-        copies += [self._codes(plan.factors[n], chunk, start, full) for n in plan.factors if n not in self._by_lanes]
-        (sizes, others), (size, weights) = zip(*copies, strict=True), self._weights(chunk, copy)
-        statements = [weights, only_if(elected(), *others, do("fmm_barrier_expect", full, size + sum(sizes)))]
+        task, start, full = self._task, self._task.stage(stage), self._ring.full(stage)
+        size, copies = self._in_runs(chunk, lambda place, *run: do("fmm_bulk_copy", start + place, *run, full))
+        expect = do("fmm_barrier_expect", full, size + self._plan.rows.bytes)
+        copies.append(only_if(elected(), self._rows(chunk, start, full), expect))
         if not self._by_lanes:
-            return statements
+            return copies
         stores = (self._elements(name, chunk, start) for name in self._by_lanes)
-        return [*statements, *stores, do("__syncwarp"), only_if(task.lane == 0, do("fmm_barrier_arrive", full))]
+        return [*copies, *stores, do("__syncwarp"), only_if(task.lane == 0, do("fmm_barrier_arrive", full))]
 
-    def _weights(self, chunk: Expr, copy: Callable[[Expr, Expr, Expr], Stmt]) -> tuple[Expr, Stmt]:
-        """Like `_rows` and `_codes`, it gives the bytes that will arrive, and what sends for them."""
+    def _in_runs(self, chunk: Expr, copy: Copy) -> tuple[Expr, list[Stmt]]:
+        """The bytes of a chunk's weights and factors that come in bulk, and what sends for them."""
+        factors = (shared for name, shared in self._plan.factors.items() if name not in self._by_lanes)
+        sizes, copies = zip(self._weights(chunk, copy), *(self._codes(f, chunk, copy) for f in factors), strict=True)
+        return sum(sizes), list(copies)
+
+    def _weights(self, chunk: Expr, copy: Copy) -> tuple[Expr, Stmt]:
         task, weights, (first_run, first_byte) = self._task, self._plan.weights, self._task.first_weights(chunk)
         along_k = (layout := self._plan.matmul.b).nz != layout.transposed
         runs = _at_most(weights.runs, task.runs - first_run, self._ragged_n if along_k else self._ragged_k)
         size = _at_most(weights.run_bytes, task.spacing - first_byte, self._ragged_k if along_k else self._ragged_n)
 
         def one(run: Expr) -> Stmt:
-            return only_if(tirx.all(run < runs, size > 0), copy(run, task.stored(first_run + run, first_byte), size))
+            place, source = self._plan.rows.bytes + run * weights.pitch, task.stored(first_run + run, first_byte)
+            return only_if(tirx.all(run < runs, size > 0), copy(place, source, size))
 
         if weights.runs > _MOST_IN_A_ROW:
             return runs * size, self._lanes.distribute(weights.runs, one)
         return runs * size, only_if(elected(), *(one(tirx.const(run)) for run in range(weights.runs)))
 
-    def _rows(self, chunk: Expr, start: Expr, full: Expr) -> tuple[Expr, Stmt]:
+    def _rows(self, chunk: Expr, start: Expr, full: Expr) -> Stmt:
         """Blocks that share their rows each fetch a share of them, for all."""
         plan, task, rows, shares = self._plan, self._task, self._plan.rows, self._plan.tiling.multicast
         first = (task.row + (task.experts.first if task.experts else 0)).astype("int32")
@@ -145,21 +161,21 @@ class Producer:
             copies = tirx.IfThenElse(
                 task.peers > 1, sequence([*boxes(task.rank % 2, "fmm_box_multicast", pair)]), copies
             )
-        return rows.bytes, copies
+        return copies
 
-    def _codes(self, shared: SharedFactor, chunk: Expr, start: Expr, full: Expr) -> tuple[Expr, Stmt]:
+    def _codes(self, shared: SharedFactor, chunk: Expr, copy: Copy) -> tuple[Expr, Stmt]:
         plan, task, factor, block = self._plan, self._task, shared.factor, self._plan.definition.block
         assert factor
         lines = _at_most(plan.blocks, plan.definition.blocks - task.depth(chunk) // block, self._ragged_k)
         size = _at_most(shared.across, plan.matmul.n - task.column, self._ragged_n) * size_of(shared.dtype)
 
         def one(line: Expr) -> Stmt:
-            first = factor.index(task.depth(chunk) + line * block, task.stored_column) * size_of(shared.dtype)
-            source = tirx.handle_add_byte_offset(task.memory.pointer(factor.argument, factor.storage), first)
-            into = start + shared.start + line * shared.line_bytes
-            return only_if(tirx.all(line < lines, size > 0), do("fmm_bulk_copy", into, source, size, full))
+            source = self._address(factor, task.depth(chunk) + line * block, task.stored_column)
+            return only_if(
+                tirx.all(line < lines, size > 0), copy(shared.start + line * shared.line_bytes, source, size)
+            )
 
-        return lines * size, sequence([one(tirx.const(line)) for line in range(plan.blocks)])
+        return lines * size, only_if(elected(), *(one(tirx.const(line)) for line in range(plan.blocks)))
 
     def _elements(self, name: str, chunk: Expr, start: Expr) -> Stmt:
         """The schedule's own copy, shared among the lanes."""

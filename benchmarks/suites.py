@@ -37,6 +37,7 @@ def described(row: Row) -> str:
             op.get("experts") and f"{op['experts']} experts",
             op["weight"],
             op["group_size"] and f"groups of {op['group_size']}",
+            op["offset"] and "offsets",
             op["activations"] and "x rounded",
             op["epilogue"] and "epilogue",
         ]

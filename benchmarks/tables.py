@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from .goal import distance
 from .suites import SUITES, Row, described, kind_of
 
 
@@ -83,6 +84,21 @@ def sweep(rows: list[Row]) -> str:
     )
 
 
+def gpu(rows: list[Row]) -> str:
+    """From the `results.jsonl` of a bundle's run."""
+    lines = []
+    for row in (row for row in rows if row.get("part") == "timings"):
+        op, ours = row["signature"], row["us"]["fractalmm"]
+        peers = {name: time for name, time in row["us"].items() if name != "fractalmm"}
+        best = min(peers, key=peers.__getitem__, default=None)
+        case = described(row) if best else f"quantize_x1, {op['mode']}, {row['m']} x {op['k']}"
+        theirs = [f"`{best}`", _number(peers[best]), f"{peers[best] / ours:.2f}x"] if best else [""] * 3
+        over = distance(ours, peers[best], row["floor"]) if best else ours * 0.85 / row["floor"]
+        lines.append([case, theirs[0], _number(ours), _number(row["floor"]), *theirs[1:], f"{over:.2f}"])
+    heading = ["case, m x k x n", "best peer", "us", "floor", "peer's us", "speed-up", "over the goal"]
+    return _table(heading, lines, labels=2)
+
+
 def estimates(rows: list[Row]) -> str:
     cells: dict[str, list[str]] = {}
     for row in rows:
@@ -130,7 +146,7 @@ def model(rows: list[Row]) -> str:
 
 _TABLES: dict[str, Callable[[list[Row]], str]] = {
     table.__name__: table
-    for table in (sweep, weight_quant, weight_quant_int8, balance, estimates, costs, model, tuning)
+    for table in (sweep, weight_quant, weight_quant_int8, balance, estimates, costs, model, tuning, gpu)
 } | {"all_gather": _summary, "whole_model": model, "cold_start": costs}
 
 

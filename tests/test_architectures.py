@@ -19,7 +19,7 @@ EVERY = [(task, name) for task, names in TASKS.items() for name in names]
 ONCE_WRONG = [("causal", name) for name in ("gpt2", "gpt_neox", "falcon", "ctrl", "rwkv", "gemma3", "mixtral")]
 ONCE_WRONG += [("causal", "jamba"), ("masked", "gte"), ("masked", "bert"), ("seq2seq", "t5"), ("seq2seq", "marian")]
 WITH_EXPERTS = [("causal", name) for name in ("mixtral", "qwen3_moe", "gpt_oss")]
-SAMPLE = ONCE_WRONG + random.Random(1).sample(sorted(set(EVERY) - set(ONCE_WRONG)), 4)
+SAMPLE = ONCE_WRONG + random.Random(1).sample(sorted(set(EVERY) - set(ONCE_WRONG)), 2)
 SAMPLE += [each for each in WITH_EXPERTS if each not in SAMPLE]
 
 

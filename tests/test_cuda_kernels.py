@@ -102,7 +102,7 @@ def test_the_largest_cluster_and_the_narrowest_swizzle(tiling):
     check(op, Schedule((tiling,)), [40])
 
 
-@pytest.mark.parametrize("multicast", [1, 2])
+@pytest.mark.parametrize("multicast", [thorough(1), 2])
 def test_each_call_cuts_the_tiles_of_its_last_wave(multicast):
     """The emulated GPU has four multiprocessors."""
     op, tiling = fm.WeightQuantMatmul(8100, 100, "float16", "int4", 128), replace(HOPPER, parts=0, multicast=multicast)
@@ -110,7 +110,7 @@ def test_each_call_cuts_the_tiles_of_its_last_wave(multicast):
     room = Room(4, lambda size: 4 // size)
     launches = [Launch(plan, tiles, room, best_parts(plan, tiles, room)) for tiles in map(plan.tiles_for, rows)]
     assert [(each.whole, each.parts, each.filled) for each in launches] == [(0, 2, 1), (4, 1, 1), (4, 2, 1)]
-    check(op, Schedule((tiling,)), rows)
+    check(op, Schedule((replace(tiling, up_to=33), replace(WHOLE, up_to=0))), rows)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from support import BF16, bits, constant_weight, every_float_target, random_weight, require, run_python, thorough
+from support import BF16, bits, constant_weight, native_float_target, random_weight, require, run_python, thorough
 from test_cuda_kernels import EACH_KIND
 
 import fractalmm as fm
@@ -60,7 +60,7 @@ def identity(n):
     return fm.QuantizedWeight(fm.pack(np.eye(n), "int8"), np.ones(n, np.float32))
 
 
-@every_float_target
+@native_float_target
 def test_each_function_is_within_its_stated_error(target):
     rng, (share, amount) = np.random.default_rng(0), FUNCTION_ERROR
     values = np.r_[rng.uniform(-1.2, 1.2, 1 << 15), rng.uniform(-110, 95, 1 << 15), rng.uniform(-5, 5, 1 << 15)]

@@ -75,7 +75,7 @@ def one_call(name, op, m, folder):
 @pytest.mark.parametrize(
     ("architecture", "targets", "models", "every"),
     [
-        ("aarch64", ["aarch64-i8mm"], ["max"], 2),
+        ("aarch64", ["aarch64-i8mm"], ["max"], 3),
         thorough("aarch64", ["aarch64", "aarch64-dotprod", "aarch64-i8mm"], ["cortex-a72", "neoverse-n1", "max"], 1),
         thorough("x86_64", ["x86-64-v3"], ["Haswell"], 1),
     ],

@@ -2,7 +2,19 @@
 
 import numpy as np
 import pytest
-from support import BF16, E8M0, FP4, bits, constant_weight, every_float_target, random_weight, require, run_on
+from support import (
+    BF16,
+    E8M0,
+    FP4,
+    bits,
+    constant_weight,
+    every_float_target,
+    lacking,
+    random_weight,
+    require,
+    run_on,
+    thorough,
+)
 
 import fractalmm as fm
 from fractalmm import reference, verification
@@ -14,7 +26,7 @@ from fractalmm.schedules.settings import Schedule
 SMALL_TILES = Schedule((GpuTiling(8, 8, 2, column_warps=2, depth=32, parts=2), GpuTiling(0, 16, 1, column_warps=2)))
 
 
-@pytest.fixture(params=["cpu", "x86-64-v3", "cuda"])
+@pytest.fixture(params=["cpu", (thorough if lacking("x86-64-v4") else pytest.param)("x86-64-v3"), "cuda"])
 def run(request):
     """From arguments to y, on each kind of arithmetic."""
 

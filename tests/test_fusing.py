@@ -76,26 +76,25 @@ def test_it_follows_a_new_state(assign):
 
 
 @torch.no_grad()
-def test_a_static_step_and_its_package_follow_the_model(tmp_path):
+@pytest.mark.parametrize("packaged", [False, thorough(True)])
+def test_a_static_step_and_its_package_follow_the_model(packaged, tmp_path):
     (model, expected), tokens = quantized("llama"), torch.arange(5, 21).view(2, 8)
     fuse(model)
-    eager = StaticStep(model, 8, batch=2)
-    for step in (eager, compiled := eager.package(tmp_path / "model.pt2")):
-        state = step.new_state()
-        found = [step(tokens[:, first:end], state) for first, end in ((0, 1), (1, 6), (6, 7), (7, 8))]  # strided
-        torch.testing.assert_close(torch.stack(found, 1), expected[:, [0, 5, 6, 7]], rtol=0, atol=1e-4)
-        with pytest.raises(
-            (IndexError, fm.ArgumentError), match="out of bounds" if step is eager else "would have 9 tokens"
-        ):
-            step(tokens[:, :1], state)
-    for given, own_state, message in [
-        (tokens[:1], compiled.new_state(), "has 1 texts"),
-        (tokens.int(), compiled.new_state(), "int64"),
-        (-tokens, compiled.new_state(), "an id outside"),
+    step = StaticStep(model, 8, batch=2)
+    step = step.package(tmp_path / "model.pt2") if packaged else step
+    state = step.new_state()
+    found = [step(tokens[:, first:end], state) for first, end in ((0, 1), (1, 6), (6, 7), (7, 8))]  # strided
+    torch.testing.assert_close(torch.stack(found, 1), expected[:, [0, 5, 6, 7]], rtol=0, atol=1e-4)
+    with pytest.raises((IndexError, fm.ArgumentError), match="would have 9 tokens" if packaged else "out of bounds"):
+        step(tokens[:, :1], state)
+    for given, own_state, message in packaged * [
+        (tokens[:1], step.new_state(), "has 1 texts"),
+        (tokens.int(), step.new_state(), "int64"),
+        (-tokens, step.new_state(), "an id outside"),
         (tokens, StaticStep(model, 9, batch=2).new_state(), "not this step's"),
     ]:
         with pytest.raises(fm.ArgumentError, match=message):
-            compiled(given, own_state)
+            step(given, own_state)
     with pytest.raises(fm.ArgumentError, match="full attention"):
         StaticStep(tiny_model("mistral", sliding_window=4), 8)
 

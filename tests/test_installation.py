@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import readme_examples
+from support import readme_examples, thorough
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ("pyproject.toml", "README.md", "fractalmm", "ir", "schedules", "targets", "codegen")
@@ -42,21 +42,19 @@ def checkout(tmp_path):
     return copy
 
 
-def test_a_wheel_exports_a_wheel_that_needs_no_compiler(checkout, tmp_path):
+@pytest.mark.parametrize("own_dependencies", [False, thorough(True)])
+def test_a_wheel_exports_a_wheel_that_needs_no_compiler(own_dependencies, checkout, tmp_path):
     pip("wheel", "--no-deps", "--wheel-dir", tmp_path / "dist", checkout)
     shutil.rmtree(checkout)
-    builder = environment(tmp_path / "builder", *(tmp_path / "dist").iterdir())
-    run(
-        builder / "fractalmm",
-        "compile",
-        ROOT / "tutorials" / "ops.toml",
-        "-o",
-        "out/my_kernels",
-        "--wheel",
-        "--target=portable",
-        cwd=tmp_path,
-    )
-    shutil.rmtree(builder.parent)
+    (wheel,), builder, variables = (tmp_path / "dist").iterdir(), tmp_path / "builder", dict(os.environ)
+    if own_dependencies:
+        environment(builder, wheel)
+    else:
+        pip("install", "--no-deps", "--no-compile", "--target", builder, wheel)
+        variables["PYTHONPATH"] = str(builder)
+    arguments = "compile", ROOT / "tutorials" / "ops.toml", "-o", "out/my_kernels", "--wheel", "--target=portable"
+    run(builder / "bin" / "fractalmm", *arguments, cwd=tmp_path, env=variables)
+    shutil.rmtree(builder)
     server = environment(tmp_path / "server", *(tmp_path / "out").glob("*manylinux*.whl"))
     shutil.rmtree(tmp_path / "out")
     code = """if True:

@@ -46,7 +46,9 @@ ROUNDING_TARGETS = [name for name in HOST_TARGETS if CPUS[name].rounding_dots]
 ONE_NEST = fm.Schedule((fm.Tiling(0, 2, 1, 2, 2, buffered=True),))
 
 
-@pytest.mark.parametrize("target", [name if name != "x86-64-v4-bf16" else thorough(name) for name in ROUNDING_TARGETS])
+@pytest.mark.parametrize(
+    "target", [thorough(name) if name in ("x86-64-v4", "x86-64-v4-bf16") else name for name in ROUNDING_TARGETS]
+)
 @pytest.mark.parametrize(
     ("dtype", "group", "scale", "offset", "block"),
     [("int4", 128, "bfloat16", "float16", 64), ("int8", 64, "float16", "float32", 64), (FP4, 32, E8M0, None, 32)],

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import run_python
+from support import run_python, thorough
 
 import fractalmm as fm
 from fractalmm.packaging import publish
@@ -84,7 +84,7 @@ def interrupt_each_step(write, scratch):
     return steps
 
 
-@pytest.mark.parametrize("write", ["save_weights", "convert", "export"])
+@pytest.mark.parametrize("write", ["save_weights", "convert", thorough("export")])
 def test_each_file_is_the_old_one_or_the_new(write, tmp_path):
     code = f"import {__name__} as t; print(t.interrupt_each_step(t.{write}, {str(tmp_path)!r}))"
     assert int(run_python(f"import os; os.environ['SOURCE_DATE_EPOCH'] = '1000000000'; {code}")) > 5

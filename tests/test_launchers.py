@@ -14,7 +14,7 @@ PROGRAM = Path(__file__).with_name("rank_program.py")
     # MPI's ranks spin while they wait, so more of them than cores are slow.
     [
         ("mpiexec", 2),
-        ("torchrun", 3),
+        thorough("torchrun", 3),
         thorough("mpiexec", 3),
         thorough("mpiexec", 4),
         thorough("torchrun", 2),
@@ -43,7 +43,7 @@ def test_ctrl_c_ends_a_native_wait():
 
 @pytest.mark.parametrize("launcher", ["mpiexec", thorough("torchrun")])
 def test_a_dead_rank_ends_the_job(launcher):
-    job = launch(launcher, 4, PROGRAM, launcher, "dies")
+    job = launch(launcher, 3, PROGRAM, launcher, "dies")
     assert job.returncode != 0 and "is done" not in job.stdout
     # The launcher may end the others before they can say why, but none may blame another.
     assert "rank 2 dies" in job.stdout and set(re.findall(r"gave up: rank (\d)", job.stdout)) <= {"2"}

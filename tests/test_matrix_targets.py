@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FP4, bits, examples, fenced, lacking, require
+from support import FP4, bits, examples, fenced, lacking, require, thorough
 
 import fractalmm as fm
 from benchmarks.gpu.on_device.from_c import CFunction
@@ -45,7 +45,7 @@ def results(op, schedule, rows):
     return found[-1]
 
 
-@pytest.mark.parametrize("op", OPERATORS, ids=lambda op: f"{op.k}x{op.n}")
+@pytest.mark.parametrize("op", [*OPERATORS[::2], *map(thorough, OPERATORS[1::2])], ids=lambda op: f"{op.k}x{op.n}")
 def test_a_row_is_right_and_has_the_same_bits_in_any_tile(op):
     results(op, None, (1, 15, 16, 17, 32, 33, 70, 300))
 

@@ -24,6 +24,7 @@ from fractalmm.codegen.cuda.producer import Producer
 from fractalmm.codegen.cuda.ring import Ring
 from fractalmm.codegen.cuda.statements import Workers, as_threads, find_loop, plain_loops
 from fractalmm.codegen.cuda.task import Task
+from fractalmm.codegen.cuda.teams import Teams
 from fractalmm.codegen.cuda.warp_specialization import WarpSpecialization
 from fractalmm.codegen.flushing import add_flush_check
 from fractalmm.codegen.guards import hoist_guards
@@ -453,17 +454,18 @@ def test_pipeline_copies_all_but_one_stage_ahead():
     assert [name for name in dict.fromkeys(calls(chunks)) if name in order] == order
 
 
-def test_producer_waits_for_a_stage_and_announces_its_bytes_before_it_copies():
-    task = task_of(WGMMA)
-    names = [name for name in calls(Producer(task, Ring(task), thread).chunks()) if name != "__syncwarp"]
-    assert names == ["fmm_barrier_wait", "fmm_barrier_expect", "fmm_bulk_copy", "fmm_box_copy", "fmm_bulk_copy"]
+def test_producer_waits_for_a_stage_before_it_copies_and_announces_the_bytes():
+    task, by_lane = task_of(WGMMA), ("__syncwarp", "fmm_elect")
+    names = [name for name in calls(Producer(task, Ring(task), thread).chunks()) if name not in by_lane]
+    assert names == ["fmm_barrier_wait", *["fmm_bulk_copy"] * 3, "fmm_box_copy", "fmm_barrier_expect"]
 
 
 def test_consumer_releases_a_stage_only_after_its_products():
     task = task_of(WGMMA)
     order = ["fmm_barrier_wait", "fmm_wgmma_fence", task.plan.multiply.name, "fmm_wgmma_commit", "fmm_wgmma_wait<0>"]
     order.append("fmm_barrier_arrive")
-    assert [name for name in dict.fromkeys(calls(Consumer(task, Ring(task)).totals())) if name in order] == order
+    names = calls(Consumer(task, Ring(task), tirx.const(0)).totals())
+    assert [name for name in dict.fromkeys(names) if name in order] == order
 
 
 def test_warp_specialization_separates_copies_from_products():
@@ -476,11 +478,17 @@ def test_warp_specialization_separates_copies_from_products():
 
 def test_cluster_adds_every_part_before_the_results():
     task = task_of(replace(WGMMA, parts=4))
-    body = SplitK(task, 0, block, thread).followed_by(do("results"))
+    body = SplitK(task, 0, block, Teams(task, thread)).followed_by(do("results"))
     expected = ["fmm_cluster_sync", "fmm_send", "fmm_barrier_wait", "fmm_read<uint4>", "results"]
     assert calls(body) == expected
     (senders,) = collect(body, tirx.For)
     assert calls(senders) == ["fmm_read<uint4>"] and senders.extent.same_as(task.parts)
+
+
+def test_teams_meet_before_their_sums_land_and_before_those_are_read():
+    teams = Teams(task_of(replace(WGMMA, teams=4, stages=8)), thread)
+    assert calls(teams.summed()) == ["__syncthreads", "fmm_copy_now<uint4>", "__syncthreads", *["fmm_read<uint4>"] * 3]
+    assert calls(teams.meetings()) == ["__syncthreads"] * 2
 
 
 @pytest.mark.parametrize(
@@ -498,7 +506,7 @@ def test_gpu_programs_raise_without_a_loop(program, tiling, field):
 def test_consumer_raises_without_its_scales():
     task = task_of(WGMMA, in_shared={"column_scale_codes": buffer("another", (4, 64), "uint16", "shared")})
     with missing("a place in shared memory"):
-        Consumer(task, Ring(task)).totals()
+        Consumer(task, Ring(task), tirx.const(0)).totals()
 
 
 def test_a_split_k_without_clusters_has_a_second_kernel():

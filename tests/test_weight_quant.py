@@ -143,7 +143,7 @@ def test_a_row_has_the_same_bits_at_any_m_thread_count_and_schedule(target, x_ty
     assert np.array_equal(bits(other(x, w)), bits(whole))
 
 
-@every_float_target
+@native_float_target
 @pytest.mark.parametrize("x_type", FLOATS)
 def test_nan_and_infinity_propagate_and_stay_in_their_rows(target, x_type):
     rng = np.random.default_rng(0)

@@ -59,6 +59,8 @@ TIMED: dict[str, tuple[Operator, tuple[int, ...]]] = {
     "int4_down": (fm.WeightQuantMatmul(11008, 4096, "float16", "int4", 128), (4, 100, 2000)),
     "int4_small": (fm.WeightQuantMatmul(2048, 2048, "bfloat16", "int4", 32), (1, 48, 1000)),
     "int4_offsets": (fm.WeightQuantMatmul(5120, 13824, "float16", "int4", 128, offset=True), (8, 3000)),
+    "int4_wide": (fm.WeightQuantMatmul(3584, 18944, "bfloat16", "int4", 128), (2, 40, 300)),
+    "int4_long": (fm.WeightQuantMatmul(14336, 4096, "float16", "int4", 64), (1, 24, 150)),
     "int8": (fm.WeightQuantMatmul(4096, 14336, "bfloat16", "int8"), (16, 4096)),
     "fp8": (fm.WeightQuantMatmul(4096, 14336, "bfloat16", FP8[0], scale="float32"), (16, 4096)),
     "mxfp4": (fm.WeightQuantMatmul(4096, 4096, "bfloat16", "mxfp4"), (16, 4096)),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fractalmm.operators import Operator, WeightQuantMatmul
+from fractalmm.operators import GroupedMatmul, Operator, WeightQuantMatmul
 
 Peer = Callable[[Any, int], Callable[[], Any]]
 """From an operator and m to a call, with a weight that no other call shares."""
@@ -19,6 +19,13 @@ def _random(dtype: Any, *shape: int) -> Any:
 def _cublas(op: Operator, m: int) -> Callable[[], Any]:
     x, weight = _random(torch.bfloat16, m, op.k), _random(torch.bfloat16, getattr(op, "columns", op.n), op.k)
     return lambda: x @ weight.T
+
+
+def _grouped_mm(op: GroupedMatmul, m: int) -> Callable[[], Any]:
+    """The experts have equal shares of the rows."""
+    x, weights = _random(torch.bfloat16, m, op.k), _random(torch.bfloat16, op.experts, op.n, op.k).mT
+    ends = torch.arange(1, op.experts + 1, dtype=torch.int32, device="cuda") * m // op.experts
+    return lambda: torch._grouped_mm(x, weights, ends)
 
 
 def _int4pack(op: WeightQuantMatmul, m: int) -> Callable[[], Any]:
@@ -59,6 +66,8 @@ def _humming(op: WeightQuantMatmul, m: int) -> Callable[[], Any]:
 
 
 def peers_for(case: str) -> dict[str, Peer]:
+    if case == "experts":
+        return {"_grouped_mm bfloat16": _grouped_mm}
     weight_only: dict[str, Peer] = {"gemlite": _gemlite, "humming": _humming}
     own: dict[str, dict[str, Peer]] = {
         "int4": {"_weight_int4pack_mm": _int4pack, **weight_only},

@@ -89,7 +89,13 @@ def timings(case: str) -> dict[str, Any]:
         return skipped
     name, op, m = _described(case)
     if isinstance(op, QuantizeX1):
-        return _quantizer_timings(op, m, _load(FOLDER / "timed" / name).run)
+        found = _quantizer_timings(op, m, _load(FOLDER / "timed" / name).run)
+    else:
+        found = _matmul_timings(name, op, m)
+    return {**op.record(), "m": m, "gpu": this_gpu().name, "ceilings": _ceilings(), **found}
+
+
+def _matmul_timings(name: str, op: Operator, m: int) -> dict[str, Any]:
     calls, absent, (weights, copies) = {"fractalmm": _ours(op, m, f"timed/{name}")}, {}, _weights(op)
     for peer_name, peer in peers_for(name).items():
         try:
@@ -98,7 +104,7 @@ def timings(case: str) -> dict[str, Any]:
             absent[peer_name] = f"{type(error).__name__}: {error}"[:200]
     floor = floor_seconds(op, m, bytes_of(weights), *_ceilings(), fp8_cores=True)
     times = {"us": _microseconds(calls, m), "eager": _microseconds(calls, m, captured=False)}
-    return {"gpu": this_gpu().name, "ceilings": _ceilings(), "floor": round(1e6 * floor, 1), **times, "absent": absent}
+    return {"floor": round(1e6 * floor, 1), **times, "absent": absent}
 
 
 def _quantizer_timings(op: QuantizeX1, m: int, function: Callable[..., Any]) -> dict[str, Any]:
@@ -107,7 +113,7 @@ def _quantizer_timings(op: QuantizeX1, m: int, function: Callable[..., Any]) -> 
     copies = [x.clone() for _ in range(min(_COLD_BYTES // x.nbytes + 2, _MOST_COPIES))]
     calls = {"fractalmm": _in_turn([partial(function, each) for each in copies])}
     times = {"us": _microseconds(calls, m), "eager": _microseconds(calls, m, captured=False)}
-    return {"gpu": this_gpu().name, "floor": round(1e6 * moved / _ceilings()[0], 1), **times}
+    return {"floor": round(1e6 * moved / _ceilings()[0], 1), **times}
 
 
 def tilings(case: str) -> dict[str, Any]:

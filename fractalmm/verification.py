@@ -12,7 +12,7 @@ from .runtime.communicators.local import run_local
 
 ROWS = (1, 2, 3, 7, 19, 67)
 """Enough to reach every default loop nest, with tails."""
-GPU_ROWS = (1, 11, 37, 131, 300)
+GPU_ROWS = (1, 11, 23, 37, 131, 300)
 
 SAMPLE_OPERATORS: dict[str, Operator] = {
     "int4": WeightQuantMatmul(1040, 200, "bfloat16", "int4", 128, offset=True, bias=True),

@@ -99,6 +99,7 @@ def candidates(op: Operator, m: int, most: int) -> list[Any]:
     matmul, gpu = op.computation(), GPUS["cuda:sm_90a"]
     space, default = GpuSpace(matmul, gpu, m), replace(_default(op, gpu.name).tiling_for(m), up_to=0)
     changes: list[dict[str, Any]] = [{"panels": 3 - default.panels}, {"column_warps": 12 - default.column_warps}]
+    changes += [{"teams": default.teams // 2}] * (default.teams > 1)
     point = space.point(default)
     changes += [{"parts": point["parts"] // 2} if point["parts"] > 1 else {"multicast": 3 - default.multicast}]
     return list(dict.fromkeys([default, *(space.setting({**point, **change}) for change in changes)]))[:most]

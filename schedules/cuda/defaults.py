@@ -1,8 +1,8 @@
 """The schedule that a GPU kernel gets without tuning."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from statistics import geometric_mean
 
 from ...ir.matmul import Matmul
@@ -16,13 +16,20 @@ GATHERING = Gathering(overlap_from=1024, chunk_rows=512, most_chunks=4)
 """A launch on fewer rows would leave multiprocessors idle."""
 _MOST_PARTS = 32
 _HOPPER_TILES = (
-    *((rows, panels, 4, 2) for rows in (16, 32, 64) for panels in (1, 2)),
-    *((rows, 1, 8, 1) for rows in (64, 128, 256)),
-    (128, 2, 8, 1),
+    *((rows, 1, 4, 4, 1) for rows in (8, 16, 32)),
+    *((rows, panels, 4, 2, 2) for rows in (8, 16) for panels in (1, 2)),
+    *((rows, 1, 4, 1, 2) for rows in (32, 64)),
+    *((rows, 2, 4, 2, 1) for rows in (32, 64)),
+    (64, 1, 4, 2, 1),
+    *((rows, 1, 8, 1, 1) for rows in (64, 128, 256)),
 )
-"""Rows, panels, column warps, and blocks in a multiprocessor."""
-_HOPPER_LIMITS = 0, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
-_WORTH_A_KERNEL = 0.85
+"""Rows, panels, column warps, teams, and blocks in a multiprocessor. With few rows, only many warps hide the waits."""
+_EXPERT_TILES = ((16, 2, 4, 2, 2), (16, 1, 4, 1, 2)), ((64, 2, 4, 1, 2), (64, 1, 4, 1, 2)), ((128, 1, 8, 1, 1),)
+"""For each range of rows, the best first."""
+_HOPPER_LIMITS = 0, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
+_WORTH_A_KERNEL = 0.92
+_LEAST_CHUNK_BYTES = 8 << 10
+"""Of weights, where teams take them so fast that issuing smaller copies would hold them up."""
 
 
 def fitted(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
@@ -60,25 +67,30 @@ def _by_warps(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     return [*(_split(matmul, gpu, tiling) for tiling in few), *(a for a, b in ranges if a.parts > b.parts), last]
 
 
-def _candidates(matmul: Matmul, gpu: Gpu) -> Iterator[Plan]:
-    for rows, panels, column_warps, resident in _HOPPER_TILES:
+def _candidates(matmul: Matmul, gpu: Gpu, tiles: Iterable[tuple[int, ...]]) -> Iterator[GpuTiling]:
+    """Those of `tiles` that can be built."""
+    for rows, panels, column_warps, teams, resident in tiles:
         depth = 128 if rows * panels <= 128 or matmul.a.integer else 64
-        tile = GpuTiling(0, rows, panels, 1, column_warps, depth, stages=8, warpgroups=True, resident=resident)
+        tile = GpuTiling(0, rows, panels, 1, column_warps, depth, 8, 1, True, resident, teams=teams)
+        if teams > 1:
+            is_small = teams == 4 and depth * tile.task_columns * matmul.b.format.bits // 8 < _LEAST_CHUNK_BYTES
+            tile = replace(tile, stages=16, depth=depth * (1 + is_small))
         tile = fitted(matmul, gpu, replace(tile, depth=64) if Plan(matmul, gpu, tile).spills else tile)
-        plan = Plan(matmul, gpu, tile)
-        if not (plan.obstacle or plan.spills):
-            yield Plan(matmul, gpu, replace(tile, parts=0))
-            yield from [Plan(matmul, gpu, replace(tile, parts=0, multicast=2))] * (rows >= 128)
+        if not ((plan := Plan(matmul, gpu, tile)).obstacle or plan.spills):
+            yield tile
 
 
 def _by_warpgroups(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     """The best estimate for each range of rows. A range is dropped if the next one's tiling is nearly as good."""
-    plans, tilings = list(_candidates(matmul, gpu)), list[GpuTiling]()
+    tiles, tilings = [replace(tile, parts=0) for tile in _candidates(matmul, gpu, _HOPPER_TILES)], list[GpuTiling]()
+    tiles += [replace(tile, multicast=2) for tile in tiles if tile.rows >= 128]
+    plans = [Plan(matmul, gpu, tile) for tile in tiles]
     for below, most in reversed(list(pairwise(_HOPPER_LIMITS))):
         heights = range(most, below, (below - most) // 8)
         cycles = {plan.tiling: geometric_mean(typical_launch(plan, m).cycles for m in heights) for plan in plans}
         best = min(cycles, key=cycles.__getitem__)
-        worth = _WORTH_A_KERNEL if below else 1  # most calls have the fewest rows
+        # Most calls have the fewest rows. And where memory is the limit, the estimate is too kind to a taller tile.
+        worth = 1 if not below or (tilings and tilings[0].rows > 2 * most) else _WORTH_A_KERNEL
         if not tilings or cycles[best] < worth * cycles[replace(tilings[0], up_to=0)]:
             tilings.insert(0, replace(best, up_to=most if tilings else 0))
     return tilings
@@ -88,9 +100,7 @@ def _for_experts(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     """A tile that would hold an expert with somewhat more than the mean number of rows. There are many tasks."""
     assert matmul.experts
     if gpu.warpgroups:
-        plans = [plan for plan in _candidates(matmul, gpu) if plan.tiling.multicast == 1]
-        first = {plan.tiling.rows: replace(plan.tiling, parts=1) for plan in reversed(plans)}
-        tilings = [first[rows] for rows in (16, 64, 128) if rows in first]
+        tilings = [tile for tiles in _EXPERT_TILES for tile in islice(_candidates(matmul, gpu, tiles), 1)]
     else:
         tilings = [replace(each, parts=1) for each in _by_warps(replace(matmul, experts=None), gpu)]
         tilings = [tilings[0], tilings[-1]]

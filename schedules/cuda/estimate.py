@@ -1,26 +1,36 @@
 """A rough count of the cycles that a Hopper tiling takes, which is enough to rank tilings and splits of k.
 
+Its constants are a least-squares fit to the logarithms of timings on an H200, at 1.9 GHz.
 The sizes are integers when a schedule is chosen, and expressions in the host code that splits k at each call.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
+from math import hypot
 from operator import floordiv, mod
 
 from tvm import tirx
 
-from ...formats.table import cdiv
+from ...formats.table import FP4, cdiv, round_up
 from ...ir.decode import Expr
 from ..sharing import divided_up
 from .tiling import LARGEST_CLUSTER, Plan
 
-_OPERATIONS = 8192
-"""That a multiprocessor's tensor cores do in a cycle, on operands of one byte."""
-_L2_BYTES = 32
-"""That reach a multiprocessor in a cycle, when all are reading."""
-_START, _MEETING = 1500, 700
-_GROUPS = 18, 18, 18, 18, 18, 16, 16, 10
+_SHORTEST_PRODUCT = 18
+"""A wgmma takes a cycle for two rows, but no fewer than this."""
+_DECODING, _SLOW_DECODING, _LOOP = 0.57, 1.8, 45
+"""Instructions for each byte of a lane's operands; the factor for fp4 and transposed storage; and a chunk's others."""
+_ALONE = 0.55
+"""What each instruction adds to the time that one warp needs for a chunk."""
+_L2_BYTES, _MEMORY_BYTES, _LATENCY = 80, 2200, 1300
+"""That reach one multiprocessor in a cycle, and all of them; and the wait for the first."""
+_LAUNCH, _START, _MEETING, _CROWDING = 4000, 3200, 400, 150
+"""Once in a call; for each block; more where k is split; and more where blocks share a multiprocessor."""
+_STORING, _SENDING = 10, 13
+"""For each of a lane's totals; the second also for each warp."""
+_GROUPS = 18, 18, 16, 16, 16, 16, 16, 8
+"""Of a typical chip's multiprocessors. A cluster of more than two stays within one, and the rest are in none."""
 Operation = Callable[[Expr, Expr], Expr]
 
 
@@ -34,19 +44,19 @@ _quotient, _remainder = _either(floordiv, tirx.truncdiv), _either(mod, tirx.trun
 _divided_up = _either(cdiv, divided_up)
 
 
+@lru_cache(256)
 def _chunk_cycles(plan: Plan, together: int, peers: int) -> int:
-    """The busiest of the tensor cores, the schedulers and L2, and a little of the others, which never overlap fully."""
-    tiling, size = plan.tiling, plan.multiply.operand_bytes
-    multiplying = 2 * tiling.task_rows * tiling.task_columns * plan.depth * size / _OPERATIONS
-    multiplying *= 1 + plan.row_sums / plan.sums
-    decoding = plan.depth * tiling.panels * size * (0.5 if plan.matmul.b.format.bits < 8 * size else 0.25)
+    """For `together` blocks to take a chunk each. The limits overlap, but not fully, so this is their norm."""
+    tiling, layout, size = plan.tiling, plan.matmul.b, plan.multiply.operand_bytes
+    products = plan.depth // plan.multiply.step * (tiling.panels + bool(plan.row_sums))
+    multiplying = products * max(tiling.rows / 2, _SHORTEST_PRODUCT)
+    decoding = _DECODING * plan.depth * tiling.panels * size * (1 if layout.format.bits < 8 * size else 0.5)
+    decoding *= _SLOW_DECODING if layout.transposed or layout.format.name == FP4 else 1
     scaling = 0 if plan.carries else plan.blocks * plan.sums * max(len(plan.factors), 1)
-    issuing = tiling.warps / 4 * (1.5 * decoding + scaling + 80)
-    copying = (plan.stage_bytes - plan.rows.bytes * (1 - 1 / peers)) / _L2_BYTES
-    if tiling.warps * together == 4:  # nothing hides a lone warpgroup's waits
-        issuing = 1.5 * issuing + multiplying
-    *lesser, busiest = sorted((multiplying, issuing, copying))
-    return round(together * (busiest + sum(lesser) / 4))
+    issuing, warpgroups = decoding + scaling + _LOOP, together * tiling.warps / 4
+    copying = together * (plan.stage_bytes - plan.rows.bytes * (1 - 1 / peers)) / _L2_BYTES
+    waits = (_ALONE * issuing + multiplying) / tiling.teams, _LATENCY / (tiling.stages - tiling.teams)
+    return round(hypot(warpgroups * multiplying, warpgroups * issuing, copying, *waits))
 
 
 @dataclass(frozen=True)
@@ -85,21 +95,28 @@ class Launch:
         return self.whole + (self.tiles - self.whole) * self.parts
 
     def _waves_cycles(self, blocks: Expr, parts: int) -> Expr:
-        plan, resident = self.plan, self.plan.tiling.resident
-        peers = plan.tiling.multicast if parts == 1 else 1
+        plan, tiling, resident = self.plan, self.plan.tiling, self.plan.tiling.resident
+        peers = tiling.multicast if parts == 1 else 1
         alone, crowded = (_chunk_cycles(plan, together, peers) for together in (1, resident))
         others = _least(_divided_up(blocks, self.room.multiprocessors), resident) - 1
         chunk = alone + others * ((crowded - alone) // max(resident - 1, 1))
-        meeting = _MEETING + 4 * plan.tiling.task_rows * plan.tiling.task_columns // _L2_BYTES
-        # Only where no tile is cut does a block stay for the next one.
-        ends = 6 * plan.sums + meeting * (parts > 1) + _START * (self.parts > 1)
-        return _divided_up(blocks, self._slots) * (plan.matmul.halves * cdiv(plan.chunks, parts) * chunk + ends)
+        chunks = round_up(plan.matmul.halves * cdiv(plan.chunks, parts), tiling.teams)
+        meeting = _MEETING + _SENDING * plan.totals * tiling.warps
+        ends = _STORING * plan.totals + meeting * (parts > 1) + _START * (not self._stays) + _CROWDING * others
+        return _divided_up(blocks, self._slots) * (chunks * chunk + ends)
+
+    @property
+    def _stays(self) -> bool:
+        """Whether a block goes on to another tile."""
+        return self.parts == 1 and self.plan.persistent
 
     @property
     def cycles(self) -> Expr:
         """`parts` must be an integer."""
         waves = self._waves_cycles(self.whole, 1) + self._waves_cycles(self.blocks - self.whole, self.parts)
-        return waves + _START * (self.parts == 1)
+        busy, layout = waves + _START * self._stays, self.plan.matmul.b
+        reading = layout.k * layout.n * layout.format.bits // 8 // _MEMORY_BYTES
+        return _LAUNCH + _most(busy, reading + _quotient(busy, 8))
 
     @property
     def filled(self) -> float:
@@ -117,6 +134,9 @@ def best_parts(plan: Plan, tiles: Expr, room: Room) -> Expr:
 
 
 def typical_launch(plan: Plan, rows: int) -> Launch:
-    room = Room(sum(_GROUPS), lambda size: sum(group * plan.tiling.resident // size for group in _GROUPS))
-    sizes = plan.tiles_for(rows), room
+    def clusters(size: int) -> int:
+        groups = _GROUPS if size > 2 else (plan.gpu.multiprocessors,)
+        return sum(group * plan.tiling.resident // size for group in groups)
+
+    sizes = plan.tiles_for(rows), Room(plan.gpu.multiprocessors, clusters)
     return Launch(plan, *sizes, best_parts(plan, *sizes))

@@ -91,7 +91,7 @@ def gpu(rows: list[Row]) -> str:
         op, ours = row["signature"], row["us"]["fractalmm"]
         peers = {name: time for name, time in row["us"].items() if name != "fractalmm"}
         best = min(peers, key=peers.__getitem__, default=None)
-        case = described(row) if best else f"quantize_x1, {op['mode']}, {row['m']} x {op['k']}"
+        case = f"quantize_x1, {op['mode']}, {row['m']} x {op['k']}" if row["kind"] == "quantize_x1" else described(row)
         theirs = [f"`{best}`", _number(peers[best]), f"{peers[best] / ours:.2f}x"] if best else [""] * 3
         over = distance(ours, peers[best], row["floor"]) if best else ours * 0.85 / row["floor"]
         lines.append([case, theirs[0], _number(ours), _number(row["floor"]), *theirs[1:], f"{over:.2f}"])

@@ -1,6 +1,6 @@
 """The host's part of a GPU kernel: it lays out the workspace, and launches what serves the number of rows."""
 
-from functools import partial, reduce
+from functools import reduce
 
 from tvm import tirx
 
@@ -89,15 +89,22 @@ class GpuDriver:
 
 def _launch_in_clusters(number: int, kernel: Kernel, tiles: Expr, arguments: dict[str, Expr], plan: Plan) -> list[Stmt]:
     """Unless k is split, the blocks that the GPU holds at once share out the others' work."""
-    multiprocessors, parts = (tirx.Var(name, "int64") for name in ("multiprocessors", "parts"))
-    found = tirx.call_extern("int64", "fmm_multiprocessors", arguments["launcher"])
-    clusters = partial(tirx.call_pure_extern, "int64", "fmm_clusters", arguments["launcher"], number)
-    room = Room(multiprocessors, lambda size: clusters(index(0) + size))
-    names = tirx.Bind(multiprocessors, found), tirx.Bind(parts, index(best_parts(plan, tiles, room)))
-    split, tiling = Launch(plan, tiles, room, parts), plan.tiling
+    names, tiling = list[Stmt](), plan.tiling
+
+    def named(value: Expr) -> Expr:
+        names.append(tirx.Bind(name := tirx.Var("size", "int64"), index(0) + value))
+        return name
+
+    def asked(function: str, *values: Expr) -> Expr:
+        return tirx.call_extern("int64", function, arguments["launcher"], *values)
+
+    room = Room(named(asked("fmm_multiprocessors")), lambda size: asked("fmm_clusters", number, index(0) + size), named)
+    tiles = named(tiles)
+    split = Launch(plan, tiles, room, parts := named(best_parts(plan, tiles, room)))
     arguments = arguments | split_arguments(split)
     shape = split.cluster.astype("int32"), tirx.Select(parts == 1, tiling.resident * plan.persistent, 0)
-    return [*names, *launch(number, kernel, split.blocks, arguments, plan, *shape)]
+    launching = launch(number, kernel, split.blocks, arguments, plan, *shape)
+    return [*names, *launching]
 
 
 def launch(

@@ -6,7 +6,7 @@ The sizes are integers when a schedule is chosen, and expressions in the host co
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from math import hypot
 from operator import floordiv, mod
 
@@ -64,6 +64,8 @@ class Room:
     multiprocessors: Expr
     clusters: Callable[[Expr], Expr]
     """From a size, to how many such clusters of a kernel's blocks the GPU holds at once."""
+    named: Callable[[Expr], Expr] = lambda value: value
+    """For a value that is used again. TVM and LLVM would go through its whole expression at each use."""
 
 
 @dataclass(frozen=True)
@@ -80,15 +82,15 @@ class Launch:
         """It is a tile's parts, or pairs of whole tiles that may share their rows."""
         return _most(self.parts, self.plan.tiling.multicast)
 
-    @property
+    @cached_property
     def _slots(self) -> Expr:
         wanted = _quotient(self.plan.tiling.resident * self.room.multiprocessors, self.cluster)
-        return _most(_least(self.room.clusters(self.cluster), wanted) * self.cluster, 1)
+        return self.room.named(_most(_least(self.room.clusters(self.cluster), wanted) * self.cluster, 1))
 
-    @property
+    @cached_property
     def whole(self) -> Expr:
         """The tiles that one block takes alone. They fill whole clusters."""
-        return self.tiles - _remainder(self.tiles, self._slots) if self.plan.splits_at_launch else 0
+        return self.room.named(self.tiles - _remainder(self.tiles, self._slots)) if self.plan.splits_at_launch else 0
 
     @property
     def blocks(self) -> Expr:
@@ -96,9 +98,9 @@ class Launch:
 
     def _waves_cycles(self, blocks: Expr, parts: int) -> Expr:
         plan, tiling, resident = self.plan, self.plan.tiling, self.plan.tiling.resident
-        peers = tiling.multicast if parts == 1 else 1
+        peers, blocks = tiling.multicast if parts == 1 else 1, self.room.named(blocks)
         alone, crowded = (_chunk_cycles(plan, together, peers) for together in (1, resident))
-        others = _least(_divided_up(blocks, self.room.multiprocessors), resident) - 1
+        others = self.room.named(_least(_divided_up(blocks, self.room.multiprocessors), resident) - 1)
         chunk = alone + others * ((crowded - alone) // max(resident - 1, 1))
         chunks = round_up(plan.matmul.halves * cdiv(plan.chunks, parts), tiling.teams)
         meeting = _MEETING + _SENDING * plan.totals * tiling.warps
@@ -114,7 +116,7 @@ class Launch:
     def cycles(self) -> Expr:
         """`parts` must be an integer."""
         waves = self._waves_cycles(self.whole, 1) + self._waves_cycles(self.blocks - self.whole, self.parts)
-        busy, layout = waves + _START * self._stays, self.plan.matmul.b
+        busy, layout = self.room.named(waves + _START * self._stays), self.plan.matmul.b
         reading = layout.k * layout.n * layout.format.bits // 8 // _MEMORY_BYTES
         return _LAUNCH + _most(busy, reading + _quotient(busy, 8))
 

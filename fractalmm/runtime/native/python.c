@@ -336,8 +336,9 @@ static PyObject *describe_gpu(PyObject *self, PyObject *given) {
 static PyObject *forget(PyObject *self, PyObject *given) { return fmm_forget(), none(); }
 
 static PyObject *open_torch(PyObject *self, PyObject *types) {
-  static bool is_too_old;
-  bool opened = tensor_types[0] || (!is_too_old && !(is_too_old = !fmm_open_torch()));
+  static bool has_looked; /* a PyTorch that is too old asks at every call */
+  bool opened = tensor_types[0] || (!has_looked && fmm_open_torch());
+  has_looked = true;
   for (int i = 0; opened && i < 2; i++) Py_IncRef(tensor_types[i] = PyTuple_GetItem(types, i));
   return PyLong_FromLongLong(opened);
 }

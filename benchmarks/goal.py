@@ -6,10 +6,12 @@ import numpy as np
 
 from fractalmm.runtime.arrays import as_numpy
 
+SHARE_OF_FLOOR = 0.85
+
 
 def distance(seconds: float, peer: float, floor: float) -> float:
-    """The time over the goal's: half the peer's or the floor over 0.85, and never more than the peer's."""
-    return seconds / min(max(peer / 2, floor / 0.85), peer)
+    """The time over the goal's: half the peer's or the floor over its share, and never more than the peer's."""
+    return seconds / min(max(peer / 2, floor / SHARE_OF_FLOOR), peer)
 
 
 def verdict(seconds: float, peer: float, floor: float) -> dict[str, float]:

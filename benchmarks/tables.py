@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from .goal import distance
+from .goal import SHARE_OF_FLOOR, distance
 from .suites import SUITES, Row, described, kind_of
 
 
@@ -93,7 +93,7 @@ def gpu(rows: list[Row]) -> str:
         best = min(peers, key=peers.__getitem__, default=None)
         case = f"quantize_x1, {op['mode']}, {row['m']} x {op['k']}" if row["kind"] == "quantize_x1" else described(row)
         theirs = [f"`{best}`", _number(peers[best]), f"{peers[best] / ours:.2f}x"] if best else [""] * 3
-        over = distance(ours, peers[best], row["floor"]) if best else ours * 0.85 / row["floor"]
+        over = distance(ours, peers[best], row["floor"]) if best else ours * SHARE_OF_FLOOR / row["floor"]
         lines.append([case, theirs[0], _number(ours), _number(row["floor"]), *theirs[1:], f"{over:.2f}"])
     heading = ["case, m x k x n", "best peer", "us", "floor", "peer's us", "speed-up", "over the goal"]
     return _table(heading, lines, labels=2)

@@ -33,6 +33,11 @@ class WeightLayout:
         return (column, depth) if self.transposed else (depth, column)
 
     @property
+    def along_k(self) -> bool:
+        """Whether long contiguous runs of storage go along k, and not across the columns."""
+        return self.nz != self.transposed
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         lines, length = self.orient(self.k, self.n)
         if not self.nz:

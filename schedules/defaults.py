@@ -46,7 +46,7 @@ class _Rules:
         self.rounds, self.all_blocks = self.arithmetic.rounds(matmul), cdiv(layout.k, self.block)
         chunk = 128 * self.arithmetic.depth if self.rounds else 256 if short else 0
         self.blocks = self._blocks_in(chunk)
-        self.along_k, self.in_panels = layout.nz != layout.transposed, layout.nz and not layout.transposed
+        self.in_panels = layout.nz and not layout.transposed
         self.wide_floats = self.in_panels and layout.format.bits == 16 and self.arithmetic.depth == 2
 
     def tilings(self) -> tuple[Tiling, ...]:
@@ -132,7 +132,7 @@ class _Rules:
                 return tiling  # the transpose waits for its loads, unless they are of one strip, still in the L1 cache
             if rows <= 2 and layout.k <= _FEW_STREAMS_K:
                 return self._in_slabs(tiling, _ACROSS_SLAB_BYTES)
-        if not self.along_k:
+        if not layout.along_k:
             strips = self._strips(panels, 128 if layout.nz and not self.is_narrow else 256)
             return self._in_slabs(replace(tiling, strips=strips), _ACROSS_SLAB_BYTES)
         if layout.nz:
@@ -154,7 +154,7 @@ class _Rules:
         bursts |= self.is_narrow and self.arithmetic.accumulator.startswith("int")
         tiling = Tiling(up_to, rows, panels, self.blocks, tiles, across, buffered=True, bursts=bursts)
         strip_bytes = layout.k * panels * PANEL * layout.format.bits // 8
-        if up_to and self.along_k and strip_bytes <= (_SHORT_STRIP_BYTES if layout.nz else _SLAB_BYTES):
+        if up_to and layout.along_k and strip_bytes <= (_SHORT_STRIP_BYTES if layout.nz else _SLAB_BYTES):
             return replace(tiling, strips=1, lookahead=cdiv(layout.k, self.blocks * self.block))
         return replace(tiling, strips=min(across, 2)) if up_to and layout.nz and layout.transposed else tiling
 

@@ -132,7 +132,7 @@ class Producer:
 
     def _weights(self, chunk: Expr, copy: Copy) -> tuple[Expr, Stmt]:
         task, weights, (first_run, first_byte) = self._task, self._plan.weights, self._task.first_weights(chunk)
-        along_k = (layout := self._plan.matmul.b).nz != layout.transposed
+        along_k = self._plan.matmul.b.along_k
         runs = _at_most(weights.runs, task.runs - first_run, self._ragged_n if along_k else self._ragged_k)
         size = _at_most(weights.run_bytes, task.spacing - first_byte, self._ragged_k if along_k else self._ragged_n)
 

@@ -24,7 +24,7 @@ class WarpSpecialization:
 
     def program(self) -> Stmt:
         task, plan, tiling, ring, split = self._task, self._plan, self._plan.tiling, self._ring, self._split
-        teams, consumers = self._teams, tiling.teams * tiling.warps
+        teams, consumers = self._teams, tiling.all_warps
         producer, consumer = Producer(task, ring, self._warp - consumers), Consumer(task, ring, teams.own)
         # No block may start, or leave, while its peer can still miss it or reach into it.
         with_peer = [only_if(task.peers > 1, do("fmm_cluster_sync"))] * (tiling.multicast > 1)

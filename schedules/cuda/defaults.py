@@ -71,7 +71,9 @@ def _candidates(matmul: Matmul, gpu: Gpu, tiles: Iterable[tuple[int, ...]]) -> I
     """Those of `tiles` that can be built."""
     for rows, panels, column_warps, teams, resident in tiles:
         depth = 128 if rows * panels <= 128 or matmul.a.integer else 64
-        tile = GpuTiling(0, rows, panels, 1, column_warps, depth, 8, 1, True, resident, teams=teams)
+        tile = GpuTiling(
+            0, rows, panels, 1, column_warps, depth, stages=8, warpgroups=True, resident=resident, teams=teams
+        )
         if teams > 1:
             is_small = teams == 4 and depth * tile.task_columns * matmul.b.format.bits // 8 < _LEAST_CHUNK_BYTES
             tile = replace(tile, stages=16, depth=depth * (1 + is_small))

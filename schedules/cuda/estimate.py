@@ -1,6 +1,6 @@
 """A rough count of the cycles that a Hopper tiling takes, which is enough to rank tilings and splits of k.
 
-Its constants are a least-squares fit to the logarithms of timings on an H200, at 1.9 GHz.
+Its constants are rounded from least-squares fits to the logarithms of timings on an H200, at 1.9 GHz.
 The sizes are integers when a schedule is chosen, and expressions in the host code that splits k at each call.
 """
 

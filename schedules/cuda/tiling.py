@@ -91,7 +91,7 @@ class GpuTiling:
             )
         if self.teams > 1 and not (self.warpgroups and self.multicast == 1):
             raise ArgumentError(f"teams is {self.teams}, but more than one need warpgroups, and no multicast.")
-        checks.integer("the number of warps in all teams", self.warps * self.teams, 1, 16)
+        checks.integer("the number of warps in all teams", self.all_warps, 1, 16)
         if self.stages % self.teams or self.stages < 2 * self.teams:
             raise ArgumentError(f"stages is {self.stages}, but each of {self.teams} teams needs as many, at least two.")
 
@@ -99,6 +99,11 @@ class GpuTiling:
     def warps(self) -> int:
         """Of a team."""
         return self.row_warps * self.column_warps
+
+    @property
+    def all_warps(self) -> int:
+        """Those of a block that multiply."""
+        return self.warps * self.teams
 
     @property
     def task_rows(self) -> int:
@@ -148,7 +153,7 @@ class Plan:
         self.second_kernel = self.parts > 1 and not tiling.warpgroups
         self.scheduled_parts = self.parts if self.second_kernel else 1
         """Those that the schedule has a loop over. A cluster's blocks instead each run over some of the chunks."""
-        self.threads = WARP * tiling.warps * tiling.teams + WARPGROUP * tiling.warpgroups
+        self.threads = WARP * tiling.all_warps + WARPGROUP * tiling.warpgroups
         self.reads_x = definition.a_is_x and matmul.k * self.multiply.operand_bytes % COPY_BYTES == 0
 
         self.sums = tiling.rows * tiling.panels // 2
@@ -240,8 +245,7 @@ class Plan:
         if not tiling.warpgroups or each >= 232:
             return each, each
         copying = 40 if each > 80 else 32
-        warps = tiling.warps * tiling.teams
-        return (each * (warps + 4) - 4 * copying) // warps // 8 * 8, copying
+        return (each * (tiling.all_warps + 4) - 4 * copying) // tiling.all_warps // 8 * 8, copying
 
     @property
     def _registers_needed(self) -> int:

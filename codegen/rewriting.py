@@ -34,6 +34,12 @@ def substitute(node: Any, variable: Expr, value: Expr) -> Any:
     return tvm_ffi.structural_map(node, (tirx.Var, lambda found: value if found.same_as(variable) else found))
 
 
+def renamed(loop: Stmt, **changes: Any) -> Stmt:
+    """`rebuilt` with a variable of its own, so that it can stand beside `loop`."""
+    variable = tirx.Var(str(loop.loop_var.name), loop.loop_var.ty)
+    return rebuilt(loop, loop_var=variable, body=substitute(loop.body, loop.loop_var, variable), **changes)
+
+
 def uses(node: Any, variable: Expr) -> bool:
     return any(map(variable.same_as, tirx.analysis.undefined_vars(node, [])))
 
@@ -67,6 +73,18 @@ def moved(access: Any, buffer: Buffer, *indices: Expr) -> Any:
     """The same load or store, of another element."""
     is_store = isinstance(access, tirx.BufferStore)
     return tirx.BufferStore(buffer, access.value, indices) if is_store else buffer[indices]
+
+
+def distinct(nodes: Iterable[Any]) -> list[Any]:
+    found: list[Any] = []
+    for node in nodes:
+        found += [node] * (not any(tvm_ffi.structural_equal(node, other) for other in found))
+    return found
+
+
+def with_value(body: Stmt, load: Expr, value: Expr) -> Stmt:
+    """`body` with `value` wherever it has a load like this one."""
+    return tvm_ffi.structural_map(body, (ir.TensorLoad, lambda at: value if tvm_ffi.structural_equal(at, load) else at))
 
 
 def map_accesses(node: Any, change: Callable[[Any], Any]) -> Any:

@@ -1,20 +1,19 @@
 """The pass that recomputes a result in float64 if its float32 arithmetic overflowed."""
 
 from collections.abc import Callable
-from functools import reduce
-from math import prod
+from functools import partial, reduce
 
 import tvm_ffi
 from tvm import tirx
 
-from ...formats.table import cdiv
 from ...ir.decode import Expr
 from ...ir.tensors import index
 from ...schedules.cuda.nests import Elementwise, schedule_find_nan, schedule_float64
 from ...schedules.cuda.tiling import Plan
 from ...targets.declaration import Buffer, Stmt
 from ..overflow import map_results, overflow_tests
-from ..rewriting import collect, substitute
+from ..rewriting import collect, renamed, substitute
+from .edges import bounds_of
 from .memory import Memory
 from .statements import find_loop, only_if, plain_loops
 
@@ -40,15 +39,14 @@ def with_float64_fallback(plan: Plan, memory: Memory, results: Stmt, sums: Buffe
         return results
     wide, nan = (_element(plan, memory, schedule(plan.matmul)) for schedule in (schedule_float64, schedule_find_nan))
     searched, depth = (memory.allocate(name, 1, "int64") for name in ("searched", "depth"))
-    loops = collect(results, tirx.For)
-    number = reduce(lambda inner, loop: inner * loop.extent + loop.loop_var, loops, index(0))
-    words = range(cdiv(prod(int(loop.extent) for loop in loops), 64))
-    flags, none = memory.allocate("flags", len(words), "uint64"), tirx.const(0, "uint64")
-    bit = tirx.const(1, "uint64") << (number % 64).astype("uint64")
+    suspect = memory.allocate("suspect", 1, "bool")
 
-    def checked(store: Stmt) -> Stmt:
-        flag = tirx.Select(overflow_tests(store, sums, _not_finite)[1], bit, none)
-        return tirx.SeqStmt([store, tirx.BufferStore(flags, flags[number // 64] | flag, [number // 64])])
+    def overflowed(store: Stmt) -> Expr:
+        return overflow_tests(store, sums, _not_finite)[1]
+
+    def watched(store: Stmt) -> Stmt:
+        found = tirx.all(overflowed(store), *bounds_of(plan, store))
+        return tirx.SeqStmt([store, tirx.BufferStore(suspect, tirx.Or(suspect[0], found), [0])])
 
     def first_nan(row: Expr) -> Stmt:
         """It leaves `depth` at k if there is none. A thread's results come row by row, so each is searched once."""
@@ -60,18 +58,10 @@ def with_float64_fallback(plan: Plan, memory: Memory, results: Stmt, sums: Buffe
 
     def recomputed(store: Stmt) -> Stmt:
         redo = only_if(depth[0] == plan.matmul.k, wide(*store.indices))
-        # An index that is not a constant would move the words out of registers.
-        own = reduce(lambda other, word: tirx.Select(number // 64 == word, flags[word], other), words[1:], flags[0])
-        return only_if(own & bit != none, first_nan(store.indices[0]), redo)
+        checked = only_if(overflowed(store), first_nan(store.indices[0]), redo)
+        return only_if(tirx.all(*bounds_of(plan, store)), memory.with_any_index(checked, sums))
 
-    def rolled(loop: Stmt) -> Stmt:
-        variable = tirx.Var(str(loop.loop_var.name), "int64")
-        body = substitute(loop.body, loop.loop_var, variable)
-        return tirx.For(
-            variable, loop.min, loop.extent, tirx.ForKind.SERIAL, body, annotations={"disable_unroll": True}
-        )
-
-    cleared = (tirx.BufferStore(flags, none, [word]) for word in words)
-    any_flag, start = tirx.any(*(flags[word] != none for word in words)), tirx.BufferStore(searched, index(-1), [0])
+    rolled = partial(renamed, kind=tirx.ForKind.SERIAL, annotations={"disable_unroll": True})
     fallback = tvm_ffi.structural_map(map_results(results, recomputed), (tirx.For, rolled))
-    return tirx.SeqStmt([*cleared, map_results(results, checked), only_if(any_flag, start, fallback)])
+    fallback = only_if(suspect[0], tirx.BufferStore(searched, index(-1), [0]), fallback)
+    return tirx.SeqStmt([tirx.BufferStore(suspect, False, [0]), map_results(results, watched), fallback])

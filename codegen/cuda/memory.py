@@ -12,7 +12,7 @@ from ...ir.tensors import index
 from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import C_TYPES, address, do, number, word
 from ...targets.declaration import Buffer, Stmt
-from ..rewriting import ACCESSES, buffer_of, collect, map_accesses, map_loops, missing, moved, rebuilt, substitute
+from ..rewriting import ACCESSES, buffer_of, collect, distinct, map_accesses, map_loops, missing, moved, rebuilt, substitute, with_value
 from .statements import sequence
 
 PARTIAL_SUMS = "partial_sums"
@@ -126,6 +126,18 @@ class Memory:
             return moved(access, found.buffer, self.simplify(found.position(*access.indices)))
 
         return map_accesses(body, place)
+
+    def with_any_index(self, body: Stmt, buffer: Buffer) -> Stmt:
+        """`body`, whose loads of `buffer` search its registers. An index that varies would move those to memory."""
+        place, searches = self._place(buffer), []
+        for load in distinct(accesses(body, buffer)):
+            found, wanted = self.allocate("found", 1, buffer.dtype), tirx.Var("wanted", "int32")
+            searches.append(tirx.Bind(wanted, self.simplify(place.position(*load.indices)).astype("int32")))
+            for at in range(int(place.buffer.shape[0])):
+                value = tirx.Select(wanted == at, place.buffer[at], found[0]) if at else place.buffer[0]
+                searches.append(tirx.BufferStore(found, value, [0]))
+            body = with_value(body, load, found[0])
+        return tirx.SeqStmt([*searches, body])
 
     def in_shared(self, body: Stmt, buffer: Buffer, position: Position, in_pairs: bool = False) -> Stmt:
         """`body` with `buffer` at these addresses in shared memory. 16-bit elements may be loaded `in_pairs`."""

@@ -55,9 +55,7 @@ class Producer:
         self._by_lanes = [name for name, shared in self._plan.factors.items() if not self._in_bulk(shared)]
         self.arrivals = 1 + bool(self._by_lanes)
         """At a stage's barrier."""
-        matmul, tiling = self._plan.matmul, self._plan.tiling
-        self._ragged_k = matmul.k % self._plan.depth > 0
-        self._ragged_n = matmul.n % (tiling.task_columns * tiling.multicast) > 0
+        self._ragged_k, self._ragged_n = self._plan.matmul.k % self._plan.depth > 0, self._plan.ragged_n
 
     def _in_bulk(self, shared: SharedFactor) -> bool:
         """Whether each block's codes lie side by side, from an aligned address."""
@@ -74,7 +72,7 @@ class Producer:
             return self._in_runs(task.first_chunk + chunk, lambda place, *run: do("fmm_bulk_prefetch", *run))[1]
 
         chunks = task.for_each_half(self._own_chunks(tirx.const(0), tirx.min(task.chunks, count), fetch), 1)
-        last = task.for_each_half(sequence([*self._for_results()]))
+        last = only_if(self._own == self._warps - 1, task.for_each_half(sequence([*self._for_results()])))
         return tirx.SeqStmt([only_if(elected(), do("fmm_map_prefetch", self._map)), chunks, last])
 
     def _for_results(self) -> Iterator[Stmt]:
@@ -195,7 +193,8 @@ class Producer:
             return self._lanes.distribute(self._plan.blocks * shared.across, one, rolled)
 
         def from_first_row(store: Stmt) -> Stmt:
-            return tirx.BufferStore(store.buffer, substitute(store.value, across, index(0)), store.indices)
+            first = across // self._plan.pass_rows * self._plan.pass_rows if self._plan.passes > 1 else index(0)
+            return tirx.BufferStore(store.buffer, substitute(store.value, across, first), store.indices)
 
         if name != "row_scale":
             return shared_out(outer)

@@ -12,6 +12,7 @@ from ...ir.decode import Expr
 from ...ir.tensors import PrimFunc
 from ...targets.cuda import Gpu
 from ...targets.cuda.instructions import PRELUDE, Multiply
+from ..rewriting import collect
 
 _NARROW = ("int8", "uint8", "int16", "uint16")
 
@@ -20,6 +21,13 @@ def _wrap_narrow_integers(node: Expr) -> Expr:
     """C computes these as int, and TVM does not cut the result back, as the decode rules need."""
     dtype = str(node.ty.dtype)
     return tirx.call_pure_extern(dtype, f"static_cast<{dtype}_t>", node) if dtype in _NARROW else node
+
+
+def _without_short_circuit(node: Expr) -> Expr:
+    """C's `&&` and `||` often become branches, each of which costs a warp as much as ten instructions."""
+    if any(load.source.scope() != "local" for load in collect(node.b, tvm.ir.TensorLoad)):
+        return node
+    return tirx.call_pure_extern("bool", "fmm_both" if isinstance(node, tirx.And) else "fmm_either", node.a, node.b)
 
 
 def _fold_reinterpret(call: Expr) -> Expr:
@@ -51,11 +59,13 @@ def device_module(kernels: Mapping[str, PrimFunc], gpu: Gpu) -> Any:
 
 
 def cuda_source(module: Any, gpu: Gpu, instructions: Iterable[Multiply]) -> str:
-    overflowing = tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift
+    changes = [
+        ((tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift), _wrap_narrow_integers),
+        ((tirx.And, tirx.Or), _without_short_circuit),
+        (tvm.ir.Call, _fold_reinterpret),
+    ]
     wrapped = {
-        name: func.with_body(
-            tvm_ffi.structural_map(func.body, [(overflowing, _wrap_narrow_integers), (tvm.ir.Call, _fold_reinterpret)])
-        )
+        name: func.with_body(tvm_ffi.structural_map(func.body, changes))
         for name, func in tirx.transform.LowerIntrin()(module).functions.items()
     }
     target = tvm.target.Target({"kind": "cuda", "arch": gpu.architecture})

@@ -1,7 +1,7 @@
 """A block's tile of y and its part of k: the scheduled loops for one thread, and where their operands lie."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 
 import tvm_ffi
 from tvm import tirx
@@ -13,11 +13,13 @@ from ...ir.tensors import index
 from ...schedules.cuda.nests import Nest, task_order
 from ...schedules.cuda.tiling import Plan
 from ...schedules.scheduled import Var
+from ...targets.cuda.fragments import Decoding
 from ...targets.cuda.instructions import WARP, do
 from ...targets.cuda.intrinsics import ADD_ROWS, DECODE, MULTIPLY, Expansion
 from ...targets.declaration import Buffer, Stmt
-from ..rewriting import collect, missing, substitute
-from .edges import with_narrow_guards, with_plain_guards
+from ..rewriting import collect, map_loops, missing, substitute
+from .early_loads import with_early_loads
+from .edges import with_guarded_stores, with_narrow_guards, without_guards
 from .experts import ExpertTiles
 from .float64_fallback import with_float64_fallback
 from .memory import Memory
@@ -73,11 +75,12 @@ class Task:
         """Each lane keeps its own share of the warp's tiles."""
         plan, tile, memory = self.plan, self.plan.tile, self.memory
         self.dot = memory.in_registers(self.nest.dot, plan.sums, lambda *at: tile.register(*at[-2:]))
-        self.total = memory.in_registers(
-            self.nest.total,
-            plan.totals,
-            lambda *at: (at[-3] * plan.sums if plan.matmul.halves > 1 else 0) + tile.register(*at[-2:]),
-        )
+
+        def total_register(*at: Expr) -> Expr:
+            earlier = at[-3] if plan.matmul.halves > 1 else at[-2] // tile.rows % plan.passes
+            return earlier * plan.sums + tile.register(*at[-2:])
+
+        self.total = memory.in_registers(self.nest.total, plan.totals, total_register)
         blocks, across = 1 if plan.tiling.warpgroups else plan.blocks, 2 * tile.panels
         factors = {
             stage: memory.in_registers(
@@ -92,7 +95,8 @@ class Task:
             plan.steps,
             self.lane,
             self.dot,
-            b=memory.allocate("b", (1 + plan.tiling.warpgroups) * plan.steps * tile.panels * 4, "uint32"),
+            b=memory.allocate("b", plan.decoded_batches * plan.steps * tile.panels * 4, "uint32"),
+            fetched=memory.allocate("fetched", plan.steps * plan.weights.words, "uint32"),
             operands=memory.allocate("operands", 4, "uint32"),
             scales=self.scales if plan.scales_weights else None,
             table=self.shared + plan.table,
@@ -136,13 +140,17 @@ class Task:
         return self.experts.on_task(number, on) if self.experts else on(task_order(self.plan, number))
 
     def _rows_share_a_scale(self) -> list[Stmt]:
-        """A later row never has an earlier scale, so the tile's first and last rows tell."""
+        """Those of each pass. A later row never has an earlier scale, so its first and last rows tell."""
         plan, definition = self.plan, self.plan.definition
         if "row_scale" not in plan.factors or not plan.matmul.row_scale:
             return []
-        ends = self.row, tirx.min(self.row + plan.tiling.task_rows, definition.rows) - 1
-        first, last = (plan.matmul.row_scale.index(0, definition.first + end) for end in ends)
-        return [tirx.Bind(self.one_scale, first == last)]
+
+        def scale(row: int) -> Expr:
+            assert plan.matmul.row_scale
+            return plan.matmul.row_scale.index(0, definition.first + tirx.min(self.row + row, definition.rows - 1))
+
+        firsts = range(0, plan.tiling.task_rows, plan.pass_rows)
+        return [tirx.Bind(self.one_scale, tirx.all(*(scale(at) == scale(at + plan.pass_rows - 1) for at in firsts)))]
 
     def for_each_half(self, body: Stmt, count: int = 2) -> Stmt:
         """The totals are in registers, so it is unrolled."""
@@ -176,8 +184,8 @@ class Task:
         inside = self._depth + self.nest.block * plan.definition.block < plan.matmul.k
         return only_if(inside, body) if plan.definition.blocks % plan.blocks else body
 
-    def expanded(self, body: Stmt, stage: Expr, aside: bool = False) -> Stmt:
-        """`body` with instructions for its intrinsics, on the chunk at `stage`. Weights may be decoded `aside`."""
+    def expanded(self, body: Stmt, stage: Expr, phases: Sequence[str] = Decoding._fields) -> Stmt:
+        """`body` with instructions for its intrinsics, on the chunk at `stage`. Decoding gets only these `phases`."""
         plan, within = self.plan, self.memory.within
         # Padding that is summed may hold anything, and zero times NaN is NaN.
         summed = plan.depth if plan.carries else plan.definition.block
@@ -190,7 +198,8 @@ class Task:
                 *_, depth, column = operands[0].indices
                 left = (plan.matmul.k - depth).astype("int32") if masked else None
                 place = within(depth, plan.depth), within(column, plan.tiling.task_columns)
-                return self._expansion.decode(stage + plan.rows.bytes, *place, left, aside)
+                decoding = self._expansion.decode(stage + plan.rows.bytes, *place, left)
+                return sequence([each for phase in phases for each in getattr(decoding, phase)])
             if name not in (MULTIPLY, ADD_ROWS):
                 return statement
             row, depth = operands[1].indices
@@ -204,15 +213,15 @@ class Task:
             raise missing(f"a call of {DECODE} or {MULTIPLY}")
         return self.memory.placed(expanded)
 
-    def from_aside(self) -> Stmt:
-        return self._expansion.from_aside()
-
     def results(self) -> Stmt:
         """From the totals to y, or to the second kernel."""
         plan, nest, memory, body = self.plan, self.nest, self.memory, self.loop(self.nest.results)
         if not plan.second_kernel:
-            body = with_plain_guards(body, nest.runs[0][0], plan.definition.rows, plan.matmul.n)
-            body = with_float64_fallback(plan, memory, body, nest.total)
+            # Results past y's edges are computed too, since a branch around each would cost more.
+            body = with_float64_fallback(plan, memory, without_guards(body), nest.total)
+            if plan.matmul.n % plan.tile.span:  # otherwise a run has one guard
+                body = map_loops(body, [nest.results], partial(with_guarded_stores, plan))
+            body = map_loops(body, [nest.results], partial(with_early_loads, plan, memory, self.row))
         return with_narrow_guards(memory, memory.with_wide_runs(body, nest.runs, plan.definition.rows))
 
     def table(self, workers: Workers) -> Stmt:
@@ -227,7 +236,7 @@ class Task:
                 return names[-1].var
 
             value = decode.value_of(code.astype("uint8"), format.name, name)
-            bits = decode.bitcast(decode.to_operand(value, plan.multiply.arithmetic.b), "uint16")
+            bits = decode.bitcast(decode.to_operand(value, plan.arithmetic.b), "uint16")
             return sequence([*names, do("fmm_store<uint16_t>", self._expansion.table + code * 2, bits)])
 
         return workers.distribute(1 << format.bits, entry) if plan.table else sequence([])

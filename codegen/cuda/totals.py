@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from ...ir.decode import Expr
-from ...targets.cuda.instructions import WARP, address, do
+from ...targets.cuda.instructions import WARP, address, do, number
 from ...targets.declaration import Stmt
 from .statements import sequence
 from .task import Task
@@ -32,7 +32,9 @@ class SharedTotals:
 
     def sent(self, block: Expr, slot: Expr, barrier: Expr) -> Stmt:
         """To a block of the cluster, whose `barrier` counts the bytes."""
-        return self._each(slot, lambda to, four: do("fmm_send", block, to, four, barrier))
+        start, there = self._task.stage(0), tirx.Var("there", "int32")
+        sending = self._each(slot, lambda to, four: do("fmm_send", to - start + there, four, barrier - start + there))
+        return tirx.SeqStmt([tirx.Bind(there, number("fmm_address_in", block, start)), sending])
 
     def added(self, slot: Expr) -> Stmt:
         """To the warp's own."""

@@ -43,6 +43,7 @@ class Nest(Elementwise):
     """Of the weight's columns, if the epilogue pairs them."""
     chunk: Var = None
     block: Var = None
+    row_pass: Var = None
     batch: Var = None
     """Of steps, which holds the loop `decoding` and then their products."""
     decoding: Var = None
@@ -145,7 +146,7 @@ def schedule_multiply(plan: Plan) -> Nest:
 
     # 2. Give each block of threads a tile and a part, and each warp a tile within it.
     def by_warps(i: Loop, j: Loop, apart: Sequence[Loop] = (), inside: Sequence[Loop] = ()) -> Loop:
-        row_block, row_warp, i = sch.split(i, [None, tiling.row_warps, tile.rows])
+        row_block, row_warp, i = sch.split(i, [None, tiling.row_warps, tiling.rows])
         column_block, peer, column_warp, j = sch.split(j, [None, tiling.multicast, tiling.column_warps, tile.columns])
         sch.reorder(row_block, *apart, column_block, peer, row_warp, column_warp, *inside, i, j)
         sch.fuse(row_block, *apart, column_block)
@@ -158,16 +159,17 @@ def schedule_multiply(plan: Plan) -> Nest:
     task, peer, warp, *half, chunk, block, i, j = sch.get_loops(total)
     sch.bind(task, "blockIdx.x")
     sch.bind(warp, "threadIdx.y")
+    row_pass, i = sch.split(i, [plan.passes, tile.rows])
     *outer, _, _ = sch.get_loops(output)
     output_loops = sch.get_loops(output)[-2:]
 
     # 3. Sum a block's products in registers, decoding the weights there as they are needed.
-    dot_row, dot_column, q = stages.place("dot", block, 3)
+    dot_row, dot_column, q = stages.place("dot", row_pass, 3)
     steps, q = sch.split(q, [None, plan.steps * step])
     sch.reorder(steps, dot_row, dot_column, q)
     decode_depth, _ = stages.place("b", steps, 2)
     decode_steps, decode_depth = sch.split(decode_depth, [None, step])
-    unrolled += [block, steps, decode_steps]
+    unrolled += [block, row_pass, steps, decode_steps]
     if "row_sum" in blocks:
         sum_row, sum_block, _ = stages.place("row_sum", block, 3)
         sch.reorder(sum_block, sum_row)
@@ -197,7 +199,9 @@ def schedule_multiply(plan: Plan) -> Nest:
 
     # 5. Split off the zeroing, share the plain loops among the lanes, and tensorize the rest.
     zeroings = sch.decompose_reduction(total, chunk), sch.decompose_reduction(blocks["dot"], steps)
-    nest.zeroed_total, nest.zeroed_dot = (var(share(*sch.get_loops(zeroing)[-2:])[0]) for zeroing in zeroings)
+    unrolled.append(passes := sch.get_loops(zeroings[0])[-3])
+    _, zeroed_dot = (share(*sch.get_loops(zeroing)[-2:])[0] for zeroing in zeroings)
+    nest.zeroed_total, nest.zeroed_dot = var(passes), var(zeroed_dot)
     nest.total, nest.dot = map(stages.buffer, zeroings)
     nest.scaling = var(share(i, j)[0])
     results = share(*output_loops)
@@ -214,7 +218,7 @@ def schedule_multiply(plan: Plan) -> Nest:
     nest.unrolled = list(map(var, unrolled))
     nest.func = sch.mod["main"]
     nest.task, nest.peer, nest.warp, nest.chunk = map(var, (task, peer, warp, chunk))
-    nest.block, nest.batch, nest.decoding = map(var, (block, steps, decode_steps))
+    nest.block, nest.row_pass, nest.batch, nest.decoding = map(var, (block, row_pass, steps, decode_steps))
     return nest
 
 

@@ -143,8 +143,12 @@ class Plan:
         self.matmul, self.gpu, self.tiling = matmul, gpu, tiling
         unprepared = ["row_factor", *["row_scale"] * tiling.warpgroups, *["row_sum"] * (tiling.rows <= _FEW_ROWS)]
         self.definition = definition = Definition(matmul, arithmetic, True, unprepared)
-        self.multiply = Multiply(arithmetic, tiling.rows * tiling.warpgroups, gpu.capability >= 89)
-        self.tile = WarpTile(matmul.b, self.multiply, tiling.rows, tiling.panels)
+        self.arithmetic = arithmetic
+        self.passes = 2 if tiling.rows > 128 and not self.carries else 1
+        """Over a block's weights, each for some of the rows. Only one pass's sums fit beside all the totals."""
+        self.pass_rows = tiling.task_rows // self.passes
+        self.multiply = Multiply(arithmetic, tiling.rows // self.passes * tiling.warpgroups, gpu.capability >= 89)
+        self.tile = WarpTile(matmul.b, self.multiply, tiling.rows // self.passes, tiling.panels)
         self.blocks = min(tiling.depth // definition.block, definition.blocks)
         """In a chunk."""
         self.depth, self.chunks = self.blocks * definition.block, cdiv(definition.blocks, self.blocks)
@@ -154,16 +158,21 @@ class Plan:
         self.scheduled_parts = self.parts if self.second_kernel else 1
         """Those that the schedule has a loop over. A cluster's blocks instead each run over some of the chunks."""
         self.threads = WARP * tiling.all_warps + WARPGROUP * tiling.warpgroups
+        self.ragged_n = matmul.n % (tiling.task_columns * tiling.multicast) > 0
         self.reads_x = definition.a_is_x and matmul.k * self.multiply.operand_bytes % COPY_BYTES == 0
 
-        self.sums = tiling.rows * tiling.panels // 2
-        """That each lane holds, for a half of the weight's columns."""
-        self.totals = self.sums * matmul.halves
-        is_crowded = self.totals + self.sums > _MOST_SUMS and not self.carries
+        self.sums = self.tile.rows * tiling.panels // 2
+        """That each lane holds, for a pass over a half of the weight's columns."""
+        self.totals = self.sums * self.passes * matmul.halves
+        is_crowded = self.totals + self.sums > _MOST_SUMS and not self.carries and self.passes == 1
         in_block = definition.block // self.multiply.step
         most = max((2 if is_crowded else 4) // tiling.panels, 1) if tiling.warpgroups else 1
         self.steps = max(steps for steps in range(1, most + 1) if in_block % steps == 0)
         """Instructions along k that are decoded, and then multiplied, together."""
+        self.batches = in_block // self.steps
+        """Of steps, in a block."""
+        self.decoded_batches = 2 if tiling.warpgroups and self.passes == 1 else 1
+        """That registers hold. With two, one is decoded while the other is multiplied."""
         self.chunks_in_a_turn = 2 if tiling.warpgroups and tiling.rows <= 16 else 1
         """Of the main loop. With so few rows, the loop's own instructions count."""
         self.row_sums = tiling.rows // 2 * ("row_sum" in definition.unprepared)
@@ -174,7 +183,7 @@ class Plan:
         matmul, tiling = self.matmul, self.tiling
         self.weights = shared_weights(self.tile, self.depth, tiling.task_columns)
         self.rows = SharedRows(tiling.task_rows, self.depth * self.multiply.operand_bytes, tiling.warpgroups)
-        self.table = 0 if (matmul.b.format.name, self.multiply.arithmetic.b) in RULES else _BARRIER_BYTES
+        self.table = 0 if (matmul.b.format.name, self.arithmetic.b) in RULES else _BARRIER_BYTES
         """Where the format's values lie, if they are looked up."""
         end, self.factors = self.rows.bytes + self.weights.runs * self.weights.pitch, dict[str, SharedFactor]()
         if tiling.warpgroups and (self.scales_weights or not self.carries):
@@ -218,7 +227,7 @@ class Plan:
 
         Hopper's lose under 2^-24 of S for each term, as float32 does, except in FP8.
         """
-        matmul, arithmetic = self.matmul, self.multiply.arithmetic
+        matmul, arithmetic = self.matmul, self.arithmetic
         exact = matmul.k <= _LONGEST_INTEGER_SUM if matmul.a.integer else arithmetic.a not in FP8
         return self.tiling.warpgroups and exact and not matmul.offset and (self.scales_weights or not matmul.group)
 
@@ -226,7 +235,7 @@ class Plan:
     def scales_weights(self) -> bool:
         """Whether weights are scaled as they are decoded. In bfloat16, fp4 times an mx scale is exact or infinite."""
         matmul, scale = self.matmul, self.matmul.column_scale
-        exact = scale and (scale.rule, matmul.b.format.name, self.multiply.arithmetic.b) == (E8M0, FP4, "bfloat16")
+        exact = scale and (scale.rule, matmul.b.format.name, self.arithmetic.b) == (E8M0, FP4, "bfloat16")
         return bool(self.tiling.warpgroups and exact and not matmul.offset)
 
     def tiles_for(self, rows: Expr) -> Expr:
@@ -255,7 +264,9 @@ class Plan:
         if self.tiling.warpgroups:
             # The assembler loads the factors of a lane's rows early, and the more so the more blocks there are.
             early = sum(not shared.factor for shared in self.factors.values()) * self.blocks * self.tiling.rows // 8
-            return sums + 13 * self.steps * panels + factors * bool(self.factors) + early + 12
+            decoding = self.steps * (4 * self.decoded_batches * panels + max(self.weights.words, 5 * panels))
+            if self.passes > 1: return 0
+            return sums + decoding + factors * bool(self.factors) + early + 12
         copies = self.stage_bytes // (COPY_BYTES * self.threads)  # the assembler keeps each one's addresses
         return int(sums + 16 * panels + self.blocks * factors + max(48, 16 + 6 * copies))
 
@@ -276,7 +287,9 @@ class Plan:
                 f"it needs {self.shared_bytes} bytes of shared memory, and {gpu.name} has {self._room} for each block"
             )
         if tiling.resident * tiling.teams > 1 and self.spills:
-            return f"a multiprocessor has too few registers for {tiling.resident} such blocks"
+            return f"a multiprocessor has too few registers for resident={tiling.resident} and teams={tiling.teams}"
+        if self.passes > 1 and not (tiling.warpgroups and self.batches == 1 and self.matmul.halves == 1):
+            return "with scales along k, 256 rows need warpgroups, short blocks, and columns that are not paired"
         if self.sums > 64 and not self.carries:
             return "rows * panels may be over 128 only with warpgroups, and with no scales or offsets along k"
         return None

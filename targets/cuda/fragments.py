@@ -3,7 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import batched
+from itertools import batched, islice
+from math import gcd
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -124,6 +126,16 @@ class SharedWeights:
         tile = self.tile
         return (tile.per_word if tile.layout.transposed else tile.span) * tile.layout.format.bits // 8
 
+    @property
+    def words(self) -> int:
+        """That a lane fetches for each step."""
+        tile = self.tile
+        if tile.loads_matrices:
+            return tile.panels * tile.per_word
+        if tile.swaps_lines:
+            return 1
+        return 4 * tile.panels if tile.layout.transposed else 2 * tile.per_word * cdiv(self.load_bytes, 4)
+
     def _conflicts(self) -> int:
         """The cycles that one load by a warp takes. Lanes are served 128 bytes at a time."""
         tile, words = self.tile, cdiv(self.load_bytes, 4)
@@ -150,36 +162,44 @@ def shared_weights(tile: WarpTile, depth: int, columns: int) -> SharedWeights:
     return min(options, key=SharedWeights._conflicts)
 
 
+class Decoding(NamedTuple):
+    """Shared memory is slow to answer while the tensor cores read it, so other work may go between the two."""
+
+    fetch: list[Stmt]
+    convert: list[Stmt]
+
+
 class Gather:
     """Decodes one instruction's worth of weights for each panel of a warp's tile, into the instructions' registers."""
 
     def __init__(
-        self, shared: SharedWeights, lane: Expr, base: Expr, table: Expr, scales: Buffer | None, spare: Buffer
+        self, shared: SharedWeights, lane: Expr, base: Expr, table: Expr, scales: Buffer | None, fetched: Buffer
     ) -> None:
         """`base` is where the weights lie in shared memory, and `table` the values of a format without a rule.
 
-        With `scales`, each of the lane's columns is multiplied by its own. `spare` is four registers.
+        With `scales`, each of the lane's columns is multiplied by its own. `fetched` holds the words of a batch of steps.
         """
-        self._scales, self._spare = scales, spare
+        self._scales, self._fetched, self._steps = scales, fetched, int(fetched.shape[0]) // shared.words
         self._shared, self._tile, self._lane, self._base, self._table = shared, shared.tile, lane, base, table
-        self._format, self._statements = shared.tile.layout.format, list[Stmt]()
+        self._format, self._fetches, self._statements = shared.tile.layout.format, list[Stmt](), list[Stmt]()
 
     def _name(self, value: Expr) -> Expr:
         variable = tirx.Var("bits", "uint32")
         self._statements.append(tirx.Bind(variable, value))
         return variable
 
-    def run(self, depth: Expr, column: Expr, depth_left: Expr | None, into: Buffer, first: Expr) -> Stmt:
+    def run(self, depth: Expr, column: Expr, depth_left: Expr | None, into: Buffer, first: Expr) -> Decoding:
         """From (depth, column) within the shared weights. Past `depth_left`, the operands are zeros."""
         tile, shared = self._tile, self._shared
         rules = CONVERTING_RULES if tile.multiply.converts_fp8 else RULES
         rule = rules.get((self._format.name, tile.multiply.arithmetic.b), self._look_up)
-        halves = 0, tile.multiply.step // 2
+        halves, step = (0, tile.multiply.step // 2), depth // tile.multiply.step % self._steps
+        self._places = (step * shared.words + number for number in range(shared.words))
         starts = [self._base + shared.offset(depth + along, 0) + shared.offset(0, column) for along in halves]
         if tile.loads_matrices:
             gathered = self._by_matrices(starts[0])
         elif tile.swaps_lines:
-            gathered = self._by_swapping(starts[0])
+            gathered = self._by_swapping(starts[0], step)
         else:
             gathered = list(map(self._along_lines if tile.layout.transposed else self._across_lines, starts))
         for half, elements in enumerate(gathered):
@@ -192,7 +212,7 @@ class Gather:
                 self._statements.append(
                     tirx.BufferStore(into, operands if keep is None else operands & keep, [register])
                 )
-        return tirx.SeqStmt(self._statements)
+        return Decoding(self._fetches, self._statements)
 
     def _by_matrices(self, start: Expr) -> list[list[Fields]]:
         """Both halves of a step. Each matrix gives a lane two lines of its two columns of a panel."""
@@ -204,8 +224,9 @@ class Gather:
         )
         for panel in range(0, tile.panels, count // per_panel):
             at = start + line + shared.offset(0, panel * PANEL)
-            self._statements.append(do(f"fmm_ldmatrix_transposed_{count}", address(self._spare, 0), at))
-            words += [self._name(self._spare[number]) for number in range(count)]
+            places = list(islice(self._places, count))
+            self._fetches.append(do(f"fmm_ldmatrix_transposed_{count}", address(self._fetched, places[0]), at))
+            words += [self._fetched[place] for place in places]
         if per_panel == 2:
             return [[(both, shift) for both in words[half::2] for shift in (0, 8)] for half in (0, 1)]
         selectors = [tirx.Select(lane % 4 < 2, unsigned(each), unsigned(each ^ 0x4444)) for each in (0x6420, 0x7531)]
@@ -215,12 +236,14 @@ class Gather:
             for half in (0, 1)
         ]
 
-    def _by_swapping(self, start: Expr) -> list[list[Fields]]:
+    def _by_swapping(self, start: Expr, step: Expr) -> list[list[Fields]]:
         """Both halves of a step. Each 16 bytes hold two lines, so ldmatrix gives the first 16 lanes four columns of
         the even lines, and the others the same columns of the odd ones. Each keeps two columns, of both.
         """
-        lane = self._lane
-        own = self._name(word("fmm_ldmatrix_transposed", start + (lane % 8 // 2 + lane % 2 * 4) * 16))
+        lane, own, together = self._lane, self._fetched[step], gcd(self._steps, 4)
+        line = lane // 8 % together * 16 + (lane % 8 // 2 + lane % 2 * 4) * 2
+        fetch = do(f"fmm_ldmatrix_transposed_{together}", address(self._fetched, step), start + self._shared.offset(line, 0))
+        self._fetches.append(tirx.IfThenElse(step % together == 0, fetch, None))
         selector = tirx.Select(lane < 16, unsigned(0x6420), unsigned(0x3175))
         both = self._name(word("fmm_permute", own, word("fmm_swap_halves", own), selector))
         return [[(both, half + column) for column in (0, 4)] for half in (0, 8)]
@@ -229,8 +252,10 @@ class Gather:
         """Offsets within a step add up. Kept apart, all but the lane's fold into the instruction."""
         tile, shared = self._tile, self._shared
         lanes = shared.offset(self._lane % 4 * tile.per_word + line, tile.column(self._lane // 4, 0))
-        at = start + lanes + shared.offset(0, tile.column(0, own))
-        return self._name(word(f"fmm_load<{C_TYPES[min(shared.load_bytes, 4)]}>", at))
+        at, place = start + lanes + shared.offset(0, tile.column(0, own)), next(self._places)
+        loaded = word(f"fmm_load<{C_TYPES[min(shared.load_bytes, 4)]}>", at)
+        self._fetches.append(tirx.BufferStore(self._fetched, loaded, [place]))
+        return self._fetched[place]
 
     def _along_lines(self, start: Expr) -> list[Fields]:
         """A register's elements are adjacent, and need only be spread over its fields."""

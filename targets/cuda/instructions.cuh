@@ -13,6 +13,9 @@ extern __shared__ __align__(1024) unsigned char fmm_memory[];
 FMM_INLINE int fmm_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 FMM_INLINE int fmm_shared_start() { return __cvta_generic_to_shared(fmm_memory); }
 
+FMM_INLINE bool fmm_both(bool a, bool b) { return a & b; }
+FMM_INLINE bool fmm_either(bool a, bool b) { return a | b; }
+
 template <class T> FMM_INLINE uint32_t fmm_load(int from) { return *(const T*)__cvta_shared_to_generic(from); }
 template <class T> FMM_INLINE void fmm_read(void* to, int from) { *(T*)to = *(const T*)__cvta_shared_to_generic(from); }
 template <class T> FMM_INLINE void fmm_store(int to, T value) { *(T*)__cvta_shared_to_generic(to) = value; }
@@ -64,10 +67,8 @@ FMM_INLINE void fmm_ldmatrix_4(uint32_t* d, int row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(row) : "memory");
 }
-FMM_INLINE uint32_t fmm_ldmatrix_transposed(int row) {
-  uint32_t d;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(d) : "r"(row) : "memory");
-  return d;
+FMM_INLINE void fmm_ldmatrix_transposed_1(uint32_t* d, int row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(d[0]) : "r"(row) : "memory");
 }
 FMM_INLINE void fmm_ldmatrix_transposed_2(uint32_t* d, int row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
@@ -79,7 +80,6 @@ FMM_INLINE void fmm_ldmatrix_transposed_4(uint32_t* d, int row) {
 }
 FMM_INLINE uint32_t fmm_swap_halves(uint32_t value) { return __shfl_xor_sync(0xffffffff, value, 16); }
 FMM_INLINE int fmm_shuffle(int value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
-FMM_INLINE bool fmm_all(bool holds) { return __all_sync(0xffffffff, holds); }
 FMM_INLINE int fmm_warp_max(int value) { return __reduce_max_sync(0xffffffff, value); }
 FMM_INLINE void fmm_prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
 
@@ -158,10 +158,9 @@ FMM_INLINE void fmm_cluster_sync() {
 FMM_INLINE void fmm_barrier_arrive_in(int block, int barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(fmm_address_in(block, barrier)) : "memory");
 }
-FMM_INLINE void fmm_send(int block, int to, const float* four, int barrier) {
+FMM_INLINE void fmm_send(int to, const float* four, int barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-               : : "r"(fmm_address_in(block, to)), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]),
-                   "r"(fmm_address_in(block, barrier)) : "memory");
+               : : "r"(to), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier) : "memory");
 }
 
 // Of rows of `span` bytes, 128, 64 or 32, that are swizzled in eights. `further` bytes are added without a carry.

@@ -13,7 +13,7 @@ from ...ir.decode import KEPT_GAINS, Expr, operand_storage
 from ...ir.definition import product, row_term, weight_element
 from ...ir.tensors import index
 from ..declaration import Buffer, Stmt, operand_buffer, register
-from .fragments import Gather, SharedWeights, WarpTile
+from .fragments import Decoding, Gather, SharedWeights, WarpTile
 from .instructions import address, do, word
 from .words import pair_of
 
@@ -119,6 +119,8 @@ class Expansion:
     lane: Expr
     dot: Buffer
     b: Buffer
+    fetched: Buffer
+    """The stored bits of a batch of weights."""
     operands: Buffer
     scales: Buffer | None
     """Of the lane's columns, if the weights are scaled as they are decoded."""
@@ -132,14 +134,9 @@ class Expansion:
         tile = self.weights.tile
         return depth // tile.multiply.step * tile.panels * 4 % int(self.b.shape[0])
 
-    def decode(self, base: Expr, depth: Expr, column: Expr, depth_left: Expr | None, aside: bool = False) -> Stmt:
-        """A chunk's first batch may be put `aside`, in the second one's registers."""
-        gather = Gather(self.weights, self.lane, base, self.table, self.scales, self.operands)
-        return gather.run(depth, column, depth_left, self.b, self._weights(depth) + aside * int(self.b.shape[0]) // 2)
-
-    def from_aside(self) -> Stmt:
-        count = int(self.b.shape[0]) // 2
-        return tirx.SeqStmt([tirx.BufferStore(self.b, self.b[count + at], [at]) for at in range(count)])
+    def decode(self, base: Expr, depth: Expr, column: Expr, depth_left: Expr | None) -> Decoding:
+        gather = Gather(self.weights, self.lane, base, self.table, self.scales, self.fetched)
+        return gather.run(depth, column, depth_left, self.b, self._weights(depth))
 
     def multiply(self, base: Expr, row: Expr, depth: Expr) -> Stmt:
         """With wgmma it starts a batch of steps, which is yet to be committed."""

@@ -109,27 +109,34 @@ class Quantizer:
 
         def term(i: Expr, b: Expr, lane: Expr, line: Expr, part: Expr, e: Expr) -> Expr:
             row = i * self.height + line * down + (lane // across if down > 1 else 0)
-            depth = b * q.width + (part * across + (lane % across if down > 1 else lane)) * self.run + e
+            first = b * q.width + (part * across + (lane % across if down > 1 else lane)) * self.run
+            depth = first + e
             bits = bitcast(self._x[row, depth], f"int{q.x.bits}")
             own = key(bits) if key else bits & constant((1 << q.x.bits - 1) - 1, bits)
-            return zero_unless(tirx.all(row < self.rows, depth < q.k), own)
+            return zero_unless(tirx.all(row < self.rows, (depth if q.k % self.run else first) < q.k), own)
 
         parts = self.height // down, cdiv(q.width, across * self.run), self.run
         found = block_maxima(name, self._padded, self.lanes, parts, term)
         return lambda i, b: RULES[q.x.name](tirx.max(found[i, b], constant(0, found[i, b])))
 
+    def _quotient(self, x: Expr, step: Expr) -> Expr:
+        return x / step
+
+    def _code(self, quotient: Expr) -> Expr:
+        return nearest_code(quotient, self.quantization.out)
+
     def _codes(self, step: Callable[[Expr, Expr], Expr]) -> Tensor:
         q, shape = self.quantization, (self.rows, round_up(self.quantization.k, self.quantization.out.per_unit))
 
         def quotient(i: Expr, depth: Expr) -> Expr:
-            return RULES[q.x.name](self._x[i, depth]) / step(i, depth)
+            return self._quotient(RULES[q.x.name](self._x[i, depth]), step(i, depth))
 
         if q.out.name == "hifloat8":
             nearest = compute("nearest", shape, lambda i, depth: nearest_hifloat8(quotient(i, depth)))
             return compute("y", shape, lambda i, depth: hifloat8_code(nearest[i, depth]))
         if q.out.per_unit == 1:
-            return compute("y", shape, lambda i, depth: nearest_code(quotient(i, depth), q.out))
-        codes = compute("nearest", shape, lambda i, d: zero_unless(d < q.k, nearest_code(quotient(i, d), q.out)))
+            return compute("y", shape, lambda i, depth: self._code(quotient(i, depth)))
+        codes = compute("nearest", shape, lambda i, d: zero_unless(d < q.k, self._code(quotient(i, d))))
         low, four = tirx.const(15, "uint8"), tirx.const(4, "uint8")
         return compute("y", (self.rows, cdiv(q.k, 2)), lambda i, u: codes[i, 2 * u] & low | codes[i, 2 * u + 1] << four)
 

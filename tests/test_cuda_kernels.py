@@ -162,9 +162,28 @@ def test_the_sums_of_many_rows_are_prepared():
     check(op, Schedule((replace(WHOLE, rows=64), replace(HOPPER, rows=64))), (20, 70))
 
 
-def test_rows_with_different_scales_in_one_tile():
-    op = fm.AllGatherMatmul(256, 64, FP8[0], mode="per_block", out="float32")
-    check(op, Schedule((GpuTiling(0, 128, 1, row_warps=2, stages=2, warpgroups=True),)), [130])
+@pytest.mark.parametrize(("x", "weight"), [("bfloat16", "int8"), thorough("float16", "int4")])
+def test_weights_take_only_the_offsets_that_leave_them_exact(x, weight):
+    """Each row picks one weight. The first warp's offsets all join its weights, and the others' only in part."""
+    codes, offsets = np.resize(FORMATS[weight].values, (64, 256)).T, np.resize(np.float32([-128, 128, 0, 3]), (2, 64))
+    offsets[1, 16::7] = 129, -129, 0.5, 2.0**-20, -1000, 127.5, 2049
+    w = fm.QuantizedWeight(fm.pack(codes, weight), np.ones((2, 64), np.float32), offsets, 128)
+    y = on_gpu({"x": np.eye(256, dtype=x), "w": w}, Schedule((replace(HOPPER, rows=64),)), out_dtype="float32")()
+    np.testing.assert_array_equal(y, codes + offsets.repeat(128, 0))
+
+
+@pytest.mark.parametrize("rows", [128, 256])
+def test_rows_with_different_scales_in_one_tile(rows):
+    """A warp takes 256 rows in two passes, each of which has one scale."""
+    op = fm.AllGatherMatmul(384, 64, FP8[0], mode="per_block", out="float32", fast_accumulate=rows == 256)
+    check(op, Schedule((GpuTiling(0, rows, 1, row_warps=256 // rows, stages=2, warpgroups=True),)), [130, 300])
+
+
+def test_scales_whose_product_underflows():
+    x1, x2 = np.full((8, 128), 256, FP8[0]), fm.pack(np.full((128, 16), 256), FP8[0])
+    scales = {"x1_scale": np.float32([[2.0**-59]]), "x2_scale": np.float32([[1.25 * 2.0**-90]])}
+    y = on_gpu({"x1": x1, "x2": x2, **scales}, Schedule((HOPPER,)), out_dtype="float32")()
+    assert (y == 1.25 * 2.0**-126).all()
 
 
 def test_row_blocks_are_each_computed_once_in_any_number():

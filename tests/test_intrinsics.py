@@ -177,11 +177,19 @@ class Warps:
         self.weights = shared_weights(tile, 32, max(tile.columns, 32))
         self.rows = SharedRows(tile.rows, step * tile.multiply.operand_bytes, swizzled=warps > 1)
         self.dot = self.memory.allocate("dot", tile.rows * tile.panels // 2, tile.multiply.arithmetic.accumulator)
-        self.b, operands = (
-            self.memory.allocate(name, size, "uint32") for name, size in (("b", 4 * tile.panels), ("a", 4))
-        )
+        self.b, *others = (self.memory.allocate("b", n, "uint32") for n in (4 * tile.panels, self.weights.words, 4))
         self.expansion = Expansion(
-            self.weights, self.rows, 1, self.thread % WARP, self.dot, self.b, operands, None, 0, True, step
+            self.weights,
+            self.rows,
+            1,
+            self.thread % WARP,
+            self.dot,
+            self.b,
+            *others,
+            lambda word, own: word,
+            0,
+            True,
+            step,
         )
 
     def fragments(self, matrix):
@@ -241,7 +249,7 @@ def test_cuda_decode(case):
 
     zero, left = tirx.const(0), shape[0] - 3
     decode = warps.expansion.decode(warps.memory.shared(), zero, zero, tirx.const(left))
-    found = warps.run([decode], shared, b=np.ones((WARP, 4 * tile.panels), "uint32"))["b"]
+    found = warps.run([*decode.fetch, *decode.convert], shared, b=np.ones((WARP, 4 * tile.panels), "uint32"))["b"]
     expected = np.where(depth < left, format.decode(codes), 0)
     np.testing.assert_array_equal(values_of(found, tile.multiply.arithmetic.b), warps.fragments(expected))
 

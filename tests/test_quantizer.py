@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from support import BF16, FP4, every_float_target, fenced, require
+from support import BF16, FP4, every_float_target, fenced, require, thorough
 
 import fractalmm as fm
 from benchmarks.gpu.on_device.from_c import CFunction
@@ -75,6 +75,19 @@ def test_every_tie_and_its_neighbours_round_as_in_numpy(dtype):
     x = np.full((len(values) // 31, 32), largest, np.float32)  # the first column makes the scale 1
     x[:, 1:] = np.resize(values[np.abs(values) <= largest], (len(x), 31))
     assert_same_as_numpy(op, x, fm.quantize_x1(x, dtype, op.mode))
+
+
+@pytest.mark.parametrize("dtype", [FP8[0], "int8", thorough(FP8[1]), thorough("hifloat8")])
+def test_a_gpu_rounds_quotients_beside_ties_as_division_does(dtype, gpu):
+    """It multiplies by a reciprocal. Each 128 columns have a scale of their own, from the least to the greatest."""
+    rng, values = np.random.default_rng(0), np.unique(FORMATS[dtype].values[np.isfinite(FORMATS[dtype].values)])
+    scales = (rng.uniform(1, 2, (64, 1)) * 2.0 ** np.linspace(-148, 110, 64)[:, None]).astype(np.float32)
+    ties = rng.choice((values[1:] + values[:-1])[1:-1] / 2, (8, 64, 128)) * scales
+    x = np.nextafter(ties, ties * rng.integers(3, size=ties.shape).astype(np.float32))
+    x[..., 0] = np.nextafter(values[-1] * scales[:, 0], np.float32(0))
+    mode, x = ("per_token", x.reshape(-1, 128)) if dtype == "int8" else ("per_block", x.reshape(8, -1))
+    op = fm.QuantizeX1(x.shape[1], "float32", dtype, mode)
+    assert_same_as_numpy(op, x, fm.quantize_x1(moved(x, "cuda").native, dtype, mode))
 
 
 @every_case

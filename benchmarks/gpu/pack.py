@@ -30,6 +30,7 @@ CHECKED: dict[str, Operator] = {
     "int4": fm.WeightQuantMatmul(1040, 200, "float16", "int4", 128),
     "per_token": fm.AllGatherMatmul(520, 145, "int8", mode="per_token"),
     "offsets": fm.WeightQuantMatmul(1024, 256, "bfloat16", "int4", 32, offset=True, bias=True, transposed=True),
+    "zero_points": fm.WeightQuantMatmul(1024, 200, "bfloat16", "int4", 128, offset=True),
     "int8": fm.WeightQuantMatmul(577, 33, "bfloat16", "int8", quant_scale=True),
     "per_tensor": fm.WeightQuantMatmul(640, 130, "float16", "int8", transposed=True, per_tensor=True),
     "fp4": fm.WeightQuantMatmul(520, 64, "float16", FP4, 64),

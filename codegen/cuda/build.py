@@ -49,7 +49,7 @@ class GpuBuild:
         self.target, self.name, self._op, computation = gpu, name, op, op.computation()
         self.schedule = schedule or default_schedule(computation, gpu)
         if isinstance(computation, Quantization):
-            self._driver: GpuDriver | GpuQuantizerDriver | None = GpuQuantizerDriver(computation)
+            self._driver: GpuDriver | GpuQuantizerDriver | None = GpuQuantizerDriver(computation, gpu)
         else:
             self._driver = GpuDriver(computation, gpu, self.schedule) if op.n else None
 

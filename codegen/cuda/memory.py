@@ -12,7 +12,19 @@ from ...ir.tensors import index
 from ...schedules.scheduled import Var
 from ...targets.cuda.instructions import C_TYPES, address, do, number, word
 from ...targets.declaration import Buffer, Stmt
-from ..rewriting import ACCESSES, buffer_of, collect, distinct, map_accesses, map_loops, missing, moved, rebuilt, substitute, with_value
+from ..rewriting import (
+    ACCESSES,
+    buffer_of,
+    collect,
+    distinct,
+    map_accesses,
+    map_loops,
+    missing,
+    moved,
+    rebuilt,
+    substitute,
+    with_value,
+)
 from .statements import sequence
 
 PARTIAL_SUMS = "partial_sums"

@@ -37,7 +37,7 @@ class Pipeline:
         multiply = task.expanded(task.loop(nest.block), self._stage(chunk))
         multiply = map_loops(multiply, [nest.block], lambda loop: rebuilt(loop, body=task.if_inside(loop.body)))
         arrived = do(f"fmm_copy_wait<{ahead - 1}>"), do("__syncthreads")
-        body = tirx.SeqStmt([*map(task.loop, nest.factors), *arrived, start(chunk + ahead), multiply])
+        body = tirx.SeqStmt([*map(task.loop, nest.factors.values()), *arrived, start(chunk + ahead), multiply])
         totals = [
             tirx.For(early, 0, ahead, tirx.ForKind.SERIAL, start(early)),
             task.loop(nest.zeroed_total),

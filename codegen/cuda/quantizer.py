@@ -8,23 +8,27 @@ from ...formats.table import cdiv
 from ...ir.decode import Expr
 from ...ir.quantizer import Quantization
 from ...ir.tensors import PrimFunc
-from ...schedules.cuda.quantizer import RUN, for_gpu, schedule_quantizer
+from ...schedules.cuda.quantizer import RUN, GpuQuantizer, schedule_quantizer
+from ...targets.cuda import Gpu
 from ...targets.cuda.instructions import WARP, Multiply, do, number, word
 from ...targets.declaration import Buffer, Stmt
 from ..quantizer import parameters_of
-from ..rewriting import map_loops, rebuilt, substitute
+from ..rewriting import collect, map_loops, rebuilt, substitute
 from ..routines import Routine, Routines
 from .driver import launch
 from .lower import ELEMENTWISE_THREADS, Kernel, Threads
 from .memory import Memory, accesses
 from .statements import as_threads, find_loop, only_if, plain_loops
 
+_UNROLLED = 4
+"""The most runs that a thread loads at once."""
+
 
 class GpuQuantizerDriver:
     instructions: tuple[Multiply, ...] = ()
 
-    def __init__(self, quantization: Quantization) -> None:
-        self._quantizer, self.kernels = for_gpu(quantization), dict[str, Kernel]()
+    def __init__(self, quantization: Quantization, gpu: Gpu) -> None:
+        self._quantizer, self.kernels = GpuQuantizer(quantization, gpu), dict[str, Kernel]()
         self.stages = self._quantizer.functions
 
     def workspace_size(self, rows: Expr) -> Expr:
@@ -41,7 +45,10 @@ class GpuQuantizerDriver:
     def _kernel(self, func: PrimFunc) -> Kernel:
         quantizer, nest = self._quantizer, schedule_quantizer(self._quantizer, func)
         body, alone = find_loop(plain_loops(nest.func), nest.items[0]), quantizer.lanes == 1
-        body = map_loops(body, [run for run, _ in nest.runs], lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))
+        inner = collect(body.body, tirx.For)
+        short = [loop.loop_var for loop in inner if isinstance(loop.extent, tirx.IntImm) and loop.extent <= _UNROLLED]
+        unrolled = [*short, *(run for run, _ in nest.runs)]
+        body = map_loops(body, unrolled, lambda loop: rebuilt(loop, kind=tirx.ForKind.UNROLLED))
         memory, threads = Memory(body), Threads([quantizer.rows], ELEMENTWISE_THREADS if alone else quantizer.lanes)
         if nest.nearest is not None:
             memory.in_registers(nest.nearest, RUN, lambda i, depth: depth % RUN)

@@ -16,6 +16,7 @@ from ...schedules.scheduled import Var
 from ...targets.cuda.fragments import Decoding
 from ...targets.cuda.instructions import WARP, do
 from ...targets.cuda.intrinsics import ADD_ROWS, DECODE, MULTIPLY, Expansion
+from ...targets.cuda.words import scaled, shifted
 from ...targets.declaration import Buffer, Stmt
 from ..rewriting import collect, map_loops, missing, substitute
 from .early_loads import with_early_loads
@@ -88,7 +89,15 @@ class Task:
             )
             for stage, buffer in self.nest.in_registers.items()
         }
-        self.scales: Buffer = factors.get("column_scale")
+        self.scales, self.offsets = map(factors.get, ("column_scale", "column_offset"))
+        self.shifts: Buffer = memory.allocate("shifts", across, "uint32") if plan.shifts_weights else None
+        """What is added to each column's words of weights."""
+
+        def adjust(weights: Expr, own: int) -> Expr:
+            if plan.shifts_weights:
+                return shifted(weights, plan.arithmetic.b, self.shifts[own])
+            return scaled(weights, self.scales[own]) if plan.scales_weights else weights
+
         self._expansion = Expansion(
             plan.weights,
             plan.rows,
@@ -98,7 +107,7 @@ class Task:
             b=memory.allocate("b", plan.decoded_batches * plan.steps * tile.panels * 4, "uint32"),
             fetched=memory.allocate("fetched", plan.steps * plan.weights.words, "uint32"),
             operands=memory.allocate("operands", 4, "uint32"),
-            scales=self.scales if plan.scales_weights else None,
+            adjust=adjust,
             table=self.shared + plan.table,
             carries=plan.carries,
             block=plan.definition.block,

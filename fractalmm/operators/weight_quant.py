@@ -363,6 +363,8 @@ class WeightQuantMatmul(Operator):
         packed = random_operand(rng, self.weight, (self.k, self.columns), "nz", self.transposed)
         scale = random_factors(rng, self.scale, self.scale_shape)
         offset = random_factors(rng, self.offset, self.scale_shape, 8)
+        if offset is not None:  # zero points are whole numbers, for which a GPU has other code
+            offset[: len(offset) // 2] = np.round(offset[: len(offset) // 2])
         order = rng.permutation(self.k) if self.order else None
         return {
             "w": QuantizedWeight(packed, scale, offset, self.group_size, order),

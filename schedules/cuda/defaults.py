@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice, pairwise
 from statistics import geometric_mean
 
+from ...formats.table import FP8
 from ...ir.matmul import Matmul
 from ...runtime.communicators.gathering import Gathering
 from ...targets.cuda import Gpu
@@ -60,6 +61,7 @@ def _split(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
 
 def _by_warps(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     large = GpuTiling(0, 64 // matmul.halves, 2, row_warps=2, depth=128 if matmul.a.integer else 64)
+    large = replace(large, depth=32) if Plan(matmul, gpu, large).spills else large
     few = GpuTiling(16, 16, 2, resident=3), GpuTiling(64, 32, 2, row_warps=2)
     middle = (_split(matmul, gpu, replace(large, up_to=rows)) for rows in (128, 256))
     # A range needs a kernel of its own only if it splits k more than the next.
@@ -69,8 +71,9 @@ def _by_warps(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
 
 def _candidates(matmul: Matmul, gpu: Gpu, tiles: Iterable[tuple[int, ...]]) -> Iterator[GpuTiling]:
     """Those of `tiles` that can be built."""
+    has_bytes = gpu.arithmetic(matmul, True, 128).a in ("int8", *FP8)
     for rows, panels, column_warps, teams, resident in tiles:
-        depth = 128 if rows * panels <= 128 or matmul.a.integer else 64
+        depth = 128 if rows * panels <= 128 or has_bytes else 64
         tile = GpuTiling(
             0, rows, panels, 1, column_warps, depth, stages=8, warpgroups=True, resident=resident, teams=teams
         )
@@ -78,7 +81,8 @@ def _candidates(matmul: Matmul, gpu: Gpu, tiles: Iterable[tuple[int, ...]]) -> I
             is_small = teams == 4 and depth * tile.task_columns * matmul.b.format.bits // 8 < _LEAST_CHUNK_BYTES
             tile = replace(tile, stages=16, depth=depth * (1 + is_small))
         tile = fitted(matmul, gpu, replace(tile, depth=64) if Plan(matmul, gpu, tile).spills else tile)
-        if not ((plan := Plan(matmul, gpu, tile)).obstacle or plan.spills):
+        # Wider operands are not short of shared memory's bandwidth, which is what two passes save.
+        if not ((plan := Plan(matmul, gpu, tile)).obstacle or plan.spills) and (has_bytes or plan.passes == 1):
             yield tile
 
 

@@ -52,7 +52,7 @@ def _chunk_cycles(plan: Plan, together: int, peers: int) -> int:
     multiplying = products * max(tiling.rows / 2, _SHORTEST_PRODUCT)
     decoding = _DECODING * plan.depth * tiling.panels * size * (1 if layout.format.bits < 8 * size else 0.5)
     decoding *= _SLOW_DECODING if layout.transposed or layout.format.name == FP4 else 1
-    scaling = 0 if plan.carries else plan.blocks * plan.sums * max(len(plan.factors), 1)
+    scaling = 0 if plan.carries else plan.blocks * plan.sums * plan.passes * max(len(plan.factors), 1)
     issuing, warpgroups = decoding + scaling + _LOOP, together * tiling.warps / 4
     copying = together * (plan.stage_bytes - plan.rows.bytes * (1 - 1 / peers)) / _L2_BYTES
     waits = (_ALONE * issuing + multiplying) / tiling.teams, _LATENCY / (tiling.stages - tiling.teams)

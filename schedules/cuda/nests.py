@@ -57,7 +57,7 @@ class Nest(Elementwise):
     weight_copy: Var = None
     factor_copies: dict[str, Var] = field(default_factory=dict)
     """The outer of the two loops that bring each of `Plan.factors` into shared memory."""
-    factors: list[Var] = field(default_factory=list)
+    factors: dict[str, Var] = field(default_factory=dict)
     """The outermost loops of the stages that convert scales and offsets in registers."""
     results: Var = None
     """The outermost loop over the elements that one thread writes."""
@@ -186,7 +186,7 @@ def schedule_multiply(plan: Plan) -> Nest:
                 sch.compute_inline(blocks[f"{name}_codes"])
             factor_block, factor_column = stages.place(name, block if tiling.warpgroups else chunk, 2)
             unrolled += [factor_block, *share_columns(factor_column)]
-            nest.factors.append(var(factor_block))
+            nest.factors[name] = var(factor_block)
             nest.in_registers[name] = stages.buffer(blocks[name])
     for name in plan.factors:
         copy = name if name in blocks else staged_read("total", name)

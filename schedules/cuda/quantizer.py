@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from ...formats.table import cdiv, round_up
+from tvm import tirx
+
+from ...formats.table import E8M0, FP8, cdiv, round_up
+from ...ir.decode import Expr
 from ...ir.quantizer import Quantization, Quantizer
 from ...ir.tensors import PrimFunc
-from ...targets.cuda.instructions import WARP
+from ...targets.cuda import Gpu
+from ...targets.cuda.instructions import WARP, fused
 from ...targets.declaration import Buffer
 from ..scheduled import Var
 from ..stages import Stages
@@ -27,9 +31,31 @@ class QuantizerNest(Elementwise):
     """A thread's run of rounded elements, where they are a stage."""
 
 
-def for_gpu(q: Quantization) -> Quantizer:
-    runs = max(q.height, 1) * cdiv(q.width, RUN)
-    return Quantizer(q, 1 if q.height and runs <= 2 else min(round_up(runs, WARP), _MOST_LANES), RUN)
+class GpuQuantizer(Quantizer):
+    """It gives the same bits in fewer instructions."""
+
+    def __init__(self, q: Quantization, gpu: Gpu) -> None:
+        runs = max(q.height, 1) * cdiv(q.width, RUN)
+        super().__init__(q, 1 if q.height and runs <= 2 else min(round_up(runs, WARP), _MOST_LANES), RUN)
+        self._converts = gpu.converts_fp8 and q.out.name in FP8
+
+    def _quotient(self, x: Expr, step: Expr) -> Expr:
+        """A block shares one reciprocal. One correction by the exact remainder then rounds as division does.
+
+        Brisebarre, Muller and Raina (2004) prove that, where nothing underflows.
+        """
+        if self.quantization.scale.name == E8M0:
+            return x * (1 / step)
+        gain = tirx.Select(step < 2.0**-32, 2.0**96, 1.0)
+        x, step = x * gain, step * gain
+        reciprocal = 1 / step
+        rough = x * reciprocal
+        return fused(fused(rough, step, x * -1), reciprocal * -1, rough)  # with these signs, -0 stays -0
+
+    def _code(self, quotient: Expr) -> Expr:
+        if not self._converts:
+            return super()._code(quotient)
+        return tirx.call_pure_extern("uint8", f"fmm_narrow_{self.quantization.out.name}", quotient)
 
 
 def schedule_quantizer(quantizer: Quantizer, func: PrimFunc) -> QuantizerNest:

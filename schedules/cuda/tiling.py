@@ -147,7 +147,7 @@ class Plan:
         self.passes = 2 if tiling.rows > 128 and not self.carries else 1
         """Over a block's weights, each for some of the rows. Only one pass's sums fit beside all the totals."""
         self.pass_rows = tiling.task_rows // self.passes
-        self.multiply = Multiply(arithmetic, tiling.rows // self.passes * tiling.warpgroups, gpu.capability >= 89)
+        self.multiply = Multiply(arithmetic, tiling.rows // self.passes * tiling.warpgroups, gpu.converts_fp8)
         self.tile = WarpTile(matmul.b, self.multiply, tiling.rows // self.passes, tiling.panels)
         self.blocks = min(tiling.depth // definition.block, definition.blocks)
         """In a chunk."""
@@ -238,6 +238,16 @@ class Plan:
         exact = scale and (scale.rule, matmul.b.format.name, self.arithmetic.b) == (E8M0, FP4, "bfloat16")
         return bool(self.tiling.warpgroups and exact and not matmul.offset)
 
+    @property
+    def shifts_weights(self) -> bool:
+        """Whether offsets that are small integers, as zero points are, join the weights as those are decoded."""
+        return "row_sum" in self.factors and self.matmul.b.format.integer and self.passes == 1
+
+    @property
+    def fetches_ahead(self) -> bool:
+        """Whether a batch's stored bits are fetched two batches before it is multiplied, or one."""
+        return self.decoded_batches == 2 and self.blocks * self.batches % 2 == 0
+
     def tiles_for(self, rows: Expr) -> Expr:
         across = round_up(cdiv(self.matmul.n, self.tiling.task_columns), self.tiling.multicast)
         return cdiv(rows, self.tiling.task_rows) * across
@@ -264,10 +274,12 @@ class Plan:
         if self.tiling.warpgroups:
             # The assembler loads the factors of a lane's rows early, and the more so the more blocks there are.
             early = sum(not shared.factor for shared in self.factors.values()) * self.blocks * self.tiling.rows // 8
-            decoding = self.steps * (4 * self.decoded_batches * panels + max(self.weights.words, 5 * panels))
-            if self.passes > 1: return 0
+            if self.passes > 1:  # there is no room for that, nor to fetch until the last pass is multiplied
+                return sums + 4 * self.steps * panels + 24
+            decoding = self.steps * (8 * panels + max(self.weights.words, 5 * panels))
             return sums + decoding + factors * bool(self.factors) + early + 12
         copies = self.stage_bytes // (COPY_BYTES * self.threads)  # the assembler keeps each one's addresses
+        factors += len({"row_sum", "row_scale"} & self.definition.prepared.keys()) * self.tiling.rows // 4
         return int(sums + 16 * panels + self.blocks * factors + max(48, 16 + 6 * copies))
 
     @property

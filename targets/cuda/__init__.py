@@ -26,6 +26,10 @@ class Gpu:
         return int(self.architecture.removeprefix("sm_").removesuffix("a"))
 
     @property
+    def converts_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
     def warpgroups(self) -> bool:
         """Whether it has wgmma and bulk copies. Code that uses them runs on this capability alone."""
         return self.architecture == "sm_90a"

@@ -1,6 +1,7 @@
 """Which lane holds which element of a warp's tile, and how the lanes gather their weights from shared memory."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import batched, islice
@@ -14,11 +15,13 @@ from ...ir.decode import Expr
 from ...ir.layout import PANEL, WeightLayout
 from ..declaration import Buffer, Stmt
 from .instructions import C_TYPES, WARP, Multiply, address, do, unsigned, word
-from .words import CONVERTING_RULES, RULES, scaled
+from .words import CONVERTING_RULES, RULES
 
 _BANKS = 32
 Fields = tuple[Expr, int]
 """A word, and the bit at which an operand's element starts in each of its fields."""
+Adjustment = Callable[[Expr, int], Expr]
+"""From a word of decoded weights, and which of the lane's columns they are in, to what is multiplied."""
 
 
 @dataclass(frozen=True)
@@ -173,13 +176,13 @@ class Gather:
     """Decodes one instruction's worth of weights for each panel of a warp's tile, into the instructions' registers."""
 
     def __init__(
-        self, shared: SharedWeights, lane: Expr, base: Expr, table: Expr, scales: Buffer | None, fetched: Buffer
+        self, shared: SharedWeights, lane: Expr, base: Expr, table: Expr, adjust: Adjustment, fetched: Buffer
     ) -> None:
         """`base` is where the weights lie in shared memory, and `table` the values of a format without a rule.
 
-        With `scales`, each of the lane's columns is multiplied by its own. `fetched` holds the words of a batch of steps.
+        `fetched` holds the words of a batch of steps.
         """
-        self._scales, self._fetched, self._steps = scales, fetched, int(fetched.shape[0]) // shared.words
+        self._adjust, self._fetched, self._steps = adjust, fetched, int(fetched.shape[0]) // shared.words
         self._shared, self._tile, self._lane, self._base, self._table = shared, shared.tile, lane, base, table
         self._format, self._fetches, self._statements = shared.tile.layout.format, list[Stmt](), list[Stmt]()
 
@@ -206,8 +209,7 @@ class Gather:
             own_depth = halves[half] + self._lane % 4 * tile.per_word
             keep = None if depth_left is None else self._name(self._first_fields(depth_left - own_depth))
             for own, (fields, shift) in enumerate(elements):
-                operands = rule(fields, shift)
-                operands = operands if self._scales is None else scaled(operands, self._scales[own])
+                operands = self._adjust(rule(fields, shift), own)
                 register = first + own // 2 * 4 + half * 2 + own % 2
                 self._statements.append(
                     tirx.BufferStore(into, operands if keep is None else operands & keep, [register])
@@ -242,7 +244,9 @@ class Gather:
         """
         lane, own, together = self._lane, self._fetched[step], gcd(self._steps, 4)
         line = lane // 8 % together * 16 + (lane % 8 // 2 + lane % 2 * 4) * 2
-        fetch = do(f"fmm_ldmatrix_transposed_{together}", address(self._fetched, step), start + self._shared.offset(line, 0))
+        fetch = do(
+            f"fmm_ldmatrix_transposed_{together}", address(self._fetched, step), start + self._shared.offset(line, 0)
+        )
         self._fetches.append(tirx.IfThenElse(step % together == 0, fetch, None))
         selector = tirx.Select(lane < 16, unsigned(0x6420), unsigned(0x3175))
         both = self._name(word("fmm_permute", own, word("fmm_swap_halves", own), selector))

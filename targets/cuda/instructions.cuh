@@ -54,6 +54,16 @@ FMM_INLINE uint32_t fmm_widen_half(uint16_t bits) {
   asm("cvt.f32.f16 %0, %1;" : "=r"(d) : "h"(bits));
   return d;
 }
+FMM_INLINE uint8_t fmm_narrow_float8_e4m3fn(float value) {
+  uint16_t d;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(d) : "f"(value));
+  return d;
+}
+FMM_INLINE uint8_t fmm_narrow_float8_e5m2(float value) {
+  uint16_t d;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(d) : "f"(value));
+  return d;
+}
 // What TVM's casts to bfloat16 name. CUDA's own header would add to every compilation.
 struct nv_bfloat16 {
   uint16_t bits;
@@ -80,6 +90,7 @@ FMM_INLINE void fmm_ldmatrix_transposed_4(uint32_t* d, int row) {
 }
 FMM_INLINE uint32_t fmm_swap_halves(uint32_t value) { return __shfl_xor_sync(0xffffffff, value, 16); }
 FMM_INLINE int fmm_shuffle(int value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
+FMM_INLINE bool fmm_all(bool holds) { return __all_sync(0xffffffff, holds); }
 FMM_INLINE int fmm_warp_max(int value) { return __reduce_max_sync(0xffffffff, value); }
 FMM_INLINE void fmm_prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
 

@@ -46,6 +46,11 @@ def number(name: str, *arguments: Expr) -> Expr:
     return tirx.call_extern("int32", name, *arguments)
 
 
+def fused(a: Expr, b: Expr, c: Expr) -> Expr:
+    """a * b + c in float32, rounded once."""
+    return tirx.call_pure_extern("float32", "fmaf", a, b, c)
+
+
 def elected() -> Expr:
     """True in one lane. The assembler knows that, and issues that lane's bulk copies without a loop over lanes."""
     return tirx.call_extern("bool", "fmm_elect")

@@ -13,7 +13,7 @@ from ...ir.decode import KEPT_GAINS, Expr, operand_storage
 from ...ir.definition import product, row_term, weight_element
 from ...ir.tensors import index
 from ..declaration import Buffer, Stmt, operand_buffer, register
-from .fragments import Decoding, Gather, SharedWeights, WarpTile
+from .fragments import Adjustment, Decoding, Gather, SharedWeights, WarpTile
 from .instructions import address, do, word
 from .words import pair_of
 
@@ -122,8 +122,7 @@ class Expansion:
     fetched: Buffer
     """The stored bits of a batch of weights."""
     operands: Buffer
-    scales: Buffer | None
-    """Of the lane's columns, if the weights are scaled as they are decoded."""
+    adjust: Adjustment
     table: Expr
     carries: bool
     """Whether a block's first wgmma adds to the sums. Otherwise it overwrites them, and they need no zeroing."""
@@ -135,7 +134,7 @@ class Expansion:
         return depth // tile.multiply.step * tile.panels * 4 % int(self.b.shape[0])
 
     def decode(self, base: Expr, depth: Expr, column: Expr, depth_left: Expr | None) -> Decoding:
-        gather = Gather(self.weights, self.lane, base, self.table, self.scales, self.fetched)
+        gather = Gather(self.weights, self.lane, base, self.table, self.adjust, self.fetched)
         return gather.run(depth, column, depth_left, self.b, self._weights(depth))
 
     def multiply(self, base: Expr, row: Expr, depth: Expr) -> Stmt:

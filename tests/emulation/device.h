@@ -41,6 +41,7 @@ inline int __reduce_max_sync(unsigned mask, int value) {
     if (int other = __shfl_sync(mask, value, emulation::lane() ^ flip); other > value) value = other;
   return value;
 }
+inline bool __all_sync(unsigned mask, bool holds) { return !__reduce_max_sync(mask, !holds); }
 inline uint32_t __shfl_xor_sync(unsigned mask, uint32_t value, int flip) { return __shfl_sync(mask, value, emulation::lane() ^ flip); }
 
 namespace ptx {

@@ -21,6 +21,7 @@ INSTRUCTIONS = {
     r"cvt\.rn\.f16x2\.e4m3x2": "cvt_e4m3",
     r"cvt\.f32\.f16": "cvt_f16",
     r"cvt\.rn\.bf16\.f32": "cvt_bf16",
+    r"cvt\.rn\.satfinite\.(e\dm\d)x2\.f32": r"cvt_saturating<ptx::\1>",
     r"prefetch\.global\.L2": "prefetch",
     r"ldmatrix\.sync\.aligned\.m8n8\.x(\d)\.shared\.b16": r"ldmatrix<\1, false>",
     r"ldmatrix\.sync\.aligned\.m8n8\.x(\d)\.trans\.shared\.b16": r"ldmatrix<\1, true>",

@@ -89,6 +89,19 @@ void cvt_e4m3(uint32_t& d, uint16_t pair) { d = nearest(f16, VALUES[e4m3][pair &
 void cvt_f16(uint32_t& d, uint16_t bits) { memcpy(&d, &VALUES[f16][bits], 4); }
 void cvt_bf16(uint16_t& d, float value) { d = nearest(bf16, value); }
 
+// e4m3 has numbers where `nearest` has infinity, so this searches. The codes of positive numbers are in their order.
+template <Type type> void cvt_saturating(uint16_t& d, float high, float low) {
+  auto code = [](float value) -> int {
+    const float *values = VALUES[type].data(), size = std::fabs(value);
+    int above = std::lower_bound(values + 1, values + (type == e4m3 ? 0x7e : 0x7b), size) - values;
+    double past_middle = size - (double(values[above - 1]) + values[above]) / 2;
+    return std::isnan(value) ? 0x7f : std::signbit(value) << 7 | (above - (past_middle ? past_middle < 0 : above % 2));
+  };
+  d = code(high) << 8 | code(low);
+}
+template void cvt_saturating<e4m3>(uint16_t&, float, float);
+template void cvt_saturating<e5m2>(uint16_t&, float, float);
+
 uint32_t fma_pair(Type type, uint32_t a, uint32_t b, uint32_t c) {
   double terms[6];
   unpack(type, c, unpack(type, b, unpack(type, a, terms)));

@@ -32,6 +32,8 @@ _load = lru_cache(8)(Package)
 def _weights(op: Operator) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """On the host, and enough copies on the GPU that none stays in its cache."""
     weights = op.random_weights(np.random.default_rng(0))
+    if getattr(op, "offset", None):  # as in checkpoints, and from fm.quantize
+        np.round(weights["w"].offset, out=weights["w"].offset)
     there, copies = verification.placed(weights, "cuda"), _COLD_BYTES // bytes_of(weights) + 2
     return weights, [copy.deepcopy(there) for _ in range(min(copies, _MOST_COPIES))]
 

@@ -15,7 +15,8 @@ from fractalmm.codegen import collective
 from fractalmm.codegen.alignment import align_buffers
 from fractalmm.codegen.cuda.cluster import SplitK
 from fractalmm.codegen.cuda.consumer import Consumer
-from fractalmm.codegen.cuda.edges import with_narrow_guards, with_plain_guards
+from fractalmm.codegen.cuda.early_loads import with_early_loads
+from fractalmm.codegen.cuda.edges import with_guarded_stores, with_narrow_guards
 from fractalmm.codegen.cuda.float64_fallback import with_float64_fallback
 from fractalmm.codegen.cuda.lower import kernels_of
 from fractalmm.codegen.cuda.memory import PARTIAL_SUMS, Memory
@@ -31,7 +32,7 @@ from fractalmm.codegen.guards import hoist_guards
 from fractalmm.codegen.loops import finish_loops
 from fractalmm.codegen.lower import lower, run_passes, with_final_buffers
 from fractalmm.codegen.overflow import flag_overflow
-from fractalmm.codegen.rewriting import ACCESSES, buffer_of, collect, map_loops, rebuilt
+from fractalmm.codegen.rewriting import ACCESSES, buffer_of, collect, map_loops, rebuilt, substitute
 from fractalmm.codegen.routines import Routines, pointer
 from fractalmm.codegen.row_tiles import balanced, finish_row_tiles
 from fractalmm.codegen.vector_loads import widen_loads
@@ -423,17 +424,35 @@ def test_float64_fallback_raises_without_the_sums_or_the_result(changes, what):
         fallback("bfloat16", **changes)
 
 
-@pytest.mark.parametrize("columns", [6, 7])
-def test_edges_let_only_what_lies_within_y_be_stored(columns):
-    """The tile is four rows by two runs of two, from column 4."""
-    y, pair = buffer("y", (4, 8)), tirx.Var("pair", "int64")
-    tile = tirx.IfThenElse(i < 0, store(y, ONE, i, 4 + 2 * pair + j), None)
+def tile_of_results(y, value):
+    """Four rows by two runs of two, from column 60. y is `rows` by 63."""
+    plan, pair = gpu_nest(MMA)[0], tirx.Var("pair", "int64")
+    plan = Plan(replace(plan.matmul, b=replace(plan.matmul.b, n=63)), plan.gpu, MMA)
+    tile = store(y, value(i, 60 + 2 * pair + j), i, 60 + 2 * pair + j)
     for variable, extent in ((j, 2), (pair, 2), (i, 4)):
         tile = tirx.For(variable, index(0), index(extent), tirx.ForKind.UNROLLED, tile)
-    guarded = with_narrow_guards(Memory(tile), with_plain_guards(tile, j, index(3), columns))
-    expected = np.zeros((4, 8), "float32")
-    expected[:3, 4:columns] = 1
-    np.testing.assert_array_equal(run(function([y], guarded), np.zeros_like(expected))[0], expected)
+    return plan, Memory(tile), with_guarded_stores(plan, tile)
+
+
+def test_edges_let_only_what_lies_within_y_be_stored():
+    plan, memory, tile = tile_of_results(y := buffer("y", (4, 64)), lambda i, j: ONE)
+    guarded, expected = with_narrow_guards(memory, tile), np.zeros((4, 64), "float32")
+    expected[:3, 60:63] = 1
+    three_rows = function([y], substitute(guarded, plan.definition.rows, index(3)))
+    np.testing.assert_array_equal(run(three_rows, np.zeros_like(expected))[0], expected)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_early_loads_come_first_and_stay_within_their_arrays():
+    y, bias, residual = buffer("y", (3, 63)), buffer("bias", (63,)), buffer("residual", (3, 63))
+    plan, memory, tile = tile_of_results(y, lambda i, j: bias[j] * bias[j] + residual[i, j])
+    early = with_early_loads(plan, memory, index(0), tile)
+    order = [str(buffer_of(at).name) for at in collect(early, ACCESSES) if buffer_of(at).scope() == "global"]
+    assert order == ["bias", "residual", "y"]
+    arguments = {"rows": 3, "first": 0, "y": np.zeros((3, 63), "f"), "bias": np.arange(63, dtype="f")}
+    arguments["residual"] = np.arange(3 * 63, dtype="f").reshape(3, 63)
+    run_on_gpu(memory, thread, 32, early, arguments, plan.definition.sizes)
+    np.testing.assert_array_equal(arguments["y"][:, 60:], (arguments["bias"] ** 2 + arguments["residual"])[:, 60:])
 
 
 def test_task_expands_both_intrinsics():
@@ -479,7 +498,7 @@ def test_warp_specialization_separates_copies_from_products():
 def test_cluster_adds_every_part_before_the_results():
     task = task_of(replace(WGMMA, parts=4))
     body = SplitK(task, 0, block, Teams(task, thread)).followed_by(do("results"))
-    expected = ["fmm_cluster_sync", "fmm_send", "fmm_barrier_wait", "fmm_read<uint4>", "results"]
+    expected = ["fmm_cluster_sync", "fmm_address_in", "fmm_send", "fmm_barrier_wait", "fmm_read<uint4>", "results"]
     assert calls(body) == expected
     (senders,) = collect(body, tirx.For)
     assert calls(senders) == ["fmm_read<uint4>"] and senders.extent.same_as(task.parts)

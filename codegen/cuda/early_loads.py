@@ -29,7 +29,7 @@ def _inputs(results: Stmt) -> list[Expr]:
 
 
 def with_early_loads(plan: Plan, memory: Memory, first_row: Expr, results: Stmt) -> Stmt:
-    """`results` are the loops that store to y. The outermost goes down its rows, and is cut into groups."""
+    """`results` store to y. Their outermost loop goes down a tile's rows in eights, and is cut into groups."""
     if not _inputs(results):
         return results
     size = gcd(int(results.extent), max(_MOST_RESULTS // _iterations(collect(results.body, tirx.For)), 1))

@@ -89,7 +89,8 @@ class Task:
             )
             for stage, buffer in self.nest.in_registers.items()
         }
-        self.scales, self.offsets = map(factors.get, ("column_scale", "column_offset"))
+        self.scales: Buffer = factors.get("column_scale")
+        self.offsets: Buffer = factors.get("column_offset")
         self.shifts: Buffer = memory.allocate("shifts", across, "uint32") if plan.shifts_weights else None
         """What is added to each column's words of weights."""
 

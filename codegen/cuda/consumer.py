@@ -111,6 +111,7 @@ class Consumer:
             wanted = batches[number + 1 + plan.fetches_ahead]
             arrival, fetch = (each * is_last_pass for each in (self._arrival(wanted), [self._fetching(wanted)]))
             convert = [self._converting(batches[number + 1])] * is_last_pass
+            fetch, convert = ([], [*fetch, *convert]) if plan.fetches_operands else (fetch, convert)
             factors = []
             if number % plan.batches == 0:
                 both = scaling.for_block(task, row_pass)

@@ -227,9 +227,10 @@ class Task:
         """From the totals to y, or to the second kernel."""
         plan, nest, memory, body = self.plan, self.nest, self.memory, self.loop(self.nest.results)
         if not plan.second_kernel:
-            # Results past y's edges are computed too, since a branch around each would cost more.
-            body = with_float64_fallback(plan, memory, without_guards(body), nest.total)
-            if plan.matmul.n % plan.tile.span:  # otherwise a run has one guard
+            # Results past y's edges are computed too, which saves branches. mma.sync has no registers for that.
+            body = without_guards(body) if plan.tiling.warpgroups else body
+            body = with_float64_fallback(plan, memory, body, nest.total)
+            if plan.tiling.warpgroups and plan.matmul.n % plan.tile.span:  # otherwise a run has one guard
                 body = map_loops(body, [nest.results], partial(with_guarded_stores, plan))
             body = map_loops(body, [nest.results], partial(with_early_loads, plan, memory, self.row))
         return with_narrow_guards(memory, memory.with_wide_runs(body, nest.runs, plan.definition.rows))

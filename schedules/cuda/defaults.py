@@ -61,7 +61,6 @@ def _split(matmul: Matmul, gpu: Gpu, tiling: GpuTiling) -> GpuTiling:
 
 def _by_warps(matmul: Matmul, gpu: Gpu) -> list[GpuTiling]:
     large = GpuTiling(0, 64 // matmul.halves, 2, row_warps=2, depth=128 if matmul.a.integer else 64)
-    large = replace(large, depth=32) if Plan(matmul, gpu, large).spills else large
     few = GpuTiling(16, 16, 2, resident=3), GpuTiling(64, 32, 2, row_warps=2)
     middle = (_split(matmul, gpu, replace(large, up_to=rows)) for rows in (128, 256))
     # A range needs a kernel of its own only if it splits k more than the next.

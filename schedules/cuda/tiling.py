@@ -246,7 +246,12 @@ class Plan:
     @property
     def fetches_ahead(self) -> bool:
         """Whether a batch's stored bits are fetched two batches before it is multiplied, or one."""
-        return self.decoded_batches == 2 and self.blocks * self.batches % 2 == 0
+        return self.decoded_batches == 2 and self.blocks * self.batches % 2 == 0 and not self.fetches_operands
+
+    @property
+    def fetches_operands(self) -> bool:
+        """Whether the stored words are operands already. The assembler then gives both the same registers."""
+        return self.matmul.b.transposed and self.matmul.b.format.name == self.arithmetic.b
 
     def tiles_for(self, rows: Expr) -> Expr:
         across = round_up(cdiv(self.matmul.n, self.tiling.task_columns), self.tiling.multicast)
@@ -279,7 +284,6 @@ class Plan:
             decoding = self.steps * (8 * panels + max(self.weights.words, 5 * panels))
             return sums + decoding + factors * bool(self.factors) + early + 12
         copies = self.stage_bytes // (COPY_BYTES * self.threads)  # the assembler keeps each one's addresses
-        factors += len({"row_sum", "row_scale"} & self.definition.prepared.keys()) * self.tiling.rows // 4
         return int(sums + 16 * panels + self.blocks * factors + max(48, 16 + 6 * copies))
 
     @property

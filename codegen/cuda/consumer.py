@@ -105,7 +105,7 @@ class Consumer:
             tirx.BufferStore(self._stage, tirx.Select(wraps, self._team, stage + self._teams), [0]),
             tirx.BufferStore(self._phase, self._phase[0] ^ wraps.astype("int32"), [0]),
         ]
-        busy = False
+        busy, scaled = False, list[Stmt]()
         for number, row_pass in product(range(count), range(plan.passes)):
             is_last, is_last_pass = number == count - 1, row_pass == plan.passes - 1
             wanted = batches[number + 1 + plan.fetches_ahead]
@@ -113,9 +113,9 @@ class Consumer:
             convert = [self._converting(batches[number + 1])] * is_last_pass
             fetch, convert = ([], [*fetch, *convert]) if plan.fetches_operands else (fetch, convert)
             factors = []
-            if number % plan.batches == 0:
+            if number % plan.batches == 0 and not plan.carries:
                 both = scaling.for_block(task, row_pass)
-                factors, scaled = ([self._with_factors(each, batches[number])] * (not plan.carries) for each in both)
+                factors, scaled = ([self._with_factors(each, batches[number])] for each in both)
             free = [do("fmm_wgmma_wait<1>")] * busy
             # Batches alternate between two sets of registers. A chunk's first takes the first set, which may be in use.
             if plan.passes > 1:

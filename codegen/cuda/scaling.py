@@ -10,7 +10,7 @@ from ...ir.decode import Expr
 from ...targets.cuda.instructions import fused
 from ...targets.cuda.words import packed_twice
 from ...targets.declaration import Buffer, Stmt
-from ..rewriting import collect
+from ..rewriting import collect, with_value
 from .memory import accesses
 from .statements import sequence
 from .task import Task
@@ -78,8 +78,8 @@ def for_block(task: Task, row_pass: int) -> tuple[Stmt, Stmt]:
 def _with_shared_row_scale(task: Task, scaling: Stmt, first_row: Expr) -> tuple[list[Stmt], Stmt]:
     """If the rows share a scale, it joins the columns' and saves a product."""
     scales, shared = task.nest.in_shared["row_scale"], tirx.Var("shared_scale", "float32")
-    without = tvm_ffi.structural_map(scaling, (ir.TensorLoad, lambda at: _ONE if at.source.same_as(scales) else at))
-    first = scales[first_row, accesses(scaling, scales)[0].indices[1]]
+    (load,) = accesses(scaling, scales)
+    without, first = with_value(scaling, load, _ONE), scales[first_row, load.indices[1]]
     before = [
         tirx.Bind(shared, tirx.Select(task.one_scale, first, _ONE)),
         _each(task.scales, lambda own: _joined(shared, task.scales[own])),

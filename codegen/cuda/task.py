@@ -96,7 +96,7 @@ class Task:
 
         def adjust(weights: Expr, own: int) -> Expr:
             if plan.shifts_weights:
-                return shifted(weights, plan.arithmetic.b, self.shifts[own])
+                return shifted(weights, plan.arithmetic.a, self.shifts[own])
             return scaled(weights, self.scales[own]) if plan.scales_weights else weights
 
         self._expansion = Expansion(

@@ -6,7 +6,7 @@ from functools import partial
 import ml_dtypes
 
 from ...formats.table import FORMATS, FP4, FP8
-from ...ir.decode import KEPT_GAINS, QUARTER, Expr, bitcast, cast, times
+from ...ir.decode import KEPT_GAINS, QUARTER, Expr, bitcast, cast, to_operand
 from .instructions import unsigned, word
 
 Rule = Callable[[Expr, int], Expr]
@@ -105,16 +105,12 @@ def scaled(operands: Expr, power_of_two: Expr) -> Expr:
 
 def packed_twice(number: Expr, operand: str) -> Expr:
     """A float32 that is exact in the operands' type, with their gain, in both halves of a word."""
-    bits = cast(bitcast(cast(times(number, KEPT_GAINS.get(operand, 1)), _half(operand)), "uint16"), "uint32")
+    bits = cast(bitcast(to_operand(number, operand), "uint16"), "uint32")
     return word("fmm_permute", bits, bits, 0x1010)
 
 
-def shifted(operands: Expr, operand: str, pair: Expr) -> Expr:
-    return _fma(_half(operand), operands, 1, pair)
-
-
-def _half(operand: str) -> str:
-    return "bfloat16" if operand == QUARTER else operand
+def shifted(operands: Expr, half: str, pair: Expr) -> Expr:
+    return _fma(half, operands, 1, pair)
 
 
 RULES: dict[tuple[str, str], Rule] = {

@@ -49,7 +49,7 @@ def _with_height(body: Stmt, blocks: RowBlocks) -> Stmt:
 
 def _in_pieces(tasks: Stmt, cut: Cut) -> Stmt:
     """`cut.pieces` iterations for each task, which take even shares of its strips."""
-    number, piece, first, last = (tirx.Var(name, "int64") for name in ("number", "piece", "first", "last"))
+    number, piece, (first, last) = tirx.Var("number", "int64"), tirx.Var("piece", "int64"), cut.own_strips
     values = {tasks.loop_var: tirx.truncdiv(number, cut.pieces), piece: tirx.truncmod(number, cut.pieces)}
 
     def share(strips: Stmt) -> Stmt:

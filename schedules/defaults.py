@@ -11,7 +11,7 @@ from ..targets.cuda import Gpu
 from ..targets.matrix import MatrixDot
 from .cuda.defaults import default_gpu_schedule
 from .quantizer import Untiled
-from .settings import Schedule, Tiling
+from .settings import MOST_CHUNK, Schedule, Tiling
 
 _SLAB_BYTES = 256 << 10
 """The most that is prefetched at once: the L2 cache has to hold it beside the slab in use."""
@@ -23,8 +23,8 @@ _SHORT_STRIP_BYTES = 48 << 10
 """Up to here, a strip is better prefetched whole than a chunk at a time."""
 _ACROSS_SLAB_BYTES = 32 << 10
 """The same for storage that does not run along k, whose pieces compete for a few of the cache's sets."""
-_FEW_STREAMS_K = 512
-"""Up to here, a transposed weight is best read a whole strip at a time: that makes at most 16 streams."""
+_LONG_RUN_COLUMNS = 2048
+"""Of a transposed weight. With so many, each run of storage spans pages, and memory serves it at full speed."""
 _TILE_CHUNK = 512
 """The k of a strip whose decoded weights stay in the nearest cache."""
 
@@ -47,6 +47,7 @@ class _Rules:
         chunk = 128 * self.arithmetic.depth if self.rounds else 256 if short else 0
         self.blocks = self._blocks_in(chunk)
         self.in_panels = layout.nz and not layout.transposed
+        self.sideways = self.is_narrow and layout.nz and layout.transposed
         self.wide_floats = self.in_panels and layout.format.bits == 16 and self.arithmetic.depth == 2
 
     def tilings(self) -> tuple[Tiling, ...]:
@@ -84,9 +85,9 @@ class _Rules:
         if self.in_panels and integer_to_float:
             return *few, self.streaming(10, 5, 1), many
         if layout.nz and layout.transposed and (integer_to_float or self.rounds or layout.format.bits == 4):
-            two_tiles = Tiling(10, 5, 1, self._blocks_in(256), 2, self._strips(1, 128))
+            two_tiles = Tiling(10, 5, 1, self._blocks_in(256), 2, self._strips(1, 128), sideways=True)
             one, two = (replace(tiling, unroll=2 if self.rounds else 1) for tiling in few[:2])
-            return one, two, self._in_slabs(two_tiles, _NARROW_SLAB_BYTES), many
+            return one, two, two_tiles, many
         # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.
         return *(few if self.in_panels or layout.format.bits < 16 else few[-1:]), many
 
@@ -127,11 +128,10 @@ class _Rules:
         # Scales that are converted a block at a time hide behind the multiplications.
         blocks = self._blocks_in(128) if self.is_narrow and layout.transposed else 1
         tiling = Tiling(up_to, rows, panels, blocks if layout.nz else self.blocks, cdiv(up_to, rows))
-        if self.is_narrow and layout.nz and layout.transposed:
-            if layout.format.bits == 16:
-                return tiling  # the transpose waits for its loads, unless they are of one strip, still in the L1 cache
-            if rows <= 2 and layout.k <= _FEW_STREAMS_K:
-                return self._in_slabs(tiling, _ACROSS_SLAB_BYTES)
+        if self.sideways:
+            # With more rows, the sums of a wide task would leave the nearest cache.
+            columns = min(_LONG_RUN_COLUMNS if rows <= 2 else 256, MOST_CHUNK // blocks * PANEL)
+            return replace(tiling, strips=self._strips(panels, columns), sideways=True)
         if not layout.along_k:
             strips = self._strips(panels, 128 if layout.nz and not self.is_narrow else 256)
             return self._in_slabs(replace(tiling, strips=strips), _ACROSS_SLAB_BYTES)
@@ -152,7 +152,7 @@ class _Rules:
         bursts = not up_to and layout.format.bits <= most_bits and self.arithmetic.depth <= 2
         # On narrow vectors, a step of integers has no room for another instruction.
         bursts |= self.is_narrow and self.arithmetic.accumulator.startswith("int")
-        tiling = Tiling(up_to, rows, panels, self.blocks, tiles, across, buffered=True, bursts=bursts)
+        tiling = Tiling(up_to, rows, panels, self.blocks, tiles, across, buffered=True, bursts=bursts, sideways=self.sideways)
         strip_bytes = layout.k * panels * PANEL * layout.format.bits // 8
         if up_to and layout.along_k and strip_bytes <= (_SHORT_STRIP_BYTES if layout.nz else _SLAB_BYTES):
             return replace(tiling, strips=1, lookahead=cdiv(layout.k, self.blocks * self.block))

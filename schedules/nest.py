@@ -53,18 +53,19 @@ class Nest:
 def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nest: Nest, fewest_rows: int) -> Scheduled:
     matmul, parts, step = definition.matmul, nest.parts, nest.parts * nest.part_depth
     column_blocks, steps = cdiv(matmul.n, tiling.task_columns), definition.block // step
+    work, row_block = sharing.cycles(definition, definition.rows), nest.task // column_blocks
+    cut = _cut(definition, tiling, nest, row_block, work)
     at = Position(
         nest.task % column_blocks,
         nest.half,
         nest.chunk,
         nest.strip,
+        cut.own_strips if cut else (index(0), index(tiling.strips)),
         nest.tile,
         nest.block,
         nest.step * parts + nest.part,
         nest.part_depth,
     )
-    work, row_block = sharing.cycles(definition, definition.rows), nest.task // column_blocks
-    cut = _cut(definition, tiling, nest, row_block, work)
     task_rows, task_start = index(tiling.task_rows), row_block * tiling.task_rows
     if cut and cut.row_blocks:
         task_rows, task_start = cut.row_blocks.height, cut.row_blocks.first_row
@@ -154,7 +155,7 @@ def _cut(definition: Definition, tiling: Tiling, nest: Nest, row_block: Expr, wo
         height = index(tiling.task_rows)
     values[pieces] = sharing.pieces(definition, tiling, rows, workers, height)
     tasks = sharing.divided_up(rows, height) * cdiv(definition.matmul.n, tiling.task_columns)
-    return Cut(values, tasks, blocks, nest.strip, pieces)
+    return Cut(values, tasks, blocks, nest.strip, pieces, (tirx.Var("first", "int64"), tirx.Var("last", "int64")))
 
 
 def _prefetches(

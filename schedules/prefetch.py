@@ -36,6 +36,8 @@ class Position:
     half: Expr
     chunk: Expr
     strip: Expr
+    own_strips: tuple[Expr, Expr]
+    """This thread's first in the task, and the one after its last."""
     tile: Expr
     block: Expr
     part: Expr
@@ -53,14 +55,19 @@ def _next_slab(definition: Definition, tiling: Tiling, at: Position) -> tuple[Ca
     """From the bytes of this strip and chunk that are done, to the byte to prefetch; and how many are contiguous."""
     layout, bits = definition.matmul.b, definition.matmul.b.format.bits
     chunks = cdiv(definition.blocks, tiling.blocks)
-    slabs = cdiv(chunks, tiling.lookahead)
+    slabs = chunks if tiling.sideways else cdiv(chunks, tiling.lookahead)
     slab_chunks = cdiv(chunks, slabs)
     # Threads may share a task's strips. So where those have cache lines of their own, each prefetches for itself.
-    strips, strip = (1, 0) if layout.transposed else (tiling.strips, at.strip)
+    is_alone = layout.transposed or tiling.sideways
+    strips, strip = (1, 0) if is_alone else (tiling.strips, at.strip)
     width, depth = strips * tiling.panels * PANEL, slab_chunks * tiling.blocks * definition.block
-    following = at.chunk // slab_chunks + 1
+    following, wanted = at.chunk // slab_chunks + 1, at.strip * is_alone
+    if tiling.sideways:
+        leftmost, end = at.own_strips
+        has_next = at.strip + 1 < end
+        following, wanted = tirx.Select(has_next, at.chunk, following), tirx.Select(has_next, at.strip + 1, leftmost)
     column = _first_column(definition, tiling, at, following // slabs)
-    first_line, first = layout.orient(following % slabs * depth, column + at.strip * width * layout.transposed)
+    first_line, first = layout.orient(following % slabs * depth, column + wanted * width)
 
     # A slab is some runs of contiguous bytes, evenly spaced.
     _, stored_lines, units = layout.shape

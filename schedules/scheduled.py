@@ -98,6 +98,8 @@ class Cut:
     strip: Var
     pieces: Expr
     """How many threads may share a task's loop over `strip`."""
+    own_strips: tuple[Var, Var]
+    """The first of a piece's, and the one after its last."""
 
 
 @dataclass

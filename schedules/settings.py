@@ -51,12 +51,15 @@ class Tiling:
     """Whether prefetches are issued once a register tile, which takes fewer instructions, or evenly at every step."""
     unroll: int = 1
     """Steps of k in the body of the innermost loop."""
+    sideways: bool = False
+    """Whether a strip prefetches the next one's share of its chunk, and not later chunks. It suits wide tasks, where
+    storage runs across the columns."""
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
             checks.integer(name, getattr(self, name), least, most)
-        checks.flag("buffered", self.buffered)
-        checks.flag("bursts", self.bursts)
+        for name in ("buffered", "bursts", "sideways"):
+            checks.flag(name, getattr(self, name))
         checks.integer("the number of sums in a task", self.task_rows * self.task_columns, 1, MOST_SUMS)
         checks.integer("blocks * panels * strips", self.blocks * self.panels * self.strips, 1, MOST_CHUNK)
 

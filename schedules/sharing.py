@@ -57,7 +57,7 @@ def pieces(definition: Definition, tiling: Tiling, rows: Expr, workers: Expr, he
     as_if_busiest, whole = divided_up(tasks * most, workers) * workers * height * unit, rows * round_up(n, unit)
     # Narrow pieces read memory badly, which costs few rows more than an eighth.
     is_close = as_if_busiest == whole if tiling.buffered else as_if_busiest * 8 <= whole * 9
-    even = index(most)
+    even = index(most) if tiling.buffered else workers
     for few in (1,) if tiling.buffered else (4, 2, 1):
         even = tirx.Select(tirx.truncmod(tasks * few, workers) == 0, index(few), even)
     return tirx.Select(workers == 1, index(1), tirx.min(small, tirx.Select(is_close, even, index(most))))

@@ -1,4 +1,4 @@
-"""Moves bounds checks out of vector loops, which TVM would otherwise make scalar."""
+"""Moves bounds checks out of vector loops, which TVM would otherwise make scalar, and out of copies."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -103,10 +103,27 @@ def _ragged_widths(loop: Stmt, guards: list[Expr], usual: Mapping[Expr, int]) ->
     return {int(extent) % int(loop.extent) for extent in by_lane if isinstance(extent, tirx.IntImm)} - {0}
 
 
+def _is_copy(body: Stmt) -> bool:
+    if isinstance(body, tirx.For):
+        return _is_copy(body.body)
+    return isinstance(body, tirx.BufferStore) and isinstance(body.value, ir.TensorLoad)
+
+
+def _around_copy(loop: Stmt) -> Stmt:
+    """A guard costs more than the copy that it guards. So the last iteration's is tried first, for them all."""
+    guarded = loop.body
+    if not (isinstance(guarded, tirx.IfThenElse) and _is_copy(guarded.then_case)):
+        return loop
+    if collect(guarded.condition, (ir.TensorLoad, ir.Call)) or not _is_upper_bound(guarded.condition, loop.loop_var):
+        return loop
+    for_all = substitute(guarded.condition, loop.loop_var, loop.min + loop.extent - 1)
+    return tirx.IfThenElse(for_all, rebuilt(loop, body=guarded.then_case), loop)
+
+
 def _hoist(usual: Mapping[Expr, int], loop: Stmt) -> Stmt:
     """Every guard is an upper bound, so one lane speaks for all those before it, or all those after."""
     if loop.kind != tirx.ForKind.VECTORIZED:
-        return loop
+        return _around_copy(loop) if loop.kind == tirx.ForKind.SERIAL else loop
     guards, lanes = _guards(loop), int(loop.extent)
     whole = _lanes(loop, 0, lanes, True, guards)
     if not guards:

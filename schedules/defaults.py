@@ -152,7 +152,9 @@ class _Rules:
         bursts = not up_to and layout.format.bits <= most_bits and self.arithmetic.depth <= 2
         # On narrow vectors, a step of integers has no room for another instruction.
         bursts |= self.is_narrow and self.arithmetic.accumulator.startswith("int")
-        tiling = Tiling(up_to, rows, panels, self.blocks, tiles, across, buffered=True, bursts=bursts, sideways=self.sideways)
+        tiling = Tiling(
+            up_to, rows, panels, self.blocks, tiles, across, buffered=True, bursts=bursts, sideways=self.sideways
+        )
         strip_bytes = layout.k * panels * PANEL * layout.format.bits // 8
         if up_to and layout.along_k and strip_bytes <= (_SHORT_STRIP_BYTES if layout.nz else _SLAB_BYTES):
             return replace(tiling, strips=1, lookahead=cdiv(layout.k, self.blocks * self.block))

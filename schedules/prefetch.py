@@ -2,6 +2,7 @@
 
 A register tile reads several streams at once, and memory serves one stream a fifth faster than four. So while the
 kernel multiplies one slab of weights (a task's columns by `lookahead` chunks), it prefetches the next in memory order.
+Where storage runs across the columns, a strip may instead prefetch `sideways`, further along the runs that it reads.
 """
 
 from collections.abc import Callable

@@ -44,11 +44,12 @@ class CpuSpace:
             "panels": (1, 2, 3, 4, 6, 8),
             "blocks": sorted({min(blocks, self._blocks) for blocks in (1, 2, 4, 8, 16)}),
             "task_rows": sorted({min(height, rows) for height in (32, 64, 128, 256, 512)}),
-            "strips": (1, 2, 4, 8, 16, 32),
+            "strips": (1, 2, 4, 8, 16, 32, *(() if matmul.b.along_k else (64, 128))),
             "lookahead": sorted({min(chunks, self._blocks) for chunks in (0, 1, 2, 4, 8, 16, 64, 256)}),
             "buffered": (False, True),
             "bursts": (False, True),
             "unroll": (1, 2, 4),
+            "sideways": (False,) if matmul.b.along_k else (False, True),
         }
 
     def setting(self, point: Point) -> Tiling:
@@ -56,10 +57,11 @@ class CpuSpace:
         tiles = cdiv(point["task_rows"], rows)
         panels = min(max(point["panels"], cdiv(self._fewest_sums, rows)), self._most_sums // rows, self._panels)
         most_strips = min(MOST_CHUNK // blocks, MOST_SUMS // (tiles * rows * 16), self._panels) // panels
-        lookahead = min(point["lookahead"], cdiv(self._blocks, blocks))
+        sideways = point["sideways"] and point["lookahead"] > 0
+        lookahead = min(point["lookahead"], 1 if sideways else cdiv(self._blocks, blocks))
         buffered = tiles > 1 and (point["buffered"] or (self._decodes and tiles > 4))
         strips, bursts = min(point["strips"], most_strips), point["bursts"] and lookahead > 0
-        return Tiling(0, rows, panels, blocks, tiles, strips, lookahead, buffered, bursts, point["unroll"])
+        return Tiling(0, rows, panels, blocks, tiles, strips, lookahead, buffered, bursts, point["unroll"], sideways)
 
     def point(self, setting: Tiling) -> Point:
         return asdict(setting) | {"task_rows": setting.task_rows}

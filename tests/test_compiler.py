@@ -6,8 +6,12 @@ from itertools import product
 import numpy as np
 import pytest
 from support import constant_weight
+from tvm import sym
 
 import fractalmm as fm
+from fractalmm.ir.definition import Definition
+from fractalmm.ir.tensors import index
+from fractalmm.schedules.prefetch import Position, weights_by_tile
 from fractalmm.schedules.settings import Schedule, Tiling
 from fractalmm.targets import CPUS
 
@@ -93,3 +97,20 @@ def test_a_schedule_and_the_stages_are_public_objects():
     assert kernel.schedule == schedule and fm.GpuTiling(0, 8, 1).rows == 8
     assert {name.name_hint for name in kernel.te.get_global_vars()} == {"prepare", "multiply"}
     assert isinstance(kernel.tir["multiply_4"], tvm.tirx.PrimFunc) and kernel.source("tir") == kernel.tir.script()
+
+
+def test_a_strip_prefetches_sideways_what_its_thread_reads_next():
+    matmul = fm.WeightQuantMatmul(384, 64, "bfloat16", "int8", 128, transposed=True).computation()
+    definition = Definition(matmul, CPUS["x86-64-v3"].dot_for(matmul).arithmetic)
+    tiling, zero, simplify = Tiling(0, 1, 1, strips=4, sideways=True), index(0), sym.Analyzer().simplify
+    stored = np.arange(384 * 64).reshape(matmul.b.shape)
+
+    def prefetched(chunk, strip):
+        at = Position(zero, zero, index(chunk), index(strip), (index(1), index(3)), zero, zero, zero, 4)
+        wanted = weights_by_tile(definition, tiling, at, lambda amount: amount)
+        return [int(simplify(wanted.byte(index(line)))) for line in range(wanted.count)]
+
+    def read(chunk, strip):
+        return np.array_split(stored, 3)[chunk][:, 16 * strip : 16 * strip + 16].ravel()[::64].tolist()
+
+    assert prefetched(0, 1) == read(0, 2) and prefetched(0, 2) == read(1, 1) and prefetched(1, 2) == read(2, 1)

@@ -88,8 +88,9 @@ class _Rules:
             two_tiles = Tiling(10, 5, 1, self._blocks_in(256), 2, self._strips(1, 128), sideways=True)
             one, two = (replace(tiling, unroll=2 if self.rounds else 1) for tiling in few[:2])
             return one, two, two_tiles, many
-        # Two panels of 16-bit weights that do not lie in panels are more than the nearest cache keeps.
-        return *(few if self.in_panels or layout.format.bits < 16 else few[-1:]), many
+        # The nearest cache keeps neither 32 long lines, nor two panels of 16-bit weights that do not lie in panels.
+        takes_two_panels = self.in_panels or (layout.format.bits < 16 and not layout.along_k)
+        return *(few if takes_two_panels else few[-1:]), many
 
     def _for_rounded_rows(self, few: tuple[Tiling, ...], many: Tiling) -> tuple[Tiling, ...]:
         """Their arithmetic is so quick that a few tiles still wait for memory, unless they read it in order."""
@@ -137,7 +138,7 @@ class _Rules:
             return self._in_slabs(replace(tiling, strips=strips), _ACROSS_SLAB_BYTES)
         if layout.nz:
             tiling = replace(tiling, strips=cdiv(layout.format.tile_width, panels * PANEL))
-        if self.is_narrow and layout.format.bits > 4:
+        if self.is_narrow and layout.nz and layout.format.bits > 4:
             return self._in_slabs(tiling, _NARROW_SLAB_BYTES)
         return self._in_slabs(tiling, _FLOAT_SLAB_BYTES if self.wide_floats else _SLAB_BYTES)
 

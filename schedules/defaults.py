@@ -81,6 +81,8 @@ class _Rules:
         if self.rounds and self.in_panels:
             return self._for_rounded_rows(few, many)
         # These are so quick to decode that doing it again in a second tile costs less than keeping them.
+        if self.in_panels and layout.format.bits == 16:
+            return *few[:2], self.streaming(18, 6, 1), many
         integer_to_float = layout.format.integer and self.arithmetic.depth == 1
         if self.in_panels and integer_to_float:
             return *few, self.streaming(10, 5, 1), many

@@ -62,7 +62,10 @@ def _overlapped(body: Stmt, tile: Expr, overlaps: list[Overlap]) -> Stmt:
             return tirx.Evaluate(0)
         # It runs an iteration ahead, so that no load waits for a store.
         ahead = overlap.iteration + 1
-        one = tirx.IfThenElse(ahead < loop.extent, substitute(loop.body, overlap.producer, ahead), None)
+        if overlap.repeats_last:
+            one = substitute(loop.body, overlap.producer, tirx.min(ahead, loop.extent - 1))
+        else:
+            one = tirx.IfThenElse(ahead < loop.extent, substitute(loop.body, overlap.producer, ahead), None)
         produced[overlap.consumer] = tvm_ffi.structural_map(one, (tirx.BufferStore, in_memory))
         return rebuilt(loop, extent=index(1))
 

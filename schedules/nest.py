@@ -91,7 +91,7 @@ def finish(func: PrimFunc, definition: Definition, cpu: Cpu, tiling: Tiling, nes
     done = {nest.step: nest.block * steps + nest.step, nest.part: nest.block * steps * parts + at.part}
     in_vectors = not nest.matrices or nest.matrices.in_vectors
     overlaps = [
-        Overlap(producer, user, done[user], cpu.registers <= 16 or not in_vectors)
+        Overlap(producer, user, done[user], cpu.registers <= 16 or not in_vectors, tiling.unroll > 1)
         for producer, user in nest.producers
         if tiling.buffered
     ]

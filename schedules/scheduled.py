@@ -73,6 +73,8 @@ class Overlap:
     """The producer's iteration that an iteration of `consumer` needs."""
     through_memory: bool
     """Whether the consumer loads what is produced. With few registers, LLVM would keep it in them and spill sums."""
+    repeats_last: bool = False
+    """Whether the last is produced twice, to save a branch. In an unrolled loop, that would make LLVM spill sums."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ..ir.decode import Expr
 from ..ir.layout import PANEL, WeightLayout
 from ..ir.matmul import Arithmetic
 from .cpu import Cpu, Lookup
-from .vectors import bind, concatenate, llvm, shuffle, vector, view
+from .vectors import bind, concatenate, fenced, shuffle, vector, view
 
 Load = Callable[[int, int, int], Expr]
 """From a line, a first unit and a count, to that many storage units."""
@@ -128,8 +128,7 @@ class Unpacker:
 
     def _fenced(self, data: Expr) -> Expr:
         """The same bytes, which LLVM will not merge into the next shuffle."""
-        floats = view(data, "float32")
-        return self.bind(view(llvm(str(floats.ty.dtype), "llvm.arithmetic.fence", floats), "uint8"))
+        return self.bind(fenced(data, "uint8"))
 
     def _two_lines_twice(self, load: Load, first: int) -> Expr:
         return self._fenced(concatenate([view(_lines(load, self.line_stride, first, 2, PANEL // 2), "float32")] * 2))

@@ -62,3 +62,9 @@ def by_register(width: int, instruction: Callable[..., Expr], *operands: Expr) -
 
 def llvm(dtype: str, name: str, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, name, *operands)
+
+
+def fenced(value: Expr, dtype: str) -> Expr:
+    """Its bits as lanes of `dtype`. LLVM will not merge what made them with what uses them, and emits nothing."""
+    floats = view(value, "float32")
+    return view(llvm(str(floats.ty.dtype), "llvm.arithmetic.fence", floats), dtype)

@@ -12,7 +12,7 @@ from ..formats.table import FORMATS, FP4, FP8, Format
 from ..ir.decode import BYTES, Expr, constant, select
 from ..ir.matmul import Arithmetic, Matmul
 from .cpu import FMA, Cpu, Dot, Lookup, fits_bfloat16, for_e4m3
-from .vectors import by_register, llvm, shuffle, vector, view
+from .vectors import by_register, fenced, llvm, shuffle, vector, view
 
 # TVM widens bfloat16 vectors to float32, so the bits travel as integers and become bfloat only in here.
 _DPBF16PS = """
@@ -73,7 +73,12 @@ def _vpmaddubsw(width: int, name: str) -> Dot:
     arithmetic = Arithmetic(
         "int8", _NIBBLES[name], "int16", 4, longest=int(2 * 32767 / (127 * gain * largest)) // 32 * 32
     )
-    emit = partial(by_register, width, lambda total, a, b: total + llvm(str(total.ty.dtype), intrinsic, b, a))
+
+    def instruction(total: Expr, a: Expr, b: Expr) -> Expr:
+        """Left to itself, LLVM would add up a short block as a tree, and spill its branches."""
+        return fenced(total + llvm(str(total.ty.dtype), intrinsic, b, a), "int16")
+
+    emit = partial(by_register, width, instruction)
     widen = partial(by_register, width, lambda sums: _pairwise(width, sums, constant(1, sums)))
     return Dot(f"vpmaddubsw{width}.{name}", arithmetic, emit, _only(name), widen=widen)
 

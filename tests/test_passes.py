@@ -32,7 +32,16 @@ from fractalmm.codegen.guards import hoist_guards
 from fractalmm.codegen.loops import finish_loops
 from fractalmm.codegen.lower import lower, run_passes, with_final_buffers
 from fractalmm.codegen.overflow import flag_overflow
-from fractalmm.codegen.rewriting import ACCESSES, buffer_of, collect, map_loops, rebuilt, substitute
+from fractalmm.codegen.rewriting import (
+    ACCESSES,
+    KEEP_IN_MEMORY,
+    buffer_of,
+    collect,
+    map_loops,
+    rebuilt,
+    substitute,
+    with_llvm,
+)
 from fractalmm.codegen.routines import Routines, pointer
 from fractalmm.codegen.row_tiles import balanced, finish_row_tiles
 from fractalmm.codegen.vector_loads import widen_loads
@@ -128,7 +137,7 @@ def test_loops_raise_without_a_loop_or_an_annotation(settings):
         counting(**settings)
 
 
-def tiled_rows(**changes):
+def tiled_rows(overlap=(False,), **changes):
     """Seven rows in two tiles of up to six. Each is zeroed, sums its place in its tile and b, and is doubled."""
     zeroed, doubled, row, step, decoded = (tirx.Var(name, "int64") for name in ("z", "d", "row", "step", "decoded"))
     y, b = buffer("y", (12,), "int64"), buffer("b", (2,), "int64")
@@ -141,7 +150,7 @@ def tiled_rows(**changes):
     )
     before, after = (ByRow(variable, {}, tirx.const(True)) for variable in (zeroed, doubled))
     tile = replace(RowTile(i, index(4), index(1), [row], 6, range(1, 7), before, after), **changes)
-    return function([y, b], finish_row_tiles(balanced(body, tile), tile, [Overlap(decoded, step, step, False)]))
+    return function([y, b], finish_row_tiles(balanced(body, tile), tile, [Overlap(decoded, step, step, *overlap)]))
 
 
 def test_row_tiles_share_rows_evenly_and_decode_once():
@@ -149,6 +158,13 @@ def test_row_tiles_share_rows_evenly_and_decode_once():
     assert [int(tiles.min) for tiles in func.body.seq if isinstance(tiles, tirx.For)] == [0, 1]
     y, b = run(func, np.full(12, -1), np.zeros(2, "int64"))
     assert y.tolist() == [40, 44, 48, 40, 44, 48, 52] + [-1] * 5 and b.tolist() == [10, 10]
+
+
+@pytest.mark.parametrize(("repeats_last", "decoded"), [(False, [10, 10]), (True, [10, 20])])
+def test_row_tiles_decode_a_step_ahead_and_never_past_the_last(repeats_last, decoded):
+    func = tiled_rows((True, repeats_last))
+    func = func.with_body(with_llvm(KEEP_IN_MEMORY, func.body))
+    assert run(func, np.full(12, -1), np.zeros(2, "int64"))[1].tolist() == decoded
 
 
 @pytest.mark.parametrize("changes", [{"loop": absent}, {"row_loops": [absent]}, {"after": ByRow(absent, {}, True)}])

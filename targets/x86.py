@@ -60,9 +60,14 @@ def _pairwise(width: int, a: Expr, b: Expr) -> Expr:
     return llvm(f"int32x{width // 32}", f"llvm.x86.{'avx512.pmaddw.d.512' if width == 512 else 'avx2.pmadd.wd'}", a, b)
 
 
+def _adding(width: int, dtype: str, products: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr, Expr], Expr]:
+    """Left to itself, LLVM would add up integers as a tree, and spill its branches."""
+    return partial(by_register, width, lambda total, a, b: fenced(total + products(a, b), dtype))
+
+
 def _vpmaddwd(width: int) -> Dot:
     """Half the rate of vpmaddubsw, whose 16-bit sums would saturate on bytes."""
-    emit = partial(by_register, width, lambda total, a, b: total + _pairwise(width, a, b))
+    emit = _adding(width, "int32", partial(_pairwise, width))
     return Dot(f"vpmaddwd{width}", Arithmetic("int16", "int16", "int32", 2), emit, _is_integer)
 
 
@@ -73,12 +78,7 @@ def _vpmaddubsw(width: int, name: str) -> Dot:
     arithmetic = Arithmetic(
         "int8", _NIBBLES[name], "int16", 4, longest=int(2 * 32767 / (127 * gain * largest)) // 32 * 32
     )
-
-    def instruction(total: Expr, a: Expr, b: Expr) -> Expr:
-        """Left to itself, LLVM would add up a short block as a tree, and spill its branches."""
-        return fenced(total + llvm(str(total.ty.dtype), intrinsic, b, a), "int16")
-
-    emit = partial(by_register, width, instruction)
+    emit = _adding(width, "int16", lambda a, b: llvm(f"int16x{width // 16}", intrinsic, b, a))
     widen = partial(by_register, width, lambda sums: _pairwise(width, sums, constant(1, sums)))
     return Dot(f"vpmaddubsw{width}.{name}", arithmetic, emit, _only(name), widen=widen)
 

@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 # There is a worker on every core, so a thread that spins while it waits takes another's time.
-PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+# Compiling makes many small allocations, which a deeper cache in malloc serves sooner.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 GLIBC_TUNABLES=glibc.malloc.tcache_count=1000 $(BIN)/pytest -n auto --dist worksteal
 # mypy and import-linter do not follow setuptools' package-dir, so they read links laid out like the installed package.
 TREE := build/installed
 

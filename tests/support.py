@@ -19,7 +19,8 @@ from hypothesis import settings
 import fractalmm as fm
 from fractalmm.formats.table import FORMATS, FP8
 from fractalmm.operators.epilogue import BoundEpilogue
-from fractalmm.packaging.host import this_machine
+from fractalmm.packaging.host import resolve_target, this_machine
+from fractalmm.schedules.defaults import default_schedule
 from fractalmm.targets import CPUS
 
 FP4, E8M0 = "float4_e2m1fn", "float8_e8m0fnu"
@@ -65,8 +66,15 @@ native_float_target = pytest.mark.parametrize(
 )
 
 
+def kernel_for(rows, op, target="cpu"):
+    """It has only the default tiling that so many rows would take, which compiles in under half the time."""
+    target = target if target == "cpu" else require(target)
+    tiling = default_schedule(op.computation(), resolve_target(target)).tiling_for(rows)
+    return fm.compile(op, target, schedule=fm.Schedule((replace(tiling, up_to=0),)))
+
+
 def run_on(target, x, w, **optional):
-    return fm.compile(fm.WeightQuantMatmul.like(x, w, **optional), require(target))(x, w, **optional)
+    return kernel_for(len(x), fm.WeightQuantMatmul.like(x, w, **optional), target)(x, w, **optional)
 
 
 def random_codes(rng, dtype, shape):

@@ -9,7 +9,7 @@ import pytest
 from gather_cases import MODE_TYPES, Case, stored
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, FP4, HOST_TARGETS, bits, every_target, examples, fenced, require, thorough
+from support import BF16, FP4, HOST_TARGETS, bits, every_target, examples, fenced, kernel_for, require, thorough
 
 import fractalmm as fm
 from fractalmm.formats.packing import pack_codes
@@ -25,7 +25,7 @@ ONE = np.ones(1, "float32")
 
 def on_ranks(ranks, x1, x2, target="cpu", **optional):
     """Rank 0's result, with the same arguments on every rank."""
-    kernel = fm.compile(fm.AllGatherMatmul.like(x1, x2, **optional), target if target == "cpu" else require(target))
+    kernel = kernel_for(ranks * x1.shape[0], fm.AllGatherMatmul.like(x1, x2, **optional), target)
     return fm.run_local(ranks, lambda comm: kernel(x1, x2, comm, **optional)[0])[0]
 
 

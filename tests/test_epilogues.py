@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from support import BF16, bits, constant_weight, native_float_target, random_weight, require, run_python, thorough
+from support import (
+    BF16,
+    bits,
+    constant_weight,
+    kernel_for,
+    native_float_target,
+    random_weight,
+    require,
+    run_python,
+    thorough,
+)
 from test_cuda_kernels import EACH_KIND
 
 import fractalmm as fm
@@ -71,7 +81,7 @@ def test_each_function_is_within_its_stated_error(target):
     # The total says which function to apply.
     text = "where(t0 < 1, exp(a0), where(t0 < 2, tanh(a0), where(t0 < 3, erf(a0), sigmoid(a0))))"
     op = W(16, 16, "float32", "int8", epilogue=text, operands=["element float32"])
-    kernel = fm.compile(op, require(target))
+    kernel = kernel_for(1, op, target)
     for number, function in enumerate(exact.values()):
         found = kernel(np.full(values.shape, number, np.float32), identity(16), epilogue=[values])
         with np.errstate(all="ignore"):

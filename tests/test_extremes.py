@@ -9,9 +9,9 @@ from support import (
     bits,
     constant_weight,
     every_float_target,
+    kernel_for,
     lacking,
     random_weight,
-    require,
     run_on,
     thorough,
 )
@@ -35,7 +35,7 @@ def run(request):
         if request.param == "cuda":
             kernel, arguments = fm.compile(op, "cuda", schedule=SMALL_TILES), verification.placed(arguments, "cuda")
         else:
-            kernel = fm.compile(op, request.param if request.param == "cpu" else require(request.param))
+            kernel = kernel_for(arguments["x" if "x" in arguments else "x1"].shape[0], op, request.param)
         return to_host(as_array("y", kernel.op.alone(kernel, arguments)))
 
     if request.param == "cuda":

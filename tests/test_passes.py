@@ -235,7 +235,7 @@ def test_guards_leave_other_conditions_correct(name):
 
 @pytest.mark.parametrize("bound", [0, 11, 24])
 def test_guards_are_checked_once_for_a_copy_that_is_all_inside(bound):
-    func = guarded(store(Y, tirx.if_then_else(AT < bound, X[AT], ONE), AT))
+    func = guarded(store(Y, tirx.if_then_else(bound > AT, X[AT], ONE), AT))
     np.testing.assert_array_equal(run(func, x, 0 * x)[1], np.where(at < bound, x, 1))
     loops = [each for each in collect(func.body, tirx.For) if each.loop_var.same_as(i)]
     assert [bool(collect(each, tirx.IfThenElse)) for each in loops] == [False, True]

@@ -15,7 +15,16 @@ import pytest
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
-from support import every_float_target, fenced_arguments, python_command, random_weight, run_on, run_python, thorough
+from support import (
+    every_float_target,
+    fenced_arguments,
+    kernel_for,
+    python_command,
+    random_weight,
+    run_on,
+    run_python,
+    thorough,
+)
 
 import fractalmm as fm
 from fractalmm import reference
@@ -58,7 +67,7 @@ def test_memory_stays_flat_over_many_calls():
 @pytest.mark.parametrize("mode", MODES)
 def test_the_collective_stays_within_its_arrays(mode):
     op = fm.AllGatherMatmul(131, 33, MODES[mode][-1], mode=mode, bias=True, layout="nd", transposed=len(mode) % 2 == 1)
-    kernel, arguments = fm.compile(op), op.random_arguments(3, np.random.default_rng(0))
+    kernel, arguments = kernel_for(3, op), op.random_arguments(3, np.random.default_rng(0))
     for at_end in (False, True):
         y = kernel.op.alone(kernel, fenced_arguments(arguments, at_end))
         op.expected([arguments]).check(y)
@@ -95,7 +104,7 @@ def test_activations_at_every_exponent_and_tiny_scales(target, x_type, weight, t
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "per_channel"])
 def test_a_collectives_nan_stays_in_its_row(mode):
     op = fm.AllGatherMatmul(131, 33, MODES[mode][0], mode=mode)
-    kernel, arguments = fm.compile(op), op.random_arguments(9, np.random.default_rng(0))
+    kernel, arguments = kernel_for(9, op), op.random_arguments(9, np.random.default_rng(0))
     clean = kernel.op.alone(kernel, arguments)
     if FORMATS[op.x1].integer:
         arguments["x1_scale"][4] = np.nan

@@ -77,6 +77,7 @@ def test_peft_trains_a_lora_that_stays_dense_and_cannot_be_merged_unseen(first):
     assert model(tokens, labels=tokens).loss.item() < losses[-1]
 
 
+@pytest.mark.thorough
 def test_a_model_with_an_adapter_is_shared_among_ranks():
     model = tiny_model("llama", hidden_size=64, intermediate_size=128, head_dim=32, num_hidden_layers=1)
     quantize_model(model, "int8")

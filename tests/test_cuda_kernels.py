@@ -87,7 +87,7 @@ def test_lines_that_are_not_aligned(dtype, transposed):
     check(fm.AllGatherMatmul(131, 45, dtype, layout="nd", transposed=transposed), None, (2, 70))
 
 
-@pytest.mark.parametrize("capability", [80, thorough(86), 90])
+@pytest.mark.parametrize("capability", [thorough(80), thorough(86), 90])
 def test_the_default_schedule(gpu, capability):
     gpu(capability)
     op = fm.WeightQuantMatmul(648, 136, "float16", "int4", 128)

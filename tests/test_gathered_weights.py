@@ -56,6 +56,7 @@ def test_rows_that_are_not_asked_for_travel_as_int8():
         kernel(x, w, only_rank())
 
 
+@pytest.mark.thorough
 def test_an_export_on_two_ranks_on_a_gpu_and_from_c(tmp_path, gpu):
     package = fm.load(fm.export({"run": OP}, tmp_path / "kernels", ["portable", "cuda:sm_80"]))
     for where in (None, "cuda"):

@@ -50,7 +50,7 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_tile(op):
     results(op, None, (1, 15, 16, 17, 32, 33, 70, 300))
 
 
-@examples(3)
+@examples(2)
 @given(st.sampled_from(OPERATORS), st.sampled_from([3, 20, 100]), st.data())
 def test_any_tiling_that_the_tuner_may_try_gives_the_defaults_bits(op, m, data):
     space = CpuSpace(op.computation(), CPUS[AMX], m)

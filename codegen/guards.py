@@ -53,6 +53,11 @@ def _is_upper_bound(condition: Expr, lane: Expr) -> bool:
     return is_less and _never_falls(condition.a, lane) and not uses(condition.b, lane)
 
 
+def _is_guard(condition: Expr, loop: Stmt) -> bool:
+    """Whether it is an upper bound on the loop's variable that reads no data."""
+    return not collect(condition, (ir.TensorLoad, ir.Call)) and _is_upper_bound(condition, loop.loop_var)
+
+
 def _guards(loop: Stmt) -> list[Expr]:
     """Its conditions that are upper bounds on its variable, and can be evaluated before it."""
     # TVM vectorises a choice of values that all lanes share. As a guard, it would have to agree with the others.
@@ -65,9 +70,7 @@ def _guards(loop: Stmt) -> list[Expr]:
     return [
         condition
         for condition in conditions
-        if not collect(condition, (ir.TensorLoad, ir.Call))
-        and known.issuperset(tirx.analysis.undefined_vars(condition, []))
-        and _is_upper_bound(condition, loop.loop_var)
+        if _is_guard(condition, loop) and known.issuperset(tirx.analysis.undefined_vars(condition, []))
     ]
 
 
@@ -112,9 +115,9 @@ def _is_copy(body: Stmt) -> bool:
 def _around_copy(loop: Stmt) -> Stmt:
     """A guard costs more than the copy that it guards. So the last iteration's is tried first, for them all."""
     guarded = loop.body
-    if not (isinstance(guarded, tirx.IfThenElse) and _is_copy(guarded.then_case)):
-        return loop
-    if collect(guarded.condition, (ir.TensorLoad, ir.Call)) or not _is_upper_bound(guarded.condition, loop.loop_var):
+    if not (
+        isinstance(guarded, tirx.IfThenElse) and _is_copy(guarded.then_case) and _is_guard(guarded.condition, loop)
+    ):
         return loop
     for_all = substitute(guarded.condition, loop.loop_var, loop.min + loop.extent - 1)
     return tirx.IfThenElse(for_all, rebuilt(loop, body=guarded.then_case), loop)

@@ -16,7 +16,6 @@ from fractalmm.schedules.settings import Schedule, Tiling
 from fractalmm.targets import CPUS
 
 OP = fm.WeightQuantMatmul(576, 192, "bfloat16", "int4", 128)
-ONE_NEST = Schedule((Tiling(0, 2, 1),))
 
 
 @pytest.mark.parametrize(
@@ -29,7 +28,7 @@ ONE_NEST = Schedule((Tiling(0, 2, 1),))
     ],
 )
 def test_each_target_uses_its_instructions(target, weight, instructions):
-    assembly = fm.compile(fm.WeightQuantMatmul(256, 64, "bfloat16", weight), target, schedule=ONE_NEST).source("asm")
+    assembly = fm.compile(fm.WeightQuantMatmul(256, 64, "bfloat16", weight), target).source("asm")
     assert [pattern for pattern in instructions if not re.search(pattern, assembly)] == []
     assert ("zmm" in assembly) == target.startswith("x86-64-v4")
 
@@ -44,7 +43,7 @@ def test_each_target_uses_its_instructions(target, weight, instructions):
     ],
 )
 def test_integer_modes_use_dot_products(target, instruction):
-    assembly = fm.compile(fm.AllGatherMatmul(256, 64, "int8"), target, schedule=ONE_NEST).source("asm")
+    assembly = fm.compile(fm.AllGatherMatmul(256, 64, "int8"), target).source("asm")
     assert re.search(instruction, assembly) and "vpmaddubsw" not in assembly
 
 

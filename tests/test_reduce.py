@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 import pytest
 from gather_cases import MODE_TYPES
-from support import BF16, bits, fenced, kernel_for, random_weight, thorough
+from support import BF16, bits, fenced, random_weight, thorough
 
 import fractalmm as fm
 from benchmarks.gpu.on_device.from_c import CFunction
@@ -46,7 +46,7 @@ def test_a_rank_that_declines_overlap_says_so_before_it_multiplies(declining, mo
 @pytest.mark.parametrize("scatter", [False, True])
 def test_any_rows_on_any_ranks_have_the_same_bits_in_any_chunks(scatter):
     op = replace(OP, scatter=scatter)
-    whole = kernel_for(70, op)
+    whole = fm.compile(op)
     chunked = fm.compile(op, schedule=Schedule(whole.schedule.tilings, fm.Gathering(1, 1, 3)))
     # One step, shared rows, whole rows, and shares of unequal size.
     for ranks, m in ((1, 3), (2, 0), (2, 1), (3, 7), (2, 17), (7, 3), (16, 1), (5, 23), (4, 70)):

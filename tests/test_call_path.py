@@ -15,6 +15,8 @@ import pytest
 import torch
 from support import constant_weight, random_weight
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fractalmm as fm
 from fractalmm import aclnn, reference
@@ -22,7 +24,7 @@ from fractalmm.runtime import native
 from fractalmm.runtime.call import Launch
 from fractalmm.runtime.communicators.local import only_rank
 from fractalmm.runtime.communicators.transport import Link
-from fractalmm.torch import npu_weight_quant_batchmatmul
+from fractalmm.torch import QuantLinear, npu_weight_quant_batchmatmul
 from fractalmm.torch.nz import NzTensor
 
 SIZE = 64
@@ -41,6 +43,10 @@ def checked(x, w, **optional):
     expected = reference.weight_quant_matmul(np.asarray(x).copy(), w, optional.get("bias"))
     expected.check(np.asarray(y := fm.weight_quant_matmul(x, w, **optional)))
     return y
+
+
+def unrecorded_calls(w):
+    return lambda x: fm.weight_quant_matmul(x, w), lambda x: fm.matmul_all_reduce(x, w, only_rank())
 
 
 @pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
@@ -97,6 +103,28 @@ def test_pytorch_still_sees_the_calls_that_it_must(w):
     for function in (npu, lambda x: fm.weight_quant_matmul(x, w)):
         compiled = torch.compile(function, backend="eager")
         assert torch.equal(compiled(x), y) and torch.equal(compiled(2 * x), npu(2 * x))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_tracer_never_takes_a_cached_call_for_a_constant(w, pre_dispatch):
+    x, other, layer = torch.from_numpy(rows()), torch.from_numpy(rows(seed=1)), QuantLinear(w)
+    expected = layer(other)
+    assert torch.equal(make_fx(layer, pre_dispatch=pre_dispatch)(x)(other), expected)
+    for function in unrecorded_calls(w):
+        assert torch.equal(function(other), expected)
+        with pytest.raises(fm.ArgumentError, match="is being traced"):
+            make_fx(function, pre_dispatch=pre_dispatch)(x)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is not supported")
+def test_a_cached_call_never_drops_a_tangent(w):
+    x = torch.from_numpy(rows())
+    for function in unrecorded_calls(w):
+        y = function(x)
+        with forward_ad.dual_level():
+            assert torch.equal(function(x), y)
+            with pytest.raises(fm.ArgumentError, match="has a tangent"):
+                function(forward_ad.make_dual(x, x))
 
 
 def test_an_argument_that_changes_between_the_phases_is_refused(w):

@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import ArgumentError, UnsupportedDevice
 from .device_arrays import DeviceArray, numpy_dtype, on_gpu, torch_dtype
 from .tensor_memory import view_of
+from .watching import check_unwatched
 
 CACHE_LINE = 64
 _DLPACK_CPU = 1
@@ -22,7 +23,7 @@ def _is_torch(value: Any) -> bool:
 
 
 def as_numpy(argument: str, value: Any, *, constant: bool = False) -> np.ndarray:
-    """A view of `value`. Unless it is a `constant`, a tensor that PyTorch wants a gradient for is refused."""
+    """A view of `value`. Unless it is a `constant`, a tensor that PyTorch differentiates or traces is refused."""
     if isinstance(value, np.ndarray):
         if isinstance(value, np.ma.MaskedArray):
             raise ArgumentError(f"{argument} is a masked array, whose mask would be ignored. Pass its filled().")
@@ -95,13 +96,9 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def _without_gradient(argument: str, tensor: Any, constant: bool) -> Any:
-    if not tensor.requires_grad:
-        return tensor
-    if not constant and sys.modules["torch"].is_grad_enabled():
-        raise ArgumentError(
-            f"{argument} requires a gradient, which fractalmm does not compute. Detach it, or use torch.no_grad()."
-        )
-    return tensor.detach()
+    if not constant:
+        check_unwatched(argument, tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def _from_torch(argument: str, tensor: Any, constant: bool) -> np.ndarray:

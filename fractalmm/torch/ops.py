@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -18,6 +18,7 @@ from ..operators import KINDS, GroupedMatmul, WeightQuantGradient, WeightQuantMa
 from ..operators.epilogue import NO_OPERANDS, OUTPUT_TYPES, check_epilogue
 from ..packaging.sources import IN_USE
 from ..runtime import native
+from ..runtime.watching import has_tangent, is_watched
 from .native_ops import check_devices, fake, fields_of, form_of, launch
 
 _PLAIN = Tensor, torch.nn.Parameter
@@ -67,8 +68,8 @@ def call_weight_quant_matmul(
     values: tuple[Any, ...],
 ) -> Tensor:
     """The op, without PyTorch's dispatcher where nothing needs that."""
-    # The native entry declines tensors that need the op, so they are looked at here only if it has.
-    if not is_watched(x):
+    # The native entry declines calls that need the op, so they are looked at here only if it has.
+    if _is_eager(x):
         form = weight_quant_form(quant_scale is not None, values)
         key = form, x, weight, scale, offset, order, bias, quant_scale, quant_offset, None, None, None, None, None
         if (y := native.call(IN_USE.scope, key)) is not None:
@@ -168,16 +169,13 @@ def grouped_matmul(
     return call_fused(GroupedMatmul.kind, inputs, (*values[:3], "nz", *values[3:]), epilogue, None)
 
 
-def is_watched(x: Tensor) -> bool:
-    """Whether a compiler, a tracer, a mode, a subclass or forward differentiation has to see a call on x."""
-    if is_dynamo_compiling() or type(x) is not Tensor or forward_ad._current_level >= 0:
-        return True
-    return _len_torch_dispatch_stack() > 0 or _is_tracing()
+def _is_eager(x: Tensor) -> bool:
+    return not is_dynamo_compiling() and type(x) is Tensor
 
 
 def needs_the_op(x: Tensor, *others: Any) -> bool:
     """Whether the call is watched, or has a lazy tensor, or one that autograd follows."""
-    if is_watched(x) or x.is_meta or x.is_neg() or _are_functorch_transforms_active():
+    if not _is_eager(x) or is_watched() or x.is_meta or x.is_neg() or _are_functorch_transforms_active():
         return True
     differentiates = is_grad_enabled()
     for other in others:
@@ -205,9 +203,7 @@ _no_gradient.register_fake(lambda gradient, shape, dtype: gradient.new_empty(sha
 
 def refuse_tangents(*tensors: Any) -> None:
     """Forward-mode differentiation would take a custom op's derivative to be zero."""
-    if forward_ad._current_level >= 0 and any(
-        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
-    ):
+    if forward_ad._current_level >= 0 and any(t is not None and has_tangent(t) for t in tensors):
         raise NotImplementedError(_NO_GRADIENTS)
 
 

@@ -34,6 +34,7 @@ from ...formats.table import FORMATS
 from ..arrays import as_array
 from ..device_arrays import on_gpu
 from ..machine import already_loaded
+from ..watching import is_watched
 
 _NO_MEMORY, _BAD_ARGUMENTS = 1, (161001, 161002)
 _DTYPES = *(format.dtype for format in FORMATS.values()), *map(np.dtype, ("int32", "int64", "uint16", "uint32"))
@@ -99,7 +100,7 @@ def load(path: Path, soname: str) -> None:
     global is_loaded
     functions = ctypes.PyDLL(soname if already_loaded(soname) else str(path)).fmm_functions
     functions.argtypes, functions.restype = [ctypes.py_object] * 2, ctypes.py_object
-    hooks = _Hooks, np.ndarray, np.empty, _DTYPE_NUMBERS
+    hooks = _Hooks, np.ndarray, np.empty, _DTYPE_NUMBERS, is_watched
     globals().update({function.__name__: function for function in functions(hooks, _raise)})
     is_loaded = True
     while _waiting:

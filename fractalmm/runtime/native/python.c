@@ -6,7 +6,7 @@
 #include "exchange.h"
 #include "limited_api.h"
 
-static PyObject *hooks, *ndarray, *numpy_empty, *dtype_numbers, *tensor_types[2], *through_python, *dtype, *requires_grad;
+static PyObject *hooks, *ndarray, *numpy_empty, *dtype_numbers, *is_watched, *tensor_types[2], *through_python, *dtype, *requires_grad;
 
 static PyObject *none(void) { return PyErr_Occurred() ? NULL : (Py_IncRef(Py_None), Py_None); }
 static PyObject *raised(PyObject *errors, int status) { return PyObject_CallMethod(errors, "__call__", "is", status, fmm_message()); }
@@ -81,6 +81,12 @@ static bool read_key(Arguments *a, PyObject *scope, PyObject *key) {
   return read_text(a, scope) && read_text(a, PyTuple_GetItem(key, 0)) && read_arrays(a, key, 1, last);
 }
 
+/* While PyTorch watches, its tensors go to the rules every time. */
+static Entry *cached(Arguments *a) {
+  bool declined = a->library == FROM_TORCH && number_from(PyObject_CallFunctionObjArgs(is_watched, NULL));
+  return declined || PyErr_Occurred() ? NULL : fmm_find(a);
+}
+
 /* In x's library, on its device. `type` is the dtype for NumPy, or None for bytes. */
 static PyObject *new_array(const Arguments *a, PyObject *x, PyObject *type, int64_t axes, const int64_t *extents, Array *array) {
   PyObject *shape = PyTuple_New(axes), *result;
@@ -153,7 +159,7 @@ static int enter(const Entry *entry, const Arguments *a, PyObject *x, PyObject *
 static PyObject *call(PyObject *self, PyObject *const *given, Py_ssize_t count) {
   Arguments a;
   bool in_two_phases = count == 4;
-  Entry *entry = read_key(&a, given[0], given[1]) ? fmm_find(&a) : NULL;
+  Entry *entry = read_key(&a, given[0], given[1]) ? cached(&a) : NULL;
   if (!entry || (in_two_phases && (long long)fmm_hash(&a) != PyLong_AsLongLong(given[3]))) return none();
   PyObject *x = PyTuple_GetItem(given[1], 1), *y = PyTuple_GetItem(given[1], a.count);
   a.shape[a.axes - 1] = entry->signature.n;
@@ -178,7 +184,7 @@ static PyObject *call_together(PyObject *self, PyObject *const *given, Py_ssize_
   Others others = {exchange_in(given[2]), PyFloat_AsDouble(given[3])};
   if (!read_key(&a, given[0], given[1])) return none();
   if (others.exchange) a.call.ranks = others.exchange->size, a.call.rank = others.exchange->rank;
-  Entry *entry = fmm_find(&a);
+  Entry *entry = cached(&a);
   if (!entry || (others.exchange && (entry->kernel.device != ON_CPU || a.call.m >= entry->overlap_from))) return none();
   const Signature *signature = &entry->signature;
   Array *results = &a.call.arrays[signature->y];
@@ -197,9 +203,9 @@ static PyObject *call_together(PyObject *self, PyObject *const *given, Py_ssize_
 static PyObject *find(PyObject *self, PyObject *const *given, Py_ssize_t count) {
   Arguments a;
   bool readable = read_key(&a, given[0], given[1]);
-  if (PyErr_Occurred()) return NULL;
   a.call.ranks = PyLong_AsLongLong(given[2]), a.call.rank = count > 3 ? PyLong_AsLongLong(given[3]) : 0;
-  Entry *entry = readable ? fmm_find(&a) : NULL;
+  Entry *entry = readable ? cached(&a) : NULL;
+  if (PyErr_Occurred()) return NULL;
   long long size = entry ? fmm_workspace_size(&entry->kernel, &(Call){a.call.m * a.call.ranks, 1}) : 0;
   return Py_BuildValue("OLL", entry ? entry->owner : Py_None, size, readable ? (long long)fmm_hash(&a) : 0LL);
 }
@@ -374,7 +380,7 @@ static PyMethodDef functions[] = {
    `errors`, which raises. */
 __attribute__((visibility("default"))) PyObject *fmm_functions(PyObject *given, PyObject *errors) {
   if (!hooks) {
-    if (!PyArg_ParseTuple(given, "OOOO", &hooks, &ndarray, &numpy_empty, &dtype_numbers)) return NULL;
+    if (!PyArg_ParseTuple(given, "OOOOO", &hooks, &ndarray, &numpy_empty, &dtype_numbers, &is_watched)) return NULL;
     Py_IncRef(given), dtype = PyUnicode_InternFromString("dtype"), requires_grad = PyUnicode_InternFromString("requires_grad");
   }
   size_t count = sizeof functions / sizeof *functions;

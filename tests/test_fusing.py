@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import nullcontext
 
 import numpy as np
 import peft
@@ -11,6 +12,7 @@ import transformers
 from support import E8M0, FP4, random_weight, thorough
 from tiny_models import TASKS, logits_of, tiny_model
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 import fractalmm as fm
 from fractalmm.torch import FractalConfig, QuantLinear, StaticStep, fuse, load_model, quantize_model
@@ -112,13 +114,46 @@ def test_adapters_and_hooks_that_come_later_are_not_bypassed():
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
+def doubled(module, x, y):
+    return 2 * y if isinstance(module, nn.SiLU | QuantLinear) else y
+
+
+LATER_CHANGES = {
+    "a hook on the activation": lambda block: block.act.register_forward_hook(doubled),
+    "a hook on every module": lambda block: nn.modules.module.register_module_forward_hook(doubled),
+    "another activation": lambda block: setattr(block, "act", nn.Tanh()),
+    "dropout alone trains": lambda block: block.drop.train() and None,
+    "a parametrised bias": lambda block: parametrize.register_parametrization(block.b, "bias", nn.Tanh()) and None,
+    "a pruned bias": lambda block: prune.l1_unstructured(block.b, "bias", 0.5).bias_orig.data.add_(1).sum() and None,
+    "new data for a scale": lambda block: setattr(block.b.scale, "data", 2 * block.b.scale),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("change", LATER_CHANGES)
+@pytest.mark.parametrize("ending", [lambda y: y, torch.neg], ids=["as an MLP", "as a joint"])
+def test_a_later_change_is_not_bypassed(change, ending):
+    block, x, found = Block(lambda s, x: ending(s.c(s.drop(s.act(s.a(x)) * s.b(x))))), torch.randn(3, 32), []
+    block.act, block.drop = nn.SiLU(), nn.Dropout()
+    quantize_model(plain := nn.Sequential(block).eval(), *OPTIONS)
+    fused = copy.deepcopy(plain)
+    assert fuse(fused, {"input": x}).fused
+    before = fused(x)
+    for model in (plain, fused):
+        with LATER_CHANGES[change](model[0]) or nullcontext():
+            torch.manual_seed(0)
+            found.append(model(x))
+    torch.testing.assert_close(*found)
+    assert not torch.allclose(found[0], before)
+
+
 class Block(nn.Module):
     def __init__(self, body):
         super().__init__()
         self.a, self.b, self.c, self.body = nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 32), body
 
     def forward(self, x):
-        return self.body(self, x.clone() if self.body.__name__ == "changing" else x)
+        return self.body(self, x)
 
 
 def changing(block, x):
@@ -131,13 +166,18 @@ def changing(block, x):
         (lambda s, x: s.c(s.a(x) * nn.functional.gelu(s.b(x), approximate="tanh")), "b, a and gelu_tanh in one matmul"),
         (lambda s, x: s.c(nn.functional.silu(s.a(x).clamp(max=500)) * s.b(x)), "a, b in one matmul"),
         (lambda s, x: s.c(nn.functional.silu(s.a(x)) * s.b(x)) + x, "a, b in one matmul"),
+        (lambda s, x: s.c(nn.functional.silu(s.a(x)) * s.b(x)).relu_(), "a, b in one matmul"),
+        (lambda s, x: s.c(nn.functional.silu(s.a(x.relu_())) * s.b(x)), "a, b in one matmul"),
+        (lambda s, x: s.c(nn.functional.silu(s.a(x)) * s.b(x)).float(), "a, b in one matmul"),
+        (lambda s, x: s.c((nn.functional.silu(s.a(x)) * s.b(x)).float()), "a, b in one matmul"),
         (changing, "its layers take different inputs"),
     ],
 )
 def test_only_what_a_block_really_computes_is_fused(body, outcome):
     quantize_model(model := nn.Sequential(Block(body)).eval(), *OPTIONS)
     with torch.no_grad():
-        expected, report = model(x := torch.randn(3, 32)), fuse(model, {"input": x})
+        x = torch.randn(3, 32)
+        expected, report = model(x.clone()), fuse(model, {"input": x.clone()})
         assert report.fused | report.left_alone == {"0": outcome}
         torch.testing.assert_close(model(x), expected)
 

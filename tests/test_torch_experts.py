@@ -76,6 +76,23 @@ def test_experts_compute_what_their_own_eager_forward_does(family, changes, fuse
     assert experts(x[:0], index[:0], weights[:0]).shape == (0, WIDTH)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda experts: experts.act_fn.register_forward_hook(lambda module, x, y: 2 * y),
+        lambda experts: setattr(experts, "act_fn", torch.nn.Tanh()),
+    ],
+)
+def test_a_later_change_to_the_activation_is_not_bypassed(change):
+    (dense := tiny_model("mixtral")).set_experts_implementation("eager")
+    model, inputs = quantized(copy.deepcopy(dense)), routing(9)
+    for name in grouped_in(model):
+        round_stack(dense, name, *OPTIONS)
+    experts, own = (each.model.layers[0].mlp.experts for each in (model, dense))
+    change(experts), change(own)
+    torch.testing.assert_close(experts(*inputs), own(*inputs))
+
+
 @pytest.mark.parametrize("family", [thorough("qwen3_moe"), "gpt_oss"])
 def test_every_route_gives_the_same_bits_and_generates(family, folder, tmp_path):
     source = saved(tiny_model(family), folder)

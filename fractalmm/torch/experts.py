@@ -16,6 +16,7 @@ from ..checkpoints.experts import DOWN, GATE_UP, UP, can_fuse_gate, pairing
 from ..checkpoints.saved import METHOD
 from ..errors import ArgumentError
 from .grouped import GroupedLinear
+from .probing import can_be_skipped
 from .stored import StoredExperts
 
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
@@ -45,6 +46,11 @@ def obstacle_in(experts: Any) -> str | None:
     if "forward" in vars(experts) or METHOD not in (interface or ()):
         return f"its {type(experts).__name__} has a forward that is not transformers' interface for experts"
     return "its experts are spread over ranks" if experts._is_expert_parallel else None
+
+
+def _is_plain_silu(activation: Any) -> bool:
+    """A user may replace it, or give it a hook, at any time."""
+    return full_name(type(activation)) in _SILUS and can_be_skipped(activation)
 
 
 def _gate_of(experts: Any) -> tuple[Any, bool]:
@@ -104,8 +110,9 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
         raise ArgumentError(f"experts_implementation is {METHOD!r}, but the experts are dense. Use quantize_model.")
     chosen, order = top_k_index.reshape(-1).long().sort(stable=True)
     counts = chosen.new_zeros(down.num_experts).scatter_add(0, chosen, torch.ones_like(chosen))
-    rows = first(hidden_states[order // top_k_index.shape[-1]], counts)
-    if first.epilogue is None:
+    is_fused = first.epilogue is not None and (first.paired or _is_plain_silu(experts.act_fn))
+    rows = first(hidden_states[order // top_k_index.shape[-1]], counts, with_epilogue=is_fused)
+    if not is_fused:
         rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
     rows = down(rows, counts)
     if experts.has_post_expert_norm:

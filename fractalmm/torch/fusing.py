@@ -1,9 +1,8 @@
 """`fuse`: it finds which of a model's layers can run as one, by running the model's own code on stand-ins for them."""
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import permutations
@@ -21,7 +20,7 @@ from ..operators.epilogue import HALF_MULTIPLE
 from .joints import Fused, Joint, Member, Mlp, Sharing
 from .layers import QuantLinear
 from .parallel_layers import ColumnParallelLinear
-from .replacing import has_hooks
+from .probing import has_hooks, probe
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -165,8 +164,10 @@ def _sharing_an_input(model: Any, example: Mapping[str, Any] | None) -> Mapping[
 
 
 def _fuse_mlp(module: Any, layers: Mapping[str, QuantLinear]) -> str | None:
-    own = {id(each) for layer in layers.values() for each in layer.parameters()}
-    if len(layers) > 3 or any(id(each) not in own for each in module.parameters()):
+    # Any other tensor could change what the module computes, as could another module's hooks.
+    others = [each for name, child in module.named_children() if name not in layers for each in child.modules()]
+    has_state = any(each._parameters or each._buffers for each in (module, *others))
+    if len(layers) > 3 or has_state or any(map(has_hooks, others)):
         return None
     for *first, last in permutations(layers):
         taken = [layers[name] for name in first]
@@ -179,33 +180,19 @@ def _fuse_mlp(module: Any, layers: Mapping[str, QuantLinear]) -> str | None:
 
 
 def _epilogues_between(module: Any, first: Mapping[str, QuantLinear], last: str) -> Iterator[tuple[str, Any]]:
-    """Those under which `module(x)` is `last` of the `first` layers' results, on values of every size."""
-    inner, random, seen = module._modules[last].in_features, torch.Generator().manual_seed(0), list[Any]()
-    widths = [each.out_features for each in first.values()]
+    """Those under which `module(x)` is `last` of the `first` layers' results, on values of every size and type."""
+    k, inner = next(iter(first.values())).in_features, module._modules[last].in_features
+    widths, random = [each.out_features for each in first.values()], torch.Generator().manual_seed(0)
     if widths not in ([inner], [2 * inner], [inner, inner]):
         return
-    x, result = torch.randn(1, 8, next(iter(first.values())).in_features, generator=random), torch.zeros(1, 8, 1)
     totals = torch.randn(1, 8, sum(widths), generator=random) * torch.logspace(-2, 5, 8)[:, None]
-
-    def stand_in(y: Tensor, given: Tensor) -> Any:
-        return y.clone() if given is x else None
-
-    probe, stand_ins = copy.copy(module), zip(first, totals.split(widths, -1), strict=True)
-    probe._modules = {name: copy.copy(each) for name, each in module._modules.items() if each is not None}
-    for each in (probe, *probe._modules.values()):
-        each.training = False
-    probe._modules |= {name: partial(stand_in, y) for name, y in stand_ins}
-    probe._modules[last] = lambda given: (seen.append(given), result)[1]  # type: ignore[func-returns-value]
-    with suppress(Exception), torch.no_grad():
-        if type(module).forward(probe, x) is not result or result.any() or len(seen) != 1:
-            seen.clear()
-        else:
-            seen.append(totals.chunk(sum(widths) // inner, -1))
-    if len(seen) != 2:
-        return
-    found, (gate, *up) = seen
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+        hidden, is_bare = probe(module, k, dict(zip(first, totals.to(dtype).split(widths, -1), strict=True)), last)
+        if hidden is None or not is_bare or (hidden.dtype, hidden.shape) != (dtype, (1, 8, inner)):
+            return
+    gate, *up = totals.chunk(sum(widths) // inner, -1)
     factor = up[0] if up else torch.ones(())
     for name, function in _ACTIVATIONS.items():
-        if ((found - function(gate) * factor).abs() <= 4e-6 * (gate * factor).abs()).all():
+        if ((hidden - function(gate) * factor).abs() <= 4e-6 * (gate * factor).abs()).all():
             epilogue = getattr(epilogues, name)()
             yield name, replace(epilogue, formula=f"{epilogue.formula} * t1", parts=2) if up else epilogue

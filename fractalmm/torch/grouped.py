@@ -54,12 +54,12 @@ class GroupedLinear(_PackedLinear):
         sizes = self.in_features, self.out_features, self.transposed, self.group_size
         self._values = self.weight_dtype, *sizes, check_activations(name, self.weight_dtype)
 
-    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+    def forward(self, x: Tensor, counts: Tensor, *, with_epilogue: bool = True) -> Tensor:
         """x's rows are in order of expert, and `counts[e]` of them are e's."""
-        x, bias = _autocast(x), self.bias
+        x, bias, epilogue = _autocast(x), self.bias, self.epilogue if with_epilogue else None
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.float()
-        return ops.grouped_matmul(x, self.packed, self.scale, self.offset, bias, counts, self._values, self.epilogue)
+        return ops.grouped_matmul(x, self.packed, self.scale, self.offset, bias, counts, self._values, epilogue)
 
     def extra_repr(self) -> str:
         rounding = ", activations=int8" * bool(self.activations)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .dequantized import weight_of
 from .layers import QuantLinear
-from .replacing import has_hooks
+from .probing import can_be_skipped
 
 _JOINED = "packed", "scale", "offset"
 
@@ -25,19 +25,27 @@ class Joint:
         form = first.weight_dtype, first.in_features, sum(self.widths), False, first.group_size
         self.layer: Any = QuantLinear(weight_of(packed, scale, offset, None, form), activations=first.activations)
         self._views: list[tuple[QuantLinear, str, Tensor]] = []
+        self._pieces: list[Tensor] = []
         for name in (name for name in _JOINED if name in first._buffers):
             with torch.inference_mode(False):
-                views = getattr(self.layer, name).split([getattr(each, name).shape[-1] for each in members], -1)
-            for member, view in zip(members, views, strict=True):
-                member._buffers[name] = view = view.detach()
+                pieces = getattr(self.layer, name).split([getattr(each, name).shape[-1] for each in members], -1)
+            for member, piece in zip(members, pieces, strict=True):
+                member._buffers[name] = view = piece.detach()
                 self._views.append((member, name, view))
+                self._pieces.append(piece)
         for member in members:
             member._joint = self
         self.is_open = False
         self.pending: tuple[Tensor, Sequence[Tensor]] | None = None
 
     def _is_intact(self) -> bool:
-        return all(member._buffers[name] is view for member, name, view in self._views)
+        return all(member._buffers[name] is view for member, name, view in self._views) and self._shares_memory()
+
+    @torch.compiler.assume_constant_result
+    def _shares_memory(self) -> bool:
+        """Setting `.data` gives the same tensor other memory."""
+        pairs = zip(self._views, self._pieces, strict=True)
+        return all(view.data_ptr() == piece.data_ptr() for (_, _, view), piece in pairs)
 
     def check(self) -> None:
         """A member calls it after it has moved, or been given another weight. That ends the joint."""
@@ -50,7 +58,8 @@ class Joint:
             return False
         if x.is_nested or (x.requires_grad and torch.is_grad_enabled()):
             return False
-        return all(each._values[-1] == self.layer._values[-1] for each in self.members)
+        # A hook that runs before a layer may give it another bias, as pruning's does.
+        return all(each._values[-1] == self.layer._values[-1] and not each._forward_pre_hooks for each in self.members)
 
     def dissolve(self) -> None:
         if self.layer is None:
@@ -61,10 +70,10 @@ class Joint:
                     member._buffers[name] = view.clone(memory_format=torch.contiguous_format)
         for member in self.members:
             member._joint = None
-        self.layer, self._views = None, []
+        self.layer, self._views, self._pieces = None, [], []
 
     def multiply(self, x: Tensor, epilogue: Any = None) -> Tensor:
-        biases = [each._parameters.get("bias") for each in self.members]
+        biases = [each.bias for each in self.members]
         if all(bias is None for bias in biases):
             return self.layer.multiply(x, None, epilogue)
         pairs = zip(biases, self.widths, strict=True)
@@ -125,6 +134,8 @@ class Mlp(Fused):
     def __init__(self, module: Any, first: Sequence[str], last: str, epilogue: Any) -> None:
         super().__init__(module)
         self._first, self._last, self._epilogue = {name: module._modules[name] for name in first}, last, epilogue
+        self._children = {name: each for name, each in module._modules.items() if name != last}
+        self._skipped = [each for child in self._children.values() if child is not None for each in child.modules()]
         self.joints = [Joint(list(self._first.values()))] if len(first) > 1 else []
 
     def forward(self, *arguments: Any, **named: Any) -> Any:
@@ -132,7 +143,7 @@ class Mlp(Fused):
         if len(arguments) != 1 or named or self.module.training:
             return self.unfused(*arguments, **named)
         (x,) = arguments
-        if any(children[name] is not layer or has_hooks(layer) for name, layer in layers.items()):
+        if not self._is_as_fused():
             return self.unfused(x)
         if torch.is_grad_enabled() and (x.requires_grad or any(map(_trains_bias, layers.values()))):
             return self.unfused(x)  # an epilogue has no gradient
@@ -142,6 +153,12 @@ class Mlp(Fused):
             return self.unfused(x)
         return children[self._last](self.joints[0].multiply(x, self._epilogue))
 
+    def _is_as_fused(self) -> bool:
+        """Whether the modules that it does not call, such as the activation, would still do what they did."""
+        is_same = all(self.module._modules.get(name) is child for name, child in self._children.items())
+        trains = any(each.training and not isinstance(each, QuantLinear) for each in self._skipped)
+        return is_same and not trains and all(map(can_be_skipped, self._skipped))
+
 
 def _trains_bias(layer: QuantLinear) -> bool:
-    return (bias := layer._parameters.get("bias")) is not None and bias.requires_grad
+    return (bias := layer.bias) is not None and bias.requires_grad

@@ -1,10 +1,8 @@
 """Shares a model of transformers among ranks, by its own tensor-parallel plan."""
 
-import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -22,7 +20,7 @@ from .fusing import fuse, unfuse
 from .groups import Group
 from .layers import QuantLinear
 from .parallel_layers import ADAPTED, ColumnParallelLinear, RowParallelLinear, ShardLinear, SharedLinear
-from .replacing import has_hooks
+from .probing import has_hooks, probe
 
 _LOCAL = "colwise", "rowwise"
 """Between layers of these styles, each rank has only its own columns."""
@@ -103,12 +101,7 @@ def _works_by_column(module: Any, layers: Mapping[str, QuantizedWeight], last: s
         return None
 
     def input_of_last(columns: int) -> Any:
-        probe, seen = copy.copy(module), list[Any]()
-        stand_ins = {name: lambda x, y=y: y[..., :columns].clone() for name, y in outputs.items()}
-        probe._modules = module._modules | stand_ins | {last: seen.append}
-        with suppress(Exception), torch.no_grad():  # it need not get further than `last`
-            type(module).forward(probe, torch.ones(1, 2, outer))
-        return seen[0] if seen else None
+        return probe(module, outer, {name: y[..., :columns] for name, y in outputs.items()}, last).hidden
 
     if (whole := input_of_last(inner)) is None:
         return None

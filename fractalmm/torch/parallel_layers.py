@@ -41,11 +41,7 @@ class ShardLinear(QuantLinear):
     def _together(self, kind: str, x: Tensor, epilogue: Any, out_dtype: Any, scatter: bool = False) -> Tensor:
         if x.is_nested:
             raise ArgumentError(_NESTED)
-        x, buffers, bias = (
-            _autocast(x) if _is_any_autocast_enabled() else x,
-            self._buffers,
-            self._parameters.get("bias"),
-        )
+        x, buffers, bias = _autocast(x) if _is_any_autocast_enabled() else x, self._buffers, self.bias
         bias = bias if bias is None or bias.dtype == x.dtype else bias.float()
         bound = _NO_EPILOGUE if epilogue is None else check_epilogue(epilogue, None)
         form = ops.fused_form(kind, self._values, bound.formula, bound.parts, out_dtype, scatter)

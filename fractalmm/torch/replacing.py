@@ -15,6 +15,7 @@ from .embedding import TiedEmbedding, can_follow_a_head
 from .experts import full_name, grouped_layer, install, obstacle_in, stacks_of
 from .grouped import GroupedLinear
 from .layers import QuantLinear, dense_weight
+from .probing import has_hooks
 from .stored import Marked, StoredExperts, StoredWeight
 from .tensors import ReadOnly, StandIn
 
@@ -46,10 +47,6 @@ def _is_adapter(name: str, modules: dict[str, Any]) -> bool:
     parts = name.split(".")
     owners = ((modules[".".join(parts[:depth])], part) for depth, part in enumerate(parts))
     return any(part in getattr(owner, "adapter_layer_names", ()) for owner, part in owners)
-
-
-def has_hooks(module: Any) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def _obstacle(module: Any) -> str | None:

@@ -42,7 +42,7 @@ def probe(block: Any, k: int, outputs: Mapping[str, Tensor], last: str) -> Probe
         twin._modules[last] = partial(giving, result, hidden)
         with suppress(Exception):  # it may need more than x, or a result of another shape
             returned = type(block).forward(twin, x)
-    is_bare = returned is result and all(each is x for each in inputs) and x._version == result._version == 0
+    is_bare = x._version == result._version == 0 and all(each is x for each in inputs) and returned is result
     return Probe(hidden[0] if len(hidden) == 1 else None, is_bare)
 
 

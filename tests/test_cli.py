@@ -118,6 +118,8 @@ def test_files_as_windows_editors_save_them(encoding):
         (OPS.replace("[up]", "[up-proj]"), "Try 'up_proj'"),
         (OPS.replace("[up]", "[[up]]"), "'up' is not a table"),
         ('[g]\nk = 1\nn = 1\nx1 = "int8"\nmode = "per-token"', "Did you mean 'per_token'?"),
+        ('[r]\nkind = "matmul_reduce"\nk = 32\nn = 32\nepilogue = "swiglu"', "cannot pair columns"),
+        ('[r]\nkind = "matmul_reduce"\nk = 32\nn = -1\nepilogue = "relu"', "[r] n is -1"),
         ("", "lists no operator"),
         pytest.param("#" * (1 << 21), "over 1 MiB", id="huge"),
     ],

@@ -67,6 +67,7 @@ def test_functions_describe_themselves_and_check_their_arguments(exported):
         ((X[:, 1:], W.packed.data, W.scale), "x has shape"),
         ((X.astype(BF16), W.packed.data, W.scale), "compiled for x='float16'"),
         ((X, W.packed.data.reshape(-1)[1:], W.scale), "data has shape"),
+        ((X, W.packed.with_layout("nd").data, W.scale), "as a plain matrix does"),
         ((X, W.packed.data, W.scale[:1]), "scale has shape"),
         ((X, W.packed.data, W.scale.view(BF16)), "compiled for scale='float16'"),
         ((X, W.packed.with_layout("nz", True), W.scale), "compiled for transposed=False"),
@@ -123,11 +124,28 @@ def test_exporting_again_replaces_its_own_files_and_keeps_others(copied):
     assert (fm.load(copied).small(X, W) == 64).all()
     for name in ("notes.txt", "lib/mine.so"):
         (copied / name).write_text("mine")
-    fm.export({"small": fm.WeightQuantMatmul(64, 16, "float16", "int8", 32)}, copied, ["portable"])
-    assert [(copied / name).read_text() for name in ("notes.txt", "lib/mine.so")] == ["mine"] * 2
+    with open(copied / "notes.txt", "a") as log:
+        fm.export({"small": fm.WeightQuantMatmul(64, 16, "float16", "int8", 32)}, copied, ["portable"])
+        log.write(" too")
+    assert [(copied / name).read_text() for name in ("notes.txt", "lib/mine.so")] == ["mine too", "mine"]
     assert len(list(copied.glob("lib/*/libmy_kernels_kernels_*"))) == 1
     assert (fm.load(copied).small(X, constant_weight("int8", 64, 16, 32, value=100)) == 6400).all()
     assert list(copied.parent.iterdir()) == [copied]
+
+
+def test_a_link_gives_the_package_its_name_and_stays_a_link(copied):
+    target = copied.rename(copied.with_name("2027-01"))
+    copied.symlink_to(target)
+    assert fm.export({"small": SMALL}, copied, ["portable"]) == copied
+    assert copied.is_symlink() and (target / "include/my_kernels.h").exists()
+    assert fm.load(copied).operators == {"small": SMALL}
+
+
+def test_a_volume_inside_an_export_is_not_emptied(copied, monkeypatch):
+    (volume := copied / "weights").mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: Path(path) == volume)
+    with pytest.raises(fm.ArgumentError, match="weights is a mount point"):
+        fm.export({"small": SMALL}, copied, ["portable"])
 
 
 def test_a_failed_export_leaves_the_earlier_one(copied, monkeypatch):

@@ -67,6 +67,12 @@ def test_carriers_are_wrapped_without_a_copy(dtype, carrier, shape):
             assert np.array_equal(fm.unpack(packed), values)
 
 
+def test_a_square_slice_is_not_taken_for_a_transposed_view():
+    lines = np.arange(32, dtype=np.int8).reshape(4, 8)[:, :4]
+    for data in (lines, lines.T, lines.copy()):
+        assert np.array_equal(fm.unpack(fm.Packed(data, "int8", (4, 4), "nd", transposed=True)), lines.T)
+
+
 @pytest.mark.parametrize(
     ("value", "dtype"),
     [(8, "int4"), (-9, "int4"), (263, "int4"), (0.5, "int4"), (128, "int8"), (np.nan, "int8"), (2.5, FP4), (7, FP4),
@@ -88,6 +94,8 @@ def test_pack_takes_narrow_types_and_nan():
     [
         (np.zeros(383, np.uint8), r"stored as \(3, 1, 16, 8\)"),
         (np.zeros((1, 3, 16, 8), np.uint8), "transposed"),
+        (np.zeros((16, 24), np.uint8), "as a plain matrix does"),
+        (np.zeros((48, 8), np.uint8), "as a plain matrix does"),
         (np.zeros(96, np.float32), "data is float32"),
         (np.zeros(384, ml_dtypes.int4), "one int4 to a byte"),
     ],

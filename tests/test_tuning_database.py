@@ -39,6 +39,8 @@ def test_compile_and_the_one_call_functions_use_it(database, monkeypatch):
     monkeypatch.setattr(sources, "compile", lambda *given: compiled.append(fm.compile(*given)) or compiled[-1])
     for _ in range(2):
         OP.expected([arguments]).check(fm.weight_quant_matmul(**arguments, database=database))
+    monkeypatch.setenv("HOME", str(database.parent))
+    OP.expected([arguments]).check(fm.weight_quant_matmul(**arguments, database=f"~/{database.name}"))
     assert [each.schedule for each in compiled] == [kernel.schedule]
 
 

@@ -83,7 +83,10 @@ def _operator(name: str, table: Any) -> Operator:
             f"[{name}] lacks {' and '.join(missing)}. The weight's shape is (k, n): inputs, then outputs."
         )
     if built_in := _BUILT_IN.get(str(table.get("epilogue")).strip().lower()):
-        table = {"parts": built_in().parts} | table | {"epilogue": built_in().formula}
+        bound = built_in()
+        if bound.parts > 1 and "parts" not in fields:
+            raise ArgumentError(f"[{name}] epilogue is {table['epilogue']!r}, but {kind} cannot pair columns.")
+        table = ({"parts": bound.parts} if "parts" in fields else {}) | table | {"epilogue": bound.formula}
     try:
         return KINDS[kind](**table)
     except ArgumentError as error:

@@ -74,7 +74,12 @@ class Packed(ArrayHolder):
         unit = np.dtype(format.storage).itemsize
         *outer, row_bytes = *wanted[:-1], wanted[-1] * unit
         natural = (*outer, row_bytes // data.itemsize)
-        is_view = data.shape == natural[::-1] and (data.shape != natural or not data.flags.c_contiguous)
+        if self.layout == "nz" and data.ndim == 2 and not set(data.shape).isdisjoint(self.shape):
+            raise ArgumentError(
+                f"data has shape {data.shape}, as a plain matrix does, but {self._description} is stored in tiles. "
+                "Use pack() on a matrix's values, or flatten bytes that are in tiles already."
+            )
+        is_view = data.shape == natural[::-1] and (data.shape != natural or runs_down_columns(data))
         if self.layout == "nd" and self.transposed and is_view:
             data = data.T
         misshapen = data.ndim == len(wanted) and data.shape != natural
@@ -127,6 +132,11 @@ class Packed(ArrayHolder):
     def to(self, where: Any) -> "Packed":
         """The same bytes beside `where`: an array of PyTorch or CuPy, "cpu", or a PyTorch device such as "cuda"."""
         return replace(self, data=moved(self.data, where))
+
+
+def runs_down_columns(matrix: np.ndarray) -> bool:
+    """Whether it is a view of the transpose of what memory holds."""
+    return not matrix.flags.c_contiguous and abs(matrix.strides[0]) < abs(matrix.strides[1])
 
 
 def pack_codes(
@@ -222,7 +232,7 @@ def _round_trip(block: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarr
 
 def unpack(packed: Packed) -> np.ndarray:
     """The values of `packed`: int8 for int4, float32 for fp4 and hifloat8, and otherwise their own type."""
-    if not isinstance(packed, Packed):
+    if not hasattr(packed, "codes"):  # an exported package has its own copy of the class
         raise ArgumentError(f"packed is a {type(packed).__name__}, but must be a Packed. Wrap it with Packed().")
     format, codes = packed.format, packed.codes()
     if format.bits == 4 and format.integer:

@@ -17,6 +17,7 @@ from ..errors import ArgumentError, FormatError
 from ..runtime.arrays import as_array, dense, to_host
 from .files import PathLike, replacing
 from .packing import Packed
+from .stacked import StackedWeight
 from .table import FORMATS, FP8
 from .weights import QuantizedWeight
 
@@ -46,6 +47,8 @@ def _parts(name: str, weight: Any) -> tuple[dict[str, Any], dict[str, np.ndarray
     if isinstance(weight, Packed):
         fields = {field: getattr(weight, field) for field in ("dtype", "shape", "layout", "transposed")}
         return fields, {f"{name}.data": to_host(weight.data)}
+    if isinstance(weight, StackedWeight):
+        raise ArgumentError(f"{name} is a StackedWeight. Save each expert's, w[e], and stack() them after loading.")
     array = dense(to_host(as_array(name, weight, constant=True)))
     checks.dtype_name(name, array.dtype, _ARRAY_TYPES)
     return {}, {name: array}

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import checks
 from ..errors import ArgumentError
-from ..formats.packing import LAYOUTS, Packed, pack
+from ..formats.packing import LAYOUTS, Packed, pack, runs_down_columns
 from ..formats.random import random_factors, random_operand
 from ..formats.table import E8M0, FLOATS, FORMATS, FP4, FP8, Format, cdiv
 from ..formats.weights import MX_GROUP
@@ -327,8 +327,7 @@ def _weight(x2: Any, compiled: ScaledMatmul | None) -> tuple[str, tuple[int, ...
             raise ArgumentError(f"x2 has shape {array.shape}, but must be (k, n). Reshape it to two axes.")
         format = _format_of("x2", array)
         if format.bits > 4:
-            by_strides = not array.flags.c_contiguous and abs(array.strides[0]) < abs(array.strides[1])
-            transposed = compiled.transposed if compiled else by_strides
+            transposed = compiled.transposed if compiled else runs_down_columns(array)
             return format.name, array.shape, "nd", transposed, array.T if transposed else array
         x2 = pack(array, format.name)
     return x2.dtype, x2.shape, x2.layout, x2.transposed, x2.data

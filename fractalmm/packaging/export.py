@@ -58,7 +58,8 @@ def export(
     Returns:
         The path of the wheel if there is one, and else of the package.
     """
-    folder = Path(path).expanduser().resolve()
+    given = Path(path).expanduser()
+    folder = given.absolute() if given.is_symlink() else given.resolve()  # a link's own name is the one to import
     check_name("the package's name", folder.name, (*_TAKEN_MODULES, *sys.stdlib_module_names))
     if not isinstance(operators, Mapping) or not operators:
         raise ArgumentError(f"operators is {operators!r}, but must map at least one name to an operator.")
@@ -80,5 +81,5 @@ def export(
     publish.earlier_files(folder)
     choices = [] if database is None else Database(database).choices()
     files = package_files(folder.name, operators, resolved, partial(schedule_anywhere, choices), progress)
-    publish.write_folder(folder, files)
+    publish.write_folder(folder.resolve(), files)
     return publish.write_wheel(folder, files, version) if wheel else folder

@@ -37,13 +37,15 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     earlier = earlier_files(folder)
 
     def ours(directory: str, names: list[str]) -> list[str]:
+        if os.path.ismount(directory):  # removing the earlier export would empty it
+            raise ArgumentError(f"{directory} is a mount point, so {folder} cannot be replaced. Choose another path.")
         paths = {name: Path(directory, name).relative_to(folder).as_posix() for name in names}
         return [name for name, path in paths.items() if path in earlier or name == "__pycache__"]
 
     with staging(folder.parent) as scratch:
         staged = scratch / folder.name
         if earlier:
-            shutil.copytree(folder, staged, symlinks=True, ignore=ours)
+            shutil.copytree(folder, staged, symlinks=True, ignore=ours, copy_function=_keep)
         for path, data in files.items():
             (staged / path).parent.mkdir(parents=True, exist_ok=True)
             if os.path.lexists(staged / path):
@@ -58,6 +60,14 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
             _swap(staged, folder)
         else:
             os.replace(staged, folder)
+
+
+def _keep(source: str, destination: str) -> None:
+    """A link leaves it the same file, so a program that has it open loses nothing that it writes later."""
+    try:
+        os.link(source, destination)
+    except OSError:  # some file systems have no links
+        shutil.copy2(source, destination)
 
 
 def _swap(staged: Path, folder: Path) -> None:

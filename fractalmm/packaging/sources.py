@@ -136,7 +136,7 @@ _by_database: dict[str, Source] = {}
 
 
 def source_with(database: PathLike) -> Source:
-    path = os.path.abspath(database)
+    path = os.path.abspath(os.path.expanduser(database))
     return _by_database.get(path) or _by_database.setdefault(path, _FrontEnds(path))
 
 

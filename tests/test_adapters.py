@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from support import bits, random_weight, require, thorough
-from tiny_models import tiny_model
+from tiny_models import logits_of, tiny_model
 
 import fractalmm as fm
 from fractalmm import verification
@@ -113,3 +113,34 @@ def test_a_ranks_share_refuses_a_new_adapter(config):
     fm.run_local(2, lambda comm: parallelize(copies[comm.rank], comm))
     with pytest.raises(fm.ArgumentError, match="adapter first, and then call parallelize"):
         peft.get_peft_model(copies[0], config)
+
+
+@pytest.mark.parametrize(("name", "tied"), [("lm_head", False), ("mlp", False), ("embed_tokens", True)])
+def test_a_module_to_save_is_dense_or_refused(name, tied):
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[name])
+    quantize_model(model := tiny_model("llama", tie_word_embeddings=tied), "int4", 32, quantize_tied=tied)
+    with pytest.raises(fm.ArgumentError, match=r"modules_to_save names a quantised .*skip="):
+        peft.get_peft_model(model, config)
+    model = peft.get_peft_model(tiny_model("llama", tie_word_embeddings=tied), config)
+    quantize_model(model, "int4", 32, quantize_tied=tied)
+    model.add_adapter("second", config)
+    assert any("modules_to_save.second" in key and each.dim() == 2 for key, each in model.named_parameters())
+
+
+def test_a_lora_on_experts_needs_them_dense(tmp_path):
+    def quantized(**options):
+        quantize_model(model := tiny_model("qwen3_moe"), "int4", 32, **options)
+        return model
+
+    config = peft.LoraConfig(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(tiny_model("qwen3_moe"), copy.deepcopy(config))).save_pretrained(tmp_path)
+    for adapt in (
+        lambda model: peft.get_peft_model(model, copy.deepcopy(config)),
+        lambda model: peft.PeftModel.from_pretrained(model, tmp_path),
+        lambda model: model.load_adapter(str(tmp_path)),
+    ):
+        with pytest.raises(fm.ArgumentError, match='skip="experts"'):
+            adapt(quantized())
+    assert not any("experts" in name for name in quantize_model(adapted, "int4", 32).quantized)
+    loaded = peft.PeftModel.from_pretrained(quantized(skip="experts"), tmp_path)
+    torch.testing.assert_close(logits_of(loaded), logits_of(adapted))

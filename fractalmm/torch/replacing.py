@@ -11,6 +11,7 @@ from ..checkpoints.layers import DENSE, NOT_LINEAR, SKIPPED, LayerReport, is_lar
 from ..errors import ArgumentError, FormatError
 from ..formats.quantize import quantize
 from ..formats.weights import QuantizedWeight
+from .adapters import trained_by_peft
 from .embedding import TiedEmbedding, can_follow_a_head
 from .experts import full_name, grouped_layer, install, obstacle_in, stacks_of
 from .grouped import GroupedLinear
@@ -96,8 +97,9 @@ def obstacles(
         if stacks := {f"{name}.{stack}".lstrip("."): getattr(module, stack) for stack in stacks_of(module)}:
             layers |= {stack: (module, weight) for stack, weight in stacks.items()}
             reasons[id(module)] = obstacle_in(module) or _first(map(_obstacle_in_weight, stacks.values()))
+    reasons |= dict.fromkeys(trained_by_peft(model), "PEFT trains its weight")
     reasons |= {id(layers[name][0]): SKIPPED for name in skipped(layers, skip)}
-    staying = (m for m in modules.values() if reasons.get(id(m), NOT_LINEAR) and not (quantize_tied and _can_follow(m)))
+    staying = (m for m in modules.values() if reasons.get(id(m), not (quantize_tied and _can_follow(m))))
     dense = {id(p) for m in staying for p in m.parameters(recurse=False)}
     tied = None if untie else "it shares its weight with a layer that stays dense"
     sharing = {id(module) for module, weight in layers.values() if id(weight) in dense}

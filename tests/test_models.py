@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import transformers
 from support import run_python, thorough
-from tiny_models import WIDTH, logits_of, tiny_model
+from tiny_models import WIDTH, logits_of, tiny_config, tiny_model
 from torch import nn
 
 import fractalmm as fm
@@ -221,3 +221,17 @@ def test_idefics_keeps_the_extra_logits_of_its_head(folder):
     loaded = load_model(converted(saved(model, folder), skip="lm_head"))
     assert loaded.lm_head(x).shape == (3, 98) and torch.equal(loaded.lm_head(x), model.lm_head(x))
     assert load_model(converted(folder)).lm_head(x).shape == (3, 98)
+
+
+def test_a_layer_that_the_checkpoint_lacks_stays_dense_to_be_trained(folder, tmp_path):
+    def classifier(path, **options):
+        kind = transformers.AutoModelForSequenceClassification
+        return kind.from_pretrained(path, quantization_config=FractalConfig(*OPTIONS), **options)
+
+    trained = saved(transformers.LlamaForSequenceClassification(tiny_config("llama")), tmp_path / "trained")
+    assert isinstance(classifier(trained).score, QuantLinear)
+    resized = classifier(trained, num_labels=3, ignore_mismatched_sizes=True)
+    for model in (classifier(saved(tiny_model("llama"), folder)), resized):
+        assert type(model.score.weight) is nn.Parameter and model.score.weight.requires_grad
+        assert model.quantization_report.left_alone["score"] == "the checkpoint lacks it"
+        assert len(model.quantization_report.quantized) == 14

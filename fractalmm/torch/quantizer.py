@@ -27,7 +27,7 @@ from .grouped import GroupedLinear
 from .layers import QuantLinear, dense_weight
 from .parallel_layers import AllGatherLinear, ShardLinear
 from .replacing import check_ties, is_conv1d, obstacles, replace_layers, weight_name
-from .stored import StoredExperts, StoredWeight
+from .stored import Marked, StoredExperts, StoredWeight
 from .ties import declared_ties, forget_replaced, regrouped
 
 _STORED_NAMES = {"weight": saved.NAMES} | {
@@ -144,6 +144,21 @@ class _Assemble(_Step):
         return {full_layer_name: StoredWeight(weight, k_first, self.dtype, parts["packed"].device)}
 
 
+def _unread(module: Any) -> dict[str, Any]:
+    """Its own matrices that the checkpoint lacked, or had in another shape. transformers has made them random."""
+    own = module.named_parameters(recurse=False)
+    return {name: each for name, each in own if each.dim() > 1 and not getattr(each, "_is_hf_initialized", False)}
+
+
+def _keep_unread_dense(model: Any) -> None:
+    """Such as a new head, which is yet to be trained."""
+    marked: dict[Any, Any] = {}
+    for module in model.modules():
+        for name, each in _unread(module).items():
+            mark = torch.nn.Parameter(Marked(each.detach(), "the checkpoint lacks it"), each.requires_grad)
+            module._parameters[name] = marked.setdefault(each, mark)
+
+
 @register_quantizer(saved.METHOD)
 class FractalQuantizer(HfQuantizer):
     """While a model loads, its layers keep their classes and hold stand-ins. They are replaced at the end."""
@@ -221,6 +236,7 @@ class FractalQuantizer(HfQuantizer):
         if self.pre_quantized:
             replace_in_transformers(model, config, None)
         else:
+            _keep_unread_dense(model)
             replace_in_transformers(model, config, config.options, config.skip, config.untie)
         return model
 

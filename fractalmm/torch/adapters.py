@@ -44,12 +44,12 @@ def _inject_parameters(tuner: Any, peft_config: Any, model: Any, **options: Any)
 def _guard(owner: nn.Module, name: str, module: Any) -> None:
     if name == "model" and _is_a(owner, "BaseTuner") and _quantized_weights(module):
         vars(owner)["_inject_parameters"] = partial(_inject_parameters, owner)
-    if name == "original_module" and _is_a(owner, "ModulesToSaveWrapper"):
-        if _quantized_weights(module) or any(isinstance(part, TiedEmbedding) for part in module.modules()):
-            raise ArgumentError(
-                f"modules_to_save names a quantised {type(module).__name__}, whose copy PEFT could not train. "
-                'Quantise the dense model with a skip that names it or its tied head, such as skip="lm_head".'
-            )
+    is_copied = name == "original_module" and _is_a(owner, "ModulesToSaveWrapper")
+    if is_copied and any(isinstance(part, QuantLinear | GroupedLinear | TiedEmbedding) for part in module.modules()):
+        raise ArgumentError(
+            f"modules_to_save names a quantised {type(module).__name__}, whose copy PEFT could not train. "
+            'Quantise the dense model with a skip that names it or its tied head, such as skip="lm_head".'
+        )
 
 
 nn.modules.module.register_module_module_registration_hook(_guard)

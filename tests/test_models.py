@@ -14,6 +14,7 @@ import fractalmm as fm
 from fractalmm.torch import FractalConfig, QuantLinear, load_model, quantize_model
 
 OPTIONS = "int4", 32
+SAVED = {"quant_method": "fractalmm", "version": 1}
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 
 
@@ -155,7 +156,7 @@ def test_a_saved_model_that_is_damaged_or_newer(folder):
         ({f"{up}.weight.scale": None}, {}, f"{up} cannot be read: its weight.scale is missing"),
         ({f"{up}.weight.form": None}, {}, f"{up}.weight is quantised, but"),
         ({f"{up}.weight": torch.zeros(5, dtype=torch.uint8)}, {}, f"{up} cannot be read"),
-        ({}, {"quantization_config": {"quant_method": "fractalmm", "version": 2}}, "version 2.* Upgrade"),
+        ({}, {"quantization_config": SAVED | {"version": 2}}, "version 2.* Upgrade"),
     ]:
         with pytest.raises(fm.FormatError, match=message):
             from_pretrained(saved(model, folder, tensors, **settings))
@@ -235,3 +236,21 @@ def test_a_layer_that_the_checkpoint_lacks_stays_dense_to_be_trained(folder, tmp
         assert type(model.score.weight) is nn.Parameter and model.score.weight.requires_grad
         assert model.quantization_report.left_alone["score"] == "the checkpoint lacks it"
         assert len(model.quantization_report.quantized) == 14
+
+
+def test_another_class_reads_a_saved_model_whole_or_refuses_it(folder):
+    text = tiny_model("qwen3_5").config.to_dict()
+    whole = quantized(transformers.Qwen3_5ForConditionalGeneration(tiny_config("qwen3_5", text_config=text)))
+    found = from_pretrained(saved(whole, folder), dtype=torch.float32).model.state_dict()
+    assert all(torch.equal(found[name], each) for name, each in whole.model.language_model.state_dict().items())
+    with pytest.raises(fm.FormatError, match=r"LlamaModel needs: .* no place for.* the class that saved it"):
+        transformers.LlamaModel.from_pretrained(folder, config=tiny_config("llama", quantization_config=SAVED))
+    classifier = transformers.AutoModelForSequenceClassification
+    assert type(classifier.from_pretrained(saved(quantized(tiny_model("llama")), folder)).score) is nn.Linear
+
+
+def test_an_embedding_that_is_stored_only_as_its_head_is_never_left_random(folder):
+    quantize_model(model := tiny_model("llama", tie_word_embeddings=True), *OPTIONS, quantize_tied=True)
+    with pytest.raises(fm.FormatError, match=r"lacks embed_tokens.weight.* quantize_tied"):
+        transformers.AutoModel.from_pretrained(saved(model, folder))
+    assert torch.equal(logits_of(from_pretrained(saved(model, folder, quantization_config=SAVED))), logits_of(model))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, apply_renamings
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -16,8 +16,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .. import checks
 from ..checkpoints import saved
 from ..checkpoints.experts import STACKS, pairing
-from ..checkpoints.layers import LayerReport, patterns_of
-from ..checkpoints.tensor_kinds import holds_codes
+from ..checkpoints.layers import LayerReport, patterns_of, some_of
+from ..checkpoints.tensor_kinds import holds_codes, is_of_a_head
 from ..errors import ArgumentError, FormatError
 from ..formats.quantize import checked_options, quantize
 from ..operators.weight_quant import check_activations
@@ -159,6 +159,13 @@ def _keep_unread_dense(model: Any) -> None:
             module._parameters[name] = marked.setdefault(each, mark)
 
 
+def _place_of(model: Any, key: str, renamings: list[Any]) -> str | None:
+    """The model's name for a stored tensor, if it has that tensor's module."""
+    owner, _, name = apply_renamings(key, renamings).rpartition(".")
+    found = module_named(model, owner)
+    return None if found is None else f"{found}.{name}"
+
+
 @register_quantizer(saved.METHOD)
 class FractalQuantizer(HfQuantizer):
     """While a model loads, its layers keep their classes and hold stand-ins. They are replaced at the end."""
@@ -170,6 +177,10 @@ class FractalQuantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         self.pending: set[str] = set()
         self.errors: list[str] = []
+        self.quantized: set[str] = set()
+        """A saved folder's names for its quantised weights."""
+        self.places: dict[str, str | None] = {}
+        """The model's name for each of that folder's weights and other tensors."""
 
     def is_serializable(self, **kwargs: Any) -> bool:
         return True
@@ -197,10 +208,8 @@ class FractalQuantizer(HfQuantizer):
             scale_activation(model, key, tensor)
         config = self.quantization_config
         if self.pre_quantized:
-            weights = (names["packed"].rpartition(".") for names in layers)
-            quantized = {f"{module_named(model, owner)}.{name}" for owner, _, name in weights}
-            if not config.quantize_tied:
-                model.all_tied_weights_keys = regrouped(model.all_tied_weights_keys, quantized.__contains__)
+            self.quantized = {names["packed"] for names in layers}
+            self.places = dict.fromkeys(stored.keys() - ours | self.quantized)
         elif config.options is None:
             raise ArgumentError("quantization_config is from a model that came quantised. Make a new FractalConfig.")
         else:
@@ -216,14 +225,45 @@ class FractalQuantizer(HfQuantizer):
         return _Quantize(self)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
-        """A saved model has the names and shapes of the model itself, and needs no other conversion."""
-        if not self.pre_quantized:
+        """A saved folder has the names and shapes of the class that saved it, so only another class may rename."""
+        if not self.quantized:
             return weight_conversions
-        return [WeightConverter(list(patterns), end, [_Assemble(self, end)]) for end, patterns in _PATTERNS.items()]
+        offered = [each for each in weight_conversions if isinstance(each, WeightRenaming)]
+        renamings = min([], offered, key=lambda own: sum(not _place_of(model, key, own) for key in self.places))
+        self.places = {key: _place_of(model, key, renamings) for key in self.places}
+        self._settle_ties(model)
+        steps = (WeightConverter(list(patterns), end, [_Assemble(self, end)]) for end, patterns in _PATTERNS.items())
+        return [*renamings, *steps]
+
+    def _settle_ties(self, model: Any) -> None:
+        """An embedding that is not stored follows its quantised head, whatever the config says."""
+        config, ties = self.quantization_config, model.all_tied_weights_keys
+        stored, quantized = set(self.places.values()), {self.places[key] for key in self.quantized}
+        if any(head in quantized and source not in stored for head, source in ties.items()):
+            config.untie, config.quantize_tied = False, True
+        if not config.quantize_tied:
+            model.all_tied_weights_keys = regrouped(ties, quantized.__contains__)
+
+    def _check_all_is_read(self, model: Any) -> None:
+        """transformers only warns of what it leaves random, which is right only for what is new, such as a head."""
+        is_astray = any(place is None and not is_of_a_head(key) for key, place in self.places.items())
+        for name, module in model.base_model.named_modules():
+            if not (unread := [f"{name}.{own}".lstrip(".") for own in _unread(module)]) or is_of_a_head(unread[0]):
+                continue
+            if self.quantization_config.quantize_tied and isinstance(module, torch.nn.Embedding):
+                cause = "quantize_tied stored it only as the head that it was tied to"
+            elif is_astray:
+                cause = "it has tensors that this class has no place for"
+            else:
+                continue
+            raise FormatError(
+                f"the folder lacks {some_of(unread)}, which a {type(model).__name__} needs: {cause}. Load it with the "
+                "class that saved it, and take the part that you need, or quantise the dense checkpoint as this class."
+            )
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
         """Codes and scales are never cast, so the step that can tell them from a dense weight does the casting."""
-        if not isinstance(converter, WeightConverter):
+        if not self.quantized or not isinstance(converter, WeightConverter):
             return dtype
         converter.operations[0].dtype = dtype
         return None
@@ -234,6 +274,7 @@ class FractalQuantizer(HfQuantizer):
         config = self.quantization_config
         self.pending.clear()
         if self.pre_quantized:
+            self._check_all_is_read(model)
             replace_in_transformers(model, config, None)
         else:
             _keep_unread_dense(model)

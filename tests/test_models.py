@@ -254,3 +254,56 @@ def test_an_embedding_that_is_stored_only_as_its_head_is_never_left_random(folde
     with pytest.raises(fm.FormatError, match=r"lacks embed_tokens.weight.* quantize_tied"):
         transformers.AutoModel.from_pretrained(saved(model, folder))
     assert torch.equal(logits_of(from_pretrained(saved(model, folder, quantization_config=SAVED))), logits_of(model))
+
+
+def assert_loads_alike(model, folder):
+    def activations(model):
+        return {name: layer.activations for name, layer in model.named_modules() if isinstance(layer, QuantLinear)}
+
+    model.save_pretrained(folder)
+    again, state = type(model).from_pretrained(folder), model.state_dict()
+    assert activations(again) == activations(model) and again.state_dict().keys() == state.keys()
+    assert all(torch.equal(tensor, state[name]) for name, tensor in again.state_dict().items())
+    return again
+
+
+def test_what_changed_after_the_first_call_is_saved(folder):
+    quantize_model(model := tiny_model("llama", tie_word_embeddings=True), *OPTIONS, activations="int8")
+    quantize_model(model, "float8_e4m3fn", quantize_tied=True)
+    again = assert_loads_alike(model, folder)
+    assert again.config.quantization_config.quantize_tied
+    again.model.layers[0].mlp.up_proj.activations = None
+    assert_loads_alike(again, folder)
+
+
+def test_a_base_model_saves_the_embedding_that_it_reads_from_a_head(folder):
+    quantize_model(model := tiny_model("llama", tie_word_embeddings=True), *OPTIONS, quantize_tied=True)
+    again, tokens = transformers.AutoModel.from_pretrained(saved(model.model, folder)), torch.arange(9)
+    assert torch.equal(again.embed_tokens(tokens), model.model.embed_tokens(tokens))
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers", "lm_head"])
+def test_a_model_with_a_quantised_part_is_saved(folder, part):
+    model = tiny_model("qwen3_moe", tie_word_embeddings=True)
+    if part == "lm_head":
+        model.lm_head = QuantLinear.from_linear(model.lm_head, *OPTIONS)
+    else:
+        quantized(model.get_submodule(part))
+    assert_loads_alike(model, folder)
+
+
+def test_a_dense_model_may_share_a_quantised_ones_config(folder):
+    dense = tiny_model("qwen3_moe")
+    again = assert_loads_alike(quantized(type(dense)(dense.config)), folder)
+    assert not hasattr(dense.config, "quantization_config")
+    assert_loads_alike(dense, folder)
+    assert_loads_alike(type(dense)(again.config), folder)
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
+def test_a_model_with_offloaded_codes_is_saved(folder, tmp_path):
+    from accelerate import dispatch_model
+
+    expected = logits_of(model := quantized(tiny_model("llama")))
+    dispatch_model(model, {"model": "disk", "lm_head": "cpu"}, offload_dir=tmp_path, offload_buffers=True)
+    assert torch.equal(logits_of(from_pretrained(saved(model, folder))), expected)

@@ -38,7 +38,7 @@ def check_settings(settings: dict[str, Any]) -> None:
         raise FormatError(
             f"the model has format version {version!r}, and this release reads {VERSION}. Upgrade fractalmm."
         )
-    check_known(settings, "version options skip untie quantize_tied activations")
+    check_known(settings, "version options skip untie quantize_tied activations layer_activations")
 
 
 def _form_in(parts: Mapping[str, Any], names: Mapping[str, str], length: int) -> list[int]:

@@ -4,28 +4,29 @@ import copy
 import ctypes
 import re
 from collections.abc import Iterable
+from functools import wraps
 from typing import Any
 
 import torch
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, apply_renamings
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-from transformers.modeling_utils import load_state_dict
+from transformers.modeling_utils import PreTrainedModel, load_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import checks
 from ..checkpoints import saved
-from ..checkpoints.experts import STACKS, pairing
+from ..checkpoints.experts import STACKS
 from ..checkpoints.layers import LayerReport, patterns_of, some_of
 from ..checkpoints.tensor_kinds import holds_codes, is_of_a_head
 from ..errors import ArgumentError, FormatError
 from ..formats.quantize import checked_options, quantize
 from ..operators.weight_quant import check_activations
+from . import saving
 from .activations import module_named, scale_activation
 from .experts import experts_forward
 from .grouped import GroupedLinear
 from .layers import QuantLinear, dense_weight
-from .parallel_layers import AllGatherLinear, ShardLinear
 from .replacing import check_ties, is_conv1d, obstacles, replace_layers, weight_name
 from .stored import Marked, StoredExperts, StoredWeight
 from .ties import declared_ties, forget_replaced, regrouped
@@ -47,6 +48,8 @@ class FractalConfig(QuantizationConfigMixin):
 
     activations: str | None = None
     quantize_tied = False
+    layer_activations: dict[str, str] | None = None
+    """In a saved folder, in place of `activations`, if only some layers round x."""
 
     def __init__(
         self,
@@ -78,6 +81,8 @@ class FractalConfig(QuantizationConfigMixin):
             activations=config_dict.get("activations"),
         )
         config.options = config_dict.get("options")
+        if by_layer := config_dict.get("layer_activations"):
+            config.layer_activations = by_layer
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config
 
@@ -273,43 +278,52 @@ class FractalQuantizer(HfQuantizer):
             raise FormatError(self.errors[0])
         config = self.quantization_config
         self.pending.clear()
+        model._weight_conversions = []  # they hold this quantiser's steps, which have no reverse
         if self.pre_quantized:
             self._check_all_is_read(model)
             replace_in_transformers(model, config, None)
+            self._set_activations(model)
         else:
             _keep_unread_dense(model)
             replace_in_transformers(model, config, config.options, config.skip, config.untie)
         return model
 
+    def _set_activations(self, model: Any) -> None:
+        by_name = self.quantization_config.layer_activations or {}
+        layers = saving.quantized_parts(model)
+        for key in self.quantized:
+            layer = layers.get((self.places[key] or "").removesuffix(".weight"))
+            if layer is not None and (name := key.removesuffix(".weight")) in by_name:
+                layer.activations = by_name[name]
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
-        state, seen = model.state_dict(), set()
-        for name, layer in model.named_modules(remove_duplicate=False):
-            if isinstance(layer, AllGatherLinear | ShardLinear):
-                raise ArgumentError(
-                    f"{name} is one rank's share of a layer, which cannot be loaded. Save a state_dict."
-                )
-            if not isinstance(layer, QuantLinear | GroupedLinear):
-                continue
-            is_a_stack = isinstance(layer, GroupedLinear)
-            for part, buffer in layer._buffers.items():
-                del state[f"{name}.{part}"]
-                # transformers refuses to save tensors that share memory, unless it has tied them itself.
-                copied = id(buffer) in seen or not buffer.is_contiguous()
-                key = name + saved.STACK_NAMES[part] if is_a_stack else f"{name}.{saved.NAMES[part]}"
-                state[key] = buffer.contiguous().clone() if copied else buffer
-                seen.add(id(buffer))
-            if is_a_stack and layer.bias is not None:  # it loads as the dense model's does
-                bias, order = (
-                    state.pop(f"{name}.bias"),
-                    pairing(layer.out_features, undo=True) if layer.paired else None,
-                )
-                state[f"{name}_bias"] = bias.clone() if order is None else bias[:, torch.from_numpy(order)].contiguous()
-        model.config.quantization_config = self.quantization_config
-        return state, {}
+        return saving.state_of(model), {}
+
+
+_save_pretrained = PreTrainedModel.save_pretrained
+
+
+@wraps(_save_pretrained)
+def _save_quantized(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers asks only the model's own quantiser, and there is none if just a part of it was quantised."""
+    if not saving.quantized_parts(model):
+        return _save_pretrained(model, *args, **kwargs)
+    own = getattr(model, "hf_quantizer", None) or FractalQuantizer(FractalConfig.from_dict({"version": saved.VERSION}))
+    if not isinstance(own, FractalQuantizer):
+        raise ArgumentError(f"a folder cannot hold both our layers and a {type(own).__name__}'s. Save a state_dict.")
+    with (
+        # Codes cannot be brought back to the checkpoint's layout, and a dense model may share the config.
+        saving.set_meanwhile(model, hf_quantizer=own, _weight_conversions=[]),
+        saving.set_meanwhile(model.config, quantization_config=saving.config_of(model, own.quantization_config)),
+    ):
+        return _save_pretrained(model, *args, **kwargs)
+
+
+PreTrainedModel.save_pretrained = _save_quantized  # type: ignore[method-assign]
 
 
 def replace_in_transformers(model: Any, config: FractalConfig, *arguments: Any) -> LayerReport:
-    """`replace_layers`, after which each of transformers' models within `model` saves itself as fractalmm's."""
+    """`replace_layers`, after which each of transformers' models within `model` knows that it is quantised."""
     ties = declared_ties(model)
     report = replace_layers(model, *arguments, activations=config.activations, quantize_tied=config.quantize_tied)
     for part, declared in ties:
@@ -318,8 +332,6 @@ def replace_in_transformers(model: Any, config: FractalConfig, *arguments: Any) 
             part.config._is_quantized = True  # with this, some models call a layer whose weight they would read
             if getattr(part, "hf_quantizer", None) is None:
                 part.hf_quantizer = FractalQuantizer(config)
-        if isinstance(getattr(part, "hf_quantizer", None), FractalQuantizer):
-            part._weight_conversions = []  # codes cannot be brought back to the checkpoint's layout
     if ties and ties[0][0] is model:
         model.quantization_report = report
     return report

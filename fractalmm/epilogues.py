@@ -2,9 +2,10 @@
 
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from . import checks
@@ -24,26 +25,14 @@ class Epilogue:
                 f"function is a {type(function).__name__}. Write @fm.epilogue, or @fm.epilogue(parts=2)."
             )
         self.parts, self._function = checks.integer("parts", parts, 1, 2), function
-        self._signature, self._formulas = inspect.signature(function), dict[Any, tuple[str, tuple[Any, ...]]]()
+        self._signature, self._formulas = inspect.signature(function), dict[str, tuple[Any, ...]]()
         update_wrapper(self, function)
 
     def __call__(self, *operands: Any, **named: Any) -> BoundEpilogue:
         """Arrays are read at each call. Any other value becomes part of the formula, so a new one compiles anew."""
         given = dict(enumerate(operands)) | named
-        form = tuple([(key, _ARRAY if hasattr(value, "__dlpack__") else value) for key, value in given.items()])
-        formula, keys, names = self._traced(form)
+        formula, keys, names = _traced(self, tuple([(key, _form_of(value)) for key, value in given.items()]))
         return BoundEpilogue(formula, self.parts, tuple([given[key] for key in keys]), names)
-
-    def _traced(self, form: tuple[tuple[Any, Any], ...]) -> tuple[Any, ...]:
-        """The formula, and the keys and names of its operands. PyTorch's compiler calls this, and does not trace it."""
-        for key, value in form:
-            if not isinstance(value, str | Real | None):
-                raise ArgumentError(f"operand {key} is a {type(value).__name__}, but must be an array or a number.")
-        if form not in self._formulas:
-            self._formulas[form] = self._trace(dict(form))
-        return self._formulas[form]
-
-    _traced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def _trace(self, form: dict[Any, Any]) -> tuple[Any, ...]:
         from .ir.tracing import formula_of
@@ -75,6 +64,29 @@ class Epilogue:
             for key in keys
         )
         return parse(formula_of(applied, self.parts, len(keys))).text, keys, tuple(names)
+
+
+def _form_of(value: Any) -> Any:
+    """NumPy's numbers have DLPack too. PyTorch's compiler makes a changing number symbolic, until its text is read."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return _ARRAY if hasattr(value, "__dlpack__") else value
+    return operator.index(value) if isinstance(value, Integral) else float.fromhex(float(value).hex())
+
+
+def _traced(epilogue: Epilogue, form: tuple[tuple[Any, Any], ...]) -> tuple[Any, ...]:
+    """The formula, and the keys and names of its operands. PyTorch's compiler calls this, and does not trace it.
+
+    It is no method, since a graph checks that it has the same arguments, but not the same `self`.
+    """
+    for key, value in form:
+        if not isinstance(value, str | Real | None):
+            raise ArgumentError(f"operand {key} is a {type(value).__name__}, but must be an array or a number.")
+    if (text := repr(form)) not in epilogue._formulas:  # as keys, 0.0 and -0.0 are equal
+        epilogue._formulas[text] = epilogue._trace(dict(form))
+    return epilogue._formulas[text]
+
+
+_traced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def epilogue(function: Any = None, *, parts: int = 1) -> Any:

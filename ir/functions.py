@@ -4,10 +4,11 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from itertools import starmap
 
 from tvm import tirx
 
-from ..formats.formula import Formula
+from ..formats.formula import CONDITIONS, Formula
 from .decode import Expr, bitcast, cast, constant, magnitude_bits
 from .rounding import ROUNDING_SUM
 
@@ -61,6 +62,8 @@ class Builder:
     def name(self, value: Expr) -> Expr:
         if isinstance(value, tirx.Var | tirx.FloatImm):
             return value
+        if str(value.expr_ty().dtype) == "bool":  # TVM cannot name a vector of those
+            return self.name(tirx.Select(value, tirx.const(1.0, "float32"), tirx.const(0.0, "float32"))) > 0
         self._bindings.append((tirx.Var("term", value.expr_ty()), value))
         return self._bindings[-1][0]
 
@@ -75,10 +78,24 @@ class Builder:
             if name in ("min", "max"):
                 return self._extreme(name == "max", *map(self.name, arguments))
             if name in _OPERATORS:
-                return _OPERATORS[name](*arguments)
+                return self._as_written(name, *arguments)
             return cast(getattr(self, f"_{name}")(self.name(cast(arguments[0], "float32"))), self._real)
 
         return self.name(formula.evaluate(rule, self.name))
+
+    def _as_written(self, name: str, *arguments: Expr) -> Expr:
+        """TVM's simplifier knows neither NaN nor rounding: it drops `(a + b) - b`, `a == a` and `a * 0`, turns
+        `not a < b` round, and divides by multiplying. It sees through neither a name nor a number's bits."""
+
+        def hidden(place: int, value: Expr) -> Expr:
+            is_folded = isinstance(value, tirx.FloatImm) and (name == "/" or (name == "*" and value.value == 0))
+            is_repeated = name in ("-", "/", "<=", "==") and place == 1 and value.same_as(arguments[0])
+            if not (is_folded or is_repeated):
+                return value
+            return bitcast(self.name(bitcast(value, self._real.replace("float", "int"))), self._real)
+
+        result = _OPERATORS[name](*starmap(hidden, enumerate(arguments)))
+        return self.name(result) if name in ("+", "-", *CONDITIONS) else result
 
     def _extreme(self, greatest: bool, a: Expr, b: Expr) -> Expr:
         """NaN if either is."""

@@ -8,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 from tvm import ir, tirx
+from tvm.error import InternalError
 
 from ..errors import ArgumentError
 from ..formats.formula import FUNCTIONS
@@ -20,6 +21,8 @@ _SYMBOLS = {
     tirx.Div: "/",
     tirx.And: "and",
     tirx.Or: "or",
+    tirx.BitwiseAnd: "and",
+    tirx.BitwiseOr: "or",
     tirx.LT: "<",
     tirx.LE: "<=",
     tirx.GT: ">",
@@ -36,6 +39,9 @@ _CONTROL_FLOW = (
 _REDUCTION = (
     "the epilogue has a reduction, but it sees one element at a time. Reduce y afterwards, or pass what a reduction "
     "gave as an operand of shape (m, 1) or (n,)."
+)
+_NUMPY = (
+    "the epilogue has a value of NumPy's or PyTorch's. Write float() around a number, and pass an array as an operand."
 )
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -67,11 +73,13 @@ def formula_of(function: Callable[[list[Expr], list[Expr]], Any], parts: int, op
             result = function(*inputs)
     except ArgumentError:
         raise
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, InternalError) as error:
         if "and / or / not" in str(error):
             raise ArgumentError(_CONTROL_FLOW) from error
         if "reducer" in str(error) or getattr(error, "name", None) in ("sum", "mean", "max", "min"):
             raise ArgumentError(_REDUCTION) from error
+        if "ffi.Tensor" in str(error):
+            raise ArgumentError(_NUMPY) from error
         functions = ", ".join(f"te.{name}" for name in (*FUNCTIONS, "rsqrt", "power") if name != "where")
         raise ArgumentError(f"the epilogue fails on TE expressions ({error}). Use + - * /, and {functions}.") from error
     writer = _Writer({variable: str(variable.name) for each in inputs for variable in each})
@@ -103,12 +111,14 @@ class _Writer:
             return f"{of(node.a)} {_SYMBOLS[type(node)]} {of(node.b)}"
         if isinstance(node, tirx.Min | tirx.Max):
             return f"{type(node).__name__.lower()}({of(node.a)}, {of(node.b)})"
-        if isinstance(node, tirx.Not):
+        if isinstance(node, tirx.Not | tirx.BitwiseNot):
             return f"not {of(node.a)}"
         if isinstance(node, tirx.Select):
             return f"where({of(node.condition)}, {of(node.true_value)}, {of(node.false_value)})"
+        if isinstance(node, tirx.Cast) and str(node.value.ty.dtype) == "bool":
+            return f"where({of(node.value)}, 1, 0)"
         if isinstance(node, tirx.Cast) and str(node.ty.dtype) == "float32":
-            return f"where({of(node.value)}, 1, 0)" if str(node.value.ty.dtype) == "bool" else of(node.value)
+            return of(node.value)
         if isinstance(node, ir.Call):
             return self._call(str(node.op.name).rpartition(".")[2], *map(of, node.args))
         raise ArgumentError(

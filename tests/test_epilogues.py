@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -88,6 +89,56 @@ def test_each_function_is_within_its_stated_error(target):
             wanted = function(values.astype(np.float64))
             np.testing.assert_allclose(found, np.where(wanted > 3.4028235e38, np.inf, wanted), share, amount)
     assert not {"expf", "tanhf", "erff"} & set(kernel.source("asm").replace("@", " ").split())
+
+
+AS_WRITTEN = (
+    "where(a0 != a0, 5, a0)",
+    "where(a0 != 0, 5, 7)",
+    "where(not a0 < 1, 5, 7)",
+    "where(a0 < 1 or a0 >= 1, 5, 7)",
+    "where(a0 < 1, 5, 7) * where(a0 < 1, a0, 2)",
+    "a0 + 12582912 - 12582912",
+    "a0 - a0",
+    "a0 * 0",
+    "a0 / a0",
+    "a0 / 0",
+    "a0 / 3",
+)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_each_step_is_computed_as_it_is_written(device, request):
+    """In float32, and with NaN, none of these is what algebra would make of it."""
+    values = np.float32([[0, -0.0, 1, 0.7, 5, -2.5, 7, 10, 14, 1e-3, 6.7277, 3e38, -3e38, np.inf, -np.inf, np.nan]])
+    text = reduce(lambda rest, each: f"where(t0 == {each[0]}, {each[1]}, {rest})", enumerate(AS_WRITTEN), "t0")
+    op = W(16, 16, "float16", "int8", scale="float32", epilogue=text, operands=["element float32"], y="float32")
+    kernel = kernel_for(1, op) if device == "cpu" else request.getfixturevalue("gpu") and fm.compile(op, "cuda")
+    steps = {"where": np.where, "not": np.logical_not, "or": np.logical_or, "<": np.less, "<=": np.less_equal}
+    steps |= {"==": np.equal, "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "a0": lambda: values}
+    for number, each in enumerate(AS_WRITTEN):
+        given = {"x": np.full((1, 16), number, "e"), "w": identity(16), "epilogue": BoundEpilogue(text, 1, (values,))}
+        found = kernel(**verification.placed(given, device))
+        with np.errstate(all="ignore"):
+            wanted = parse(each).evaluate(lambda name, *args: steps[name](*args) if name in steps else np.float32(name))
+        np.testing.assert_array_equal(found if device == "cpu" else found.cpu(), wanted, each)
+
+
+def test_numbers_and_conditions_as_users_write_them():
+    gain = fm.epilogue(lambda total, gain: total * gain)
+    assert [gain(each).formula for each in (1 / np.sqrt(4), np.int64(2), 0.5)] == ["t0 * 0.5", "t0 * 2.0", "t0 * 0.5"]
+    assert fm.epilogue(lambda t: te.if_then_else((t > 0) & ~(t > 2) | (t < -9), t, 1 - (t > 5)))().formula == (
+        "where(0.0 < t0 and (not 2.0 < t0) or t0 < -9.0, t0, 1.0 - where(5.0 < t0, 1.0, 0.0))"
+    )
+    for function, message in ((lambda t: t / np.sqrt(2), "Write float"), (lambda t: te.if_then_else(t, t, 0), "fails")):
+        with pytest.raises(fm.ArgumentError, match=message):
+            fm.epilogue(function)()
+
+
+def test_a_graph_is_not_reused_for_another_epilogue_or_number():
+    layer, x = QuantLinear(identity(16)), torch.ones(1, 16)
+    forward = torch.compile(lambda epilogue, number: layer(x, epilogue(number)), backend="eager", fullgraph=True)
+    times, plus = fm.epilogue(lambda t, number: t * number), fm.epilogue(lambda t, number: t + number)
+    assert [forward(*each)[0, 0] for each in ((times, 2.0), (plus, 2.0), (times, 5.0))] == [2, 3, 5]
 
 
 @pytest.mark.parametrize(

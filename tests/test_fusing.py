@@ -97,8 +97,9 @@ def test_a_static_step_and_its_package_follow_the_model(packaged, tmp_path):
     ]:
         with pytest.raises(fm.ArgumentError, match=message):
             step(given, own_state)
-    with pytest.raises(fm.ArgumentError, match="full attention"):
-        StaticStep(tiny_model("mistral", sliding_window=4), 8)
+    for windowed in (tiny_model("mistral", sliding_window=4), tiny_model("gpt_neo")):
+        with pytest.raises(fm.ArgumentError, match="full attention"):
+            StaticStep(windowed, 8)
 
 
 def test_adapters_and_hooks_that_come_later_are_not_bypassed():

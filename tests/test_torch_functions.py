@@ -193,6 +193,7 @@ def test_a_parameter_takes_an_nz_tensor_as_its_data(mode):
     p = torch.nn.Parameter(w.clone(), requires_grad=False)
     with mode():
         p.data = nz(p.data)
+        nz(p).copy_(-w)
         assert_holds(p, w)
         p.data.neg_()
         assert_holds(p, -w)

@@ -169,6 +169,13 @@ def test_all_gather_linear(dtype, mode, error):
         assert y.shape == (4, 3, 16) and (y.float() - expected).norm() < error * expected.norm()
 
 
+def test_all_gather_linear_takes_packed_rows():
+    own, x = AllGatherLinear.from_linear(nn.Linear(K, 16), None, "int4", "per_token"), torch.randn(3, K)
+    assert torch.equal(own(*fm.quantize_x1(x, "int4", "per_token"), torch.float32), own(x))
+    with pytest.raises(fm.ArgumentError, match=f"must be ND rows of {K} int4"):
+        own(fm.pack(np.ones((3, K)), "int4"))
+
+
 def test_a_block_scaled_weight_is_shared_out_in_whole_blocks():
     x2, scale = fm.quantize_x2(np.random.default_rng(0).standard_normal((K, 300)), "float8_e4m3fn", "per_block")
     shards = [fm.shard_x2(x2, scale, rank, 2) for rank in range(2)]

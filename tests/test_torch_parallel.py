@@ -14,6 +14,7 @@ from tiny_models import TASKS, logits_of, tiny_model
 
 import fractalmm as fm
 import fractalmm.torch as npu
+from fractalmm.runtime.communicators.local import only_rank
 from fractalmm.torch import (
     ColumnParallelLinear,
     QuantLinear,
@@ -93,7 +94,8 @@ def test_npu_reduce_scatter():
     found = fm.run_local(2, lambda comm: npu.npu_mm_reduce_scatter_base(x[comm.rank], w[comm.rank], comm, 2))
     assert torch.equal(torch.cat(found), (x.float() @ w.float()).sum(0).bfloat16())
     compiled = torch.compile(npu.npu_mm_reduce_scatter_base, fullgraph=True, backend="aot_eager")
-    assert torch.equal(compiled(x[0], w[0], "", 1), (x[0].float() @ w[0].float()).bfloat16())
+    for hcom in ("", only_rank()):
+        assert torch.equal(compiled(x[0], w[0], hcom, 1), (x[0].float() @ w[0].float()).bfloat16())
     with pytest.raises(fm.ArgumentError, match="world_size is 2, but the group has 1"):
         npu.npu_mm_reduce_scatter_base(x[0], w[0], None, 2)
 

@@ -60,9 +60,9 @@ class Named(NamedTuple):
 
 
 @torch.compiler.assume_constant_result
-def _place_in(name: str) -> tuple[int, int]:
-    return (group := Group(name)).size, group.rank
+def _place_in(hcom: Any) -> tuple[str, int, int]:
+    return (group := Group(hcom)).name, group.size, group.rank
 
 
 def group_for(hcom: Any) -> Any:
-    return Named(None, hcom, *_place_in(hcom)) if torch.compiler.is_dynamo_compiling() else Group(hcom)
+    return Named(None, *_place_in(hcom)) if torch.compiler.is_dynamo_compiling() else Group(hcom)

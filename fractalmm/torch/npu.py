@@ -228,7 +228,8 @@ def npu_format_cast(input: Any, acl_format: int, customize_dtype: Any = None, in
         return NzStack(*tiled_stack("input", input.detach(), label), input.dtype)
     data, (dtype, k, n, layout, transposed) = _weight("input", input.detach(), label)
     packed = Packed(data, dtype, (k, n), layout, transposed)
-    return NzTensor.of(packed if layout == "nz" else packed.with_layout("nz"), input.dtype)
+    is_own = layout == "nz" and isinstance(input, NzTensor)  # a parameter's hidden tiles must not be written to
+    return NzTensor.of(packed if is_own else packed.with_layout("nz"), input.dtype)
 
 
 def npu_trans_quant_param(scale: Any, offset: Any = None, round_mode: int | None = 0) -> Any:

@@ -193,8 +193,13 @@ class AllGatherLinear(_PackedLinear):
         scale = None if scale is None else tensor_of(scale).to(linear.weight.device)
         return cls(x2.to(linear.weight), scale, linear.bias, comm, mode, fast_accumulate=fast_accumulate)
 
-    def forward(self, x: Tensor, x_scale: Tensor | None = None, out_dtype: Any = None) -> Tensor:
+    def forward(self, x: Any, x_scale: Tensor | None = None, out_dtype: Any = None) -> Tensor:
         """x is quantised for the layer's mode, unless it has been already."""
+        if isinstance(x, Packed):
+            wanted = self.weight_dtype, self.in_features, "nd", False
+            if (x.dtype, x.shape[1], x.layout, x.transposed) != wanted:
+                raise ArgumentError(f"x is {x}, but must be ND rows of {wanted[1]} {wanted[0]}. Use quantize_x1.")
+            x = tensor_of(x.data)
         ops.refuse_tangents(x, self.bias)
         if x.is_nested:
             raise ArgumentError(_NESTED)

@@ -69,7 +69,8 @@ class StaticStep(nn.Module):
         super().__init__()
         self.model, self._most_tokens = model, checks.integer("most_tokens", most_tokens, 1)
         self._batch = checks.integer("batch", batch, 1)
-        if any(type(layer).__name__ != "StaticLayer" for layer in self._cache().layers):
+        is_local = "local" in getattr(model.config, "attention_layers", ())  # GPT-Neo's cache does not show it
+        if is_local or any(type(layer).__name__ != "StaticLayer" for layer in self._cache().layers):
             raise ArgumentError("model has layers of other kinds than full attention. Use torch.compile for it.")
 
     def _cache(self) -> Any:

@@ -20,6 +20,7 @@ from fractalmm.torch import QuantLinear, load_model
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int", "sym": True, "iters": 200}
+MODEL_FREE = AUTO_ROUND | {"model_free": True, "packing_format": "auto_round:auto_gptq", "group_size": 128}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 
@@ -221,6 +222,7 @@ def scheme(format="pack-quantized", **weights):
         (AWQ, "up.scales is"),
         (GPTQ | {"rotation": "hadamard"}, "rotation is 'hadamard'"),
         (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format is 'auto_round:mlx'"),
+        (MODEL_FREE | {"extra_config": {"up": {"sym": False}}}, "gives up another sym"),
         (FP8 | {"weight_block_size": [128]}, r"weight_block_size is \[128\]"),
         (FP8 | {"weight_scale_method": "row"}, "weight_scale_semantics is None"),
         (FP8 | {"weight_scale_semantics": "log"}, "weight_scale_semantics is 'log'"),
@@ -313,3 +315,20 @@ def test_arguments_that_would_lose_or_ignore_something(tmp_path):
     ]:
         with pytest.raises(fm.FormatError, match=message):
             load_model(tmp_path / "ours.safetensors", nn.ModuleDict(model))
+
+
+def test_auto_rounds_record_of_its_run_is_accepted_in_every_format(tmp_path):
+    record = {"provider": "auto-round", "autoround_config": {"iters": 0}, "autoround_version": "0.17.0", "nsamples": 8}
+    fp8 = {"weight": torch.ones(8, 128).to(torch.float8_e4m3fn), "weight_scale": torch.ones(8, 1)}
+    for tensors, settings in [
+        (nines(0x77777777), MODEL_FREE),
+        (fp8, scheme("float-quantized", type="float", strategy="channel", num_bits=8)),
+        (fp8, FP8 | {"act_bits": 8, "act_dynamic": True, "data_type": "fp", "block_name_to_quantize": "layers"}),
+    ]:
+        assert (converted(write(tmp_path / "in", tensors, settings | record))["up.weight"].dequantize() == 1).all()
+
+
+def test_a_layer_that_auto_round_has_padded_is_refused_with_the_way_out(tmp_path):
+    converted(write(tmp_path / "in", nines(0x77777777), MODEL_FREE))
+    with pytest.raises(fm.FormatError, match=r"padded it to whole groups.* disable_model_free"):
+        load_model(tmp_path / "ours.safetensors", nn.ModuleDict({"up": nn.Linear(96, 8, False)}))

@@ -39,7 +39,7 @@ def _scheme(group: dict[str, Any], default_format: Any) -> _Scheme:
     check_known(
         weights,
         "num_bits type symmetric strategy group_size block_structure actorder",
-        "scale_dtype zp_dtype observer observer_kwargs",
+        "zp_dtype observer observer_kwargs",
     )
     formats = "pack-quantized", "int-quantized", "naive-quantized", "float-quantized", "mxfp4-pack-quantized"
     format = one_of({"format": group.get("format") or default_format}, "format", formats)

@@ -11,7 +11,7 @@ from ..formats.packing import pack_codes
 from ..formats.table import E8M0, FLOATS, FORMATS, FP8, cdiv
 from ..formats.weights import QuantizedWeight
 from ..operators.scaled import SCALE_BLOCK
-from .gptq import check_no_overrides
+from .gptq import ACTIVATIONS, check_no_overrides
 from .importing import Importer, Layer, Weights, by_suffix, check_known, checked_group, checked_tensor, one_of
 from .source import Checkpoint
 
@@ -56,8 +56,9 @@ def fp8(settings: dict[str, Any]) -> Importer:
     check_known(
         settings,
         "activation_scheme weight_block_size weight_scale_method weight_scale_semantics expert_dtype dynamic",
-        "fmt format checkpoint_format scale_fmt",  # each tensor has its own dtype
+        "fmt format checkpoint_format scale_fmt data_type",  # each tensor has its own dtype
         "dequantize ignored_layers modules_to_convert kv_cache_scheme bits group_size sym pack_dtype",
+        ACTIVATIONS,
     )
     one_of(settings, "activation_scheme", ("dynamic", "static"), "dynamic")
     one_of(settings, "expert_dtype", ("fp8",), "fp8")

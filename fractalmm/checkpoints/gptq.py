@@ -24,16 +24,13 @@ from .source import Checkpoint
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 """The nibble of a word that holds each of its eight columns."""
 _GPTQ_PARTS = (".qzeros", ".scales", ".g_idx")
-_ACTIVATIONS = "act_bits act_data_type act_dynamic act_group_size act_sym"
+ACTIVATIONS = "act_bits act_data_type act_dynamic act_group_size act_sym"
 _HARMLESS = (
     # How the codes were found. Zero points are read from their tensor, even where `sym` implies them.
-    "sym zero_point true_sequential static_groups act_group_aware damp_percent damp_auto_increment mse dataset "
-    "tokenizer model_seqlen batch_size pad_token_id cache_block_outputs model_name_or_path model_file_base_name "
-    "amp iters lr minmax_lr nsamples n_samples seqlen train_bs gradient_accumulate_steps low_gpu_mem_usage scale_dtype "
-    "enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input autoround_version provider "
+    "sym zero_point true_sequential static_groups act_group_aware damp_percent damp_auto_increment mse "
+    "tokenizer model_seqlen pad_token_id cache_block_outputs model_name_or_path model_file_base_name "
     # Which layers have them, which the tensors tell.
-    "block_name_to_quantize module_name_preceding_first_block modules_in_block_to_quantize quant_block_list "
-    "to_quant_block_names "
+    "module_name_preceding_first_block modules_in_block_to_quantize "
     # Other libraries' kernels.
     "use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse fuse_max_seq_len "
     "modules_to_fuse pack_impl backend"
@@ -106,7 +103,7 @@ def awq(settings: dict[str, Any]) -> Importer:
 
 def auto_round(settings: dict[str, Any]) -> Importer:
     """Its `extra_config` gives some layers other settings, by their names or by regular expressions."""
-    _check_common(settings, f"packing_format extra_config {_ACTIVATIONS}")
+    _check_common(settings, f"packing_format extra_config {ACTIVATIONS}")
     packings = "auto_round:auto_gptq", "auto_round", "auto_round:gptqmodel", "auto_round:auto_awq"
     packing, extra = one_of(settings, "packing_format", packings), dict(settings.get("extra_config") or {})
     try:
@@ -116,8 +113,13 @@ def auto_round(settings: dict[str, Any]) -> Importer:
 
     def read(checkpoint: Checkpoint, layer: str) -> Weights:
         own = dict(extra[layer]) if layer in extra else next((o for p, o in patterns if p.search(layer)), {})
-        _check_common(own, _ACTIVATIONS)
+        _check_common(own, ACTIVATIONS)
         own = settings | {key: value for key, value in own.items() if value is not None}
+        if settings.get("model_free") and own.get("sym", True) != settings.get("sym", True):
+            raise FormatError(
+                f"the checkpoint's extra_config gives {layer} another sym, for which auto-round's model_free mode "
+                "stores zero points that are off by one. Quantise it again, with one sym or with disable_model_free."
+            )
         is_awq, group = packing == packings[-1], checked_group(own.get("group_size"))
         bits = one_of(own, "bits", (4,) if is_awq else (4, 8))
         if is_awq:

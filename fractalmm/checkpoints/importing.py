@@ -21,7 +21,14 @@ Layer = tuple[list[str], Callable[[], Weights]]
 Importer = Callable[[Checkpoint, str], Layer | None]
 
 
-_EVERYWHERE = "quant_method method meta lm_head modules_to_not_convert"
+_EVERYWHERE = (
+    "quant_method method meta lm_head modules_to_not_convert "
+    # auto-round writes every format, and records how it found the codes and for which blocks.
+    "provider autoround_version autoround_config model_free dataset batch_size amp iters lr minmax_lr nsamples "
+    "n_samples seqlen train_bs gradient_accumulate_steps low_gpu_mem_usage scale_dtype enable_minmax_tuning "
+    "enable_norm_bias_tuning enable_quanted_input use_quant_input block_name_to_quantize quant_block_list "
+    "to_quant_block_names"
+)
 
 
 def check_known(settings: dict[str, Any], *known: str) -> None:

@@ -17,10 +17,16 @@ from ..checkpoints.source import CONFIGS
 from ..checkpoints.tensor_kinds import holds_codes, is_never_read, is_of_a_head
 from ..errors import ArgumentError, FormatError
 from ..formats.packing import Packed
+from ..formats.table import cdiv
 from ..formats.weights import QuantizedWeight
 from .activations import module_named, scale_activation
 from .stored import Marked, StoredExperts, StoredWeight
 from .tensors import tensor_of
+
+_PADDED = (
+    " If auto-round's model_free mode wrote it, that has padded it to whole groups. Quantise it again, with a group "
+    "size that divides the layer's inputs or with disable_model_free."
+)
 
 
 class Outcome(NamedTuple):
@@ -143,7 +149,10 @@ def account(model: Any, state: dict[str, Any], outcome: Outcome, ignore: list[st
     """Raises unless the model has all that it needs, and each other tensor is harmless. Gives those others."""
     if outcome.mismatched:
         name, stored, wanted = min(outcome.mismatched)
-        raise FormatError(f"{path} has {name} as {tuple(stored)}, which does not fit the model's {tuple(wanted)}.")
+        hint = _PADDED * _is_padded(state, stored, wanted)
+        raise FormatError(
+            f"{path} has {name} as {tuple(stored)}, which does not fit the model's {tuple(wanted)}.{hint}"
+        )
     buffers = dict(model.named_buffers(remove_duplicate=False))
     if missing := sorted(name for name in outcome.missing if name not in buffers or buffers[name].is_meta):
         raise FormatError(f"{path} lacks {some_of(missing)}, which the model needs.")
@@ -160,6 +169,11 @@ def account(model: Any, state: dict[str, Any], outcome: Outcome, ignore: list[st
             "`ignore` what you know that it does not need."
         )
     return unused
+
+
+def _is_padded(state: dict[str, Any], stored: Any, wanted: Any) -> bool:
+    groups = {each.quantized.group_size for each in state.values() if isinstance(each, StoredWeight)}
+    return any((*wanted[:-1], cdiv(k, group) * group) == tuple(stored) for group in groups - {0} for k in wanted[-1:])
 
 
 def _is_harmless(model: Any, key: str, tensor: Any) -> bool:

@@ -332,3 +332,9 @@ def test_a_layer_that_auto_round_has_padded_is_refused_with_the_way_out(tmp_path
     converted(write(tmp_path / "in", nines(0x77777777), MODEL_FREE))
     with pytest.raises(fm.FormatError, match=r"padded it to whole groups.* disable_model_free"):
         load_model(tmp_path / "ours.safetensors", nn.ModuleDict({"up": nn.Linear(96, 8, False)}))
+
+
+def test_an_index_that_an_earlier_save_left_is_passed_over(tmp_path):
+    folder, shards = write(tmp_path / "in", nines(0x77777777), GPTQ), {"up.qweight": "model-00001-of-00002.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert (converted(folder)["up.weight"].dequantize() == 1).all()

@@ -14,7 +14,7 @@ from ..formats.table import E8M0, FLOATS
 from .configs import QUANTIZATION_KEYS, nested
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
-_INDEX = "model.safetensors.index.json"
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where older checkpoints describe their quantisation, and whose it then is."""
 CONFIGS = ("config.json", "generation_config.json")
@@ -74,6 +74,8 @@ class Checkpoint:
             return sorted(path for path in self.folder.glob("*.safetensors") if not path.name.startswith("."))
         if not isinstance(shards, dict) or any(not isinstance(n, str) or "/" in n for n in shards.values()):
             raise FormatError(f"{self.folder / _INDEX} must map each tensor to a file beside it. Fetch it again.")
+        if _WHOLE not in shards.values() and (self.folder / _WHOLE).exists():
+            return [self.folder / _WHOLE]  # as in transformers, which leaves an earlier save's index behind
         return [self.folder / name for name in sorted(set(shards.values()))]
 
     def _index(self, path: Path) -> None:

@@ -307,3 +307,14 @@ def test_a_model_with_offloaded_codes_is_saved(folder, tmp_path):
     expected = logits_of(model := quantized(tiny_model("llama")))
     dispatch_model(model, {"model": "disk", "lm_head": "cpu"}, offload_dir=tmp_path, offload_buffers=True)
     assert torch.equal(logits_of(from_pretrained(saved(model, folder))), expected)
+
+
+def test_a_model_of_ones_own_takes_the_dtype_that_is_asked_for(folder):
+    from accelerate import init_empty_weights
+
+    path = converted(saved(model := tiny_model("glm4_moe", tie_word_embeddings=True), folder))
+    with init_empty_weights():
+        empty = type(model)(model.config)
+    own, built = (dict(load_model(path, each, torch.bfloat16).state_dict()) for each in (empty, None))
+    assert {name: each.dtype for name, each in own.items()} == {name: each.dtype for name, each in built.items()}
+    assert empty.dtype == torch.bfloat16 and empty.model.rotary_emb.inv_freq.dtype == torch.float32

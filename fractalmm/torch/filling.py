@@ -1,6 +1,7 @@
 """Puts a converted file's tensors into a model, and accounts for each of them."""
 
 import json
+import re
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -92,6 +93,15 @@ def check_buffers(model: Any) -> None:
             f"the model's {some_of(empty)} is on the meta device, and no checkpoint holds it. Build the model under "
             "accelerate's init_empty_weights(), which leaves buffers real, or let load_model build it."
         )
+
+
+def cast(model: Any, dtype: Any) -> None:
+    """Only what is about to be filled. Any other buffer, such as inv_freq, would lose its precision for good."""
+    kept = model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+            own = (wanted for pattern, wanted in kept.items() if re.search(pattern.replace("*", ".*"), name))
+            tensor.data = tensor.data.to(next(own, dtype))
 
 
 def fill_pretrained(model: Any, state: dict[str, Any]) -> Outcome:

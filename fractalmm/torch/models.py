@@ -118,6 +118,7 @@ def load_model(
         Converted(path) if comm is None else _opened_together(path, comm),
         patterns_of("ignore", ignore),
     )
+    is_asked = dtype is not None
     dtype = getattr(torch, checks.dtype_name("dtype", dtype or converted.activation_type, FLOATS))
     state = filling.state_of(converted, dtype)
     if model is None:
@@ -129,6 +130,8 @@ def load_model(
     else:
         _check_model(model)
         filling.check_buffers(model)
+        if is_asked:
+            filling.cast(model, dtype)
         outcome = (filling.fill_pretrained if _is_pretrained(model) else filling.fill_module)(model, state)
     unused = filling.account(model, state, outcome, ignored, path)
     options = converted.settings[RECORD].get("options")

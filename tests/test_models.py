@@ -318,3 +318,10 @@ def test_a_model_of_ones_own_takes_the_dtype_that_is_asked_for(folder):
     own, built = (dict(load_model(path, each, torch.bfloat16).state_dict()) for each in (empty, None))
     assert {name: each.dtype for name, each in own.items()} == {name: each.dtype for name, each in built.items()}
     assert empty.dtype == torch.bfloat16 and empty.model.rotary_emb.inv_freq.dtype == torch.float32
+
+
+def test_a_buffer_that_the_file_lacks_is_refused(folder):
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    with pytest.raises(fm.FormatError, match=f"lacks the buffer {name}.* `ignore`"):
+        load_model(path := converted(saved(tiny_model("glm4_moe"), folder, {name: None})))
+    assert not load_model(path, ignore="e_score_correction_bias").get_buffer(name).any()

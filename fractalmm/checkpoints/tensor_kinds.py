@@ -9,7 +9,7 @@ _WEIGHT = re.compile(r"(.*\.)?(\w*weight\w*|\w+_proj|packed)")
 _NEVER_READ = re.compile(
     r"(.*\.)?("
     r"(\w*att\w*\.)(bias|masked_bias|causal_mask)"  # masks, which models now make for themselves
-    r"|inv_freq|position_ids|token_type_ids"
+    r"|inv_freq|position_ids|token_type_ids|num_batches_tracked"
     r"|(k|v|q|kv|input|output|activation)_(scale|zero_point)"  # activations and caches are not rounded
     r")"
 )

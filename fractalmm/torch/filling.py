@@ -157,6 +157,10 @@ def _fitted(name: str, value: Any, own: Any, module: Any) -> Any:
 
 def account(model: Any, state: dict[str, Any], outcome: Outcome, ignore: list[str], path: Any) -> list[str]:
     """Raises unless the model has all that it needs, and each other tensor is harmless. Gives those others."""
+
+    def is_ignored(name: str) -> bool:
+        return any(matches(name, pattern) for pattern in ignore)
+
     if outcome.mismatched:
         name, stored, wanted = min(outcome.mismatched)
         hint = _PADDED * _is_padded(state, stored, wanted)
@@ -166,10 +170,15 @@ def account(model: Any, state: dict[str, Any], outcome: Outcome, ignore: list[st
     buffers = dict(model.named_buffers(remove_duplicate=False))
     if missing := sorted(name for name in outcome.missing if name not in buffers or buffers[name].is_meta):
         raise FormatError(f"{path} lacks {some_of(missing)}, which the model needs.")
+    if missing := sorted(name for name in outcome.missing if not is_never_read(name) and not is_ignored(name)):
+        raise FormatError(
+            f"{path} lacks the buffer {some_of(missing)}, which may hold trained values. Convert a checkpoint that "
+            "has it, or name it in `ignore` if the model's own values are right."
+        )
     unused, refused = [], []
     for key in sorted(outcome.unexpected):
         tensor = state.get(key)
-        if any(matches(key, pattern) for pattern in ignore) or _is_harmless(model, key, tensor):
+        if is_ignored(key) or _is_harmless(model, key, tensor):
             unused.append(key)
         elif tensor is None or not scale_activation(model, key, tensor):
             refused.append(key)

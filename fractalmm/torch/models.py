@@ -108,7 +108,7 @@ def load_model(
         path: A file from `fm.convert`.
         model: One to fill, whose parameters may be on the meta device. By default transformers builds the file's own.
         dtype: That of the activations and the dense tensors, if not the file's own.
-        ignore: Patterns of stored tensors that the model may have no place for. Any other such tensor is refused.
+        ignore: Patterns of stored tensors that the model may have no place for, and of buffers that the file may lack.
         activations: "int8" allows x to be rounded, which is faster.
         quantize_tied: As in `quantize_model`.
         comm: A communicator. All its ranks call this together, and each reads the share that `parallelize` leaves it.

@@ -115,6 +115,7 @@ def test_a_ranks_share_refuses_a_new_adapter(config):
         peft.get_peft_model(copies[0], config)
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 @pytest.mark.parametrize(("name", "tied"), [("lm_head", False), ("mlp", False), ("embed_tokens", True)])
 def test_a_module_to_save_is_dense_or_refused(name, tied):
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[name])

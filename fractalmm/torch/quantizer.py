@@ -319,7 +319,7 @@ def _save_quantized(model: Any, *args: Any, **kwargs: Any) -> Any:
         return _save_pretrained(model, *args, **kwargs)
 
 
-PreTrainedModel.save_pretrained = _save_quantized  # type: ignore[method-assign]
+PreTrainedModel.save_pretrained = _save_quantized
 
 
 def replace_in_transformers(model: Any, config: FractalConfig, *arguments: Any) -> LayerReport:

@@ -190,7 +190,7 @@ def weight_quant_matmul(
         return after_epilogue(epilogue, list(totals), n, own, out_dtype or x.dtype)
     (k, n), x = w.shape, x if w.order is None else x[..., w.order]
     codes, offset, scale = _by_element(w, columns)
-    added = 0.0 if bias is None else _real(bias).reshape(-1)[columns]
+    added = 0.0 if bias is None or 0 in bias.shape else _real(bias).reshape(-1)[columns]
     with np.errstate(all="ignore"):
         value = _product(_real(x), (codes + offset) * scale) + added
         magnitude = _product(np.abs(_real(x)), (np.abs(codes) + np.abs(offset)) * np.abs(scale)) + np.abs(added)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from itertools import starmap
 
+import numpy as np
 from tvm import tirx
 
 from ..formats.formula import CONDITIONS, Formula
-from .decode import Expr, bitcast, cast, constant, magnitude_bits
+from .decode import INFINITY_BITS, Expr, bitcast, cast, constant, magnitude_bits
 from .rounding import ROUNDING_SUM
 
 # Least-squares fits at Chebyshev nodes, lowest power first. Each is off by under 2^-28 of the function's value.
@@ -74,7 +75,7 @@ class Builder:
     def evaluate(self, formula: Formula, inputs: Mapping[str, Expr]) -> Expr:
         def rule(name: str, *arguments: Expr) -> Expr:
             if not arguments:
-                return inputs[name] if name in inputs else cast(tirx.const(float(name), "float32"), self._real)
+                return inputs[name] if name in inputs else tirx.const(float(np.float32(name)), self._real)
             if name in ("min", "max"):
                 return self._extreme(name == "max", *map(self.name, arguments))
             if name in _OPERATORS:
@@ -83,26 +84,31 @@ class Builder:
 
         return self.name(formula.evaluate(rule, self.name))
 
-    def _as_written(self, name: str, *arguments: Expr) -> Expr:
-        """TVM's simplifier knows neither NaN nor rounding: it drops `(a + b) - b`, `a == a` and `a * 0`, turns
-        `not a < b` round, and divides by multiplying. It sees through neither a name nor a number's bits."""
+    def _hidden(self, value: Expr) -> Expr:
+        """The same number, of which TVM's simplifier knows nothing."""
+        return bitcast(self.name(bitcast(value, self._real.replace("float", "int"))), self._real)
 
-        def hidden(place: int, value: Expr) -> Expr:
+    def _as_written(self, name: str, *arguments: Expr) -> Expr:
+        """The simplifier knows neither NaN nor rounding. It would drop `(a + b) - b`, `a == a` and `a * 0`, turn
+        `not a < b` round, divide by multiplying, and do all that within the branches of a choice."""
+
+        def argument(place: int, value: Expr) -> Expr:
             is_folded = isinstance(value, tirx.FloatImm) and (name == "/" or (name == "*" and value.value == 0))
             is_repeated = name in ("-", "/", "<=", "==") and place == 1 and value.same_as(arguments[0])
-            if not (is_folded or is_repeated):
-                return value
-            return bitcast(self.name(bitcast(value, self._real.replace("float", "int"))), self._real)
+            return self._hidden(value) if is_folded or is_repeated else value
 
-        result = _OPERATORS[name](*starmap(hidden, enumerate(arguments)))
+        result = _OPERATORS[name](*starmap(argument, enumerate(arguments)))
+        if name == "where":
+            return self._hidden(result)
         return self.name(result) if name in ("+", "-", *CONDITIONS) else result
 
     def _extreme(self, greatest: bool, a: Expr, b: Expr) -> Expr:
         """NaN if either is."""
         a, b = (b, a) if isinstance(a, tirx.FloatImm) else (a, b)
-        loses, wins = (a < b, a >= b) if greatest else (a > b, a <= b)
-        known = isinstance(b, tirx.FloatImm) and not math.isnan(b.value)
-        return tirx.Select(loses, b, a if known else tirx.Select(wins, a, a + b))
+        chosen = tirx.Select(a < b if greatest else a > b, b, a)
+        if not isinstance(b, tirx.FloatImm) or math.isnan(b.value):
+            chosen = tirx.Select(magnitude_bits(cast(b, "float32")) > INFINITY_BITS, b, chosen)
+        return self._hidden(chosen)
 
     def _reduced(self, x: Expr) -> tuple[Expr, Expr]:
         """exp(x) as a number near 1, and an int32 whose low bits are the power of two that it lacks."""

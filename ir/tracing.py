@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from numbers import Real
 from typing import Any
 from unittest.mock import patch
@@ -46,22 +47,34 @@ _NUMPY = (
 _ONE_AT_A_TIME = threading.RLock()
 
 
-@contextmanager
-def _refusing_decisions() -> Iterator[None]:
+def _decide(original: Callable[..., Any], comparison: Any) -> bool:
     """TVM lets `if a == b` compare the expressions themselves, which would silently take one branch."""
+    raise ArgumentError(_CONTROL_FLOW)
+
+
+def _multiply(original: Callable[..., Any], a: Expr, b: Any) -> Expr:
+    """TVM takes a product with zero for zero, which would lose an operand, and its NaN."""
+    is_folded = isinstance(b, Real) and b == 0 and str(a.ty.dtype) == "float32"
+    return tirx.Mul(a, tirx.const(float(b), "float32")) if is_folded else original(a, b)
+
+
+@contextmanager
+def _our_operators() -> Iterator[None]:
+    """For this thread alone."""
     tracing, value = threading.get_ident(), tirx.Var("value", "float32")
 
-    def guarded(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        def decide(comparison: Any) -> bool:
-            if threading.get_ident() == tracing:
-                raise ArgumentError(_CONTROL_FLOW)
-            return original(comparison)
-
-        return decide
+    def patched(example: Any, name: str, ours: Callable[..., Any]) -> Any:
+        kind = next(each for each in type(example).__mro__ if name in vars(each))
+        original = getattr(kind, name)
+        return patch.object(
+            kind, name, lambda *given: ours(original, *given) if threading.get_ident() == tracing else original(*given)
+        )
 
     with _ONE_AT_A_TIME, ExitStack() as stack:
-        for kind in (type(value == 0), type(value != 0)):
-            stack.enter_context(patch.object(kind, "__bool__", guarded(kind.__bool__)))
+        for comparison in (value == 0, value != 0):
+            stack.enter_context(patched(comparison, "__bool__", _decide))
+        for example, name in product((value, value + 1, tirx.exp(value)), ("__mul__", "__rmul__")):
+            stack.enter_context(patched(example, name, _multiply))
         yield
 
 
@@ -69,7 +82,7 @@ def formula_of(function: Callable[[list[Expr], list[Expr]], Any], parts: int, op
     """`function` takes a list of totals and a list of operands."""
     inputs = [[tirx.Var(f"{letter}{i}", "float32") for i in range(n)] for letter, n in (("t", parts), ("a", operands))]
     try:
-        with _refusing_decisions():
+        with _our_operators():
             result = function(*inputs)
     except ArgumentError:
         raise

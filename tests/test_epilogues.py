@@ -2,7 +2,7 @@
 
 import json
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -103,6 +103,11 @@ AS_WRITTEN = (
     "a0 / a0",
     "a0 / 0",
     "a0 / 3",
+    "where(t0 > 0, a0, 0) - a0",
+    "where(a0 > 0, a0, a0 * t0) * a0",
+    "max(t0, a0) * t0",
+    "min(t0, a0)",
+    "max(a0, -3.4028235e38)",
 )
 
 
@@ -115,7 +120,9 @@ def test_each_step_is_computed_as_it_is_written(device, request):
     kernel = kernel_for(1, op) if device == "cpu" else request.getfixturevalue("gpu") and fm.compile(op, "cuda")
     steps = {"where": np.where, "not": np.logical_not, "or": np.logical_or, "<": np.less, "<=": np.less_equal}
     steps |= {"==": np.equal, "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "a0": lambda: values}
+    steps |= {"max": np.maximum, "min": np.minimum}
     for number, each in enumerate(AS_WRITTEN):
+        steps["t0"] = partial(np.float32, number)
         given = {"x": np.full((1, 16), number, "e"), "w": identity(16), "epilogue": BoundEpilogue(text, 1, (values,))}
         found = kernel(**verification.placed(given, device))
         with np.errstate(all="ignore"):
@@ -126,6 +133,8 @@ def test_each_step_is_computed_as_it_is_written(device, request):
 def test_numbers_and_conditions_as_users_write_them():
     gain = fm.epilogue(lambda total, gain: total * gain)
     assert [gain(each).formula for each in (1 / np.sqrt(4), np.int64(2), 0.5)] == ["t0 * 0.5", "t0 * 2.0", "t0 * 0.5"]
+    switched_off = fm.epilogue(lambda t, a, gain: t + gain * a + (a + 1) * gain + gain * te.exp(a))(np.ones(1, "f"), 0)
+    assert switched_off.formula == "t0 + a0 * 0.0 + (a0 + 1.0) * 0.0 + exp(a0) * 0.0"
     assert fm.epilogue(lambda t: te.if_then_else((t > 0) & ~(t > 2) | (t < -9), t, 1 - (t > 5)))().formula == (
         "where(0.0 < t0 and (not 2.0 < t0) or t0 < -9.0, t0, 1.0 - where(5.0 < t0, 1.0, 0.0))"
     )
@@ -174,6 +183,13 @@ def test_operands_broadcast_and_the_result_is_rounded_once():
     assert (op.epilogue, op.operands) == ("a0 + a1 * tanh(t0)", ("element bfloat16", "row float32"))
     with pytest.raises(fm.ArgumentError, match=r"residual has shape \(3, 20\), which does not broadcast"):
         fm.weight_quant_matmul(x.reshape(3, 2, 64), w, epilogue=bound)
+
+
+def test_a_row_in_float64_has_the_same_constants():
+    x, w, tenth = np.ones((2, 64), BF16), constant_weight("int8", 64, 64, scale_type="bfloat16"), np.float32([0.1])
+    x[1] = 2.0**80
+    y = fm.weight_quant_matmul(x, w, epilogue=BoundEpilogue("where(a0 > 0.1, t0, -1)", 1, (tenth,)))
+    assert (y == -1).all()
 
 
 def test_a_total_that_overflows_is_not_hidden_by_the_epilogue():

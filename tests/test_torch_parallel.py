@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 from support import launch, thorough
@@ -53,6 +54,22 @@ def test_an_mlp_gathers_its_rows_and_scatters_them_again_eagerly_and_compiled():
         return y
 
     torch.testing.assert_close(torch.cat(fm.run_local(2, rank)), expected, rtol=1e-5, atol=1e-3)
+
+
+@torch.no_grad()
+def test_a_compiled_rank_makes_the_calls_whose_results_it_does_not_use():
+    rng, x = np.random.default_rng(0), torch.randn(1, 48)
+    weights = [fm.quantize(rng.standard_normal((96, 64)), "int8") for _ in range(2)]
+
+    def rank(comm):
+        a, b = (RowParallelLinear(w.shard(comm.rank, 2, 0), None, comm) for w in weights)
+
+        def second(x):
+            return (a(x), b(x))[1]
+
+        return (torch.compile(second, fullgraph=True, backend="aot_eager") if comm.rank else second)(x).detach()
+
+    assert torch.equal(*fm.run_local(2, rank))
 
 
 NPU_CALLS = {
@@ -160,6 +177,31 @@ def test_blocks_that_cannot_keep_their_columns_apart_gather_them(llama):
     ]
 
 
+def test_a_shared_model_grows_generates_and_notices_other_tokens(llama):
+    quantize_model(model := copy.deepcopy(llama), "int4", 32)
+    copies, tokens = [copy.deepcopy(model) for _ in range(2)], torch.arange(5, 13)[None]
+    options = {"max_new_tokens": 2, "cache_implementation": "static", "prefill_chunk_size": 4}
+
+    def rank(comm):
+        parallelize(own := copies[comm.rank], comm)
+        generated = own.generate(tokens, **options)
+        own.set_input_embeddings(torch.nn.Embedding.from_pretrained(torch.ones(100, SIZES["hidden_size"])))
+        own.lm_head.weight = own.get_input_embeddings().weight
+        assert logits_of(own).shape[-1] == 100
+        with pytest.raises(fm.MismatchError, match="input_ids"):
+            own(tokens + comm.rank)
+        return generated
+
+    assert all(torch.equal(each, model.generate(tokens, **options)) for each in fm.run_local(2, rank))
+
+
+def test_norms_by_head_and_dora_keep_what_they_need_whole():
+    quantize_model(cohere := tiny_model("cohere", **SIZES, use_qk_norm=True), "int4", 32)
+    assert list(check_parallel(cohere, 2)[1].gathering.values()) == ["it has a parameter with a row for each head"]
+    dora = peft.get_peft_model(cohere, peft.LoraConfig(target_modules=["up_proj"], use_dora=True)).eval()
+    assert "model.layers.0.mlp.up_proj.base_layer" in check_parallel(dora, 2)[1].whole
+
+
 def test_a_plan_is_not_trusted_where_columns_depend_on_each_other(llama):
     """Gemma 3n's plan cuts an MLP that takes the mean of its columns."""
     quantize_model(model := copy.deepcopy(llama), "int4", 32)
@@ -176,12 +218,7 @@ def test_each_rank_loads_only_its_share_and_all_hear_of_damage(llama, tmp_path, 
     )
     copied, own = [], layer_module._own
     monkeypatch.setattr(layer_module, "_own", lambda array: copied.append(array) or own(array))
-    built = [
-        copy.deepcopy(llama) for _ in range(2)
-    ]  # transformers' own loader patches torch, so threads cannot share it
-    logits, report = on_ranks(
-        2, lambda comm: (model := load_model(path, built[comm.rank], comm=comm), model.parallel_report)
-    )
+    logits, report = on_ranks(2, lambda comm: (model := load_model(path, comm=comm), model.parallel_report))
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
     assert len(report.sharded) == 7 and sum(a.nbytes for a in copied if a is not None and a.dtype == np.uint8) == whole
     (damaged := tmp_path / "damaged.safetensors").write_bytes(path.read_bytes()[:-1] + b"?")

@@ -1,11 +1,13 @@
 """The collectives as torch.library custom ops. A group is its name, from `groups.name_of`."""
 
+import zlib
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 
 from .. import quantize_operands
 from ..errors import ArgumentError
@@ -211,4 +213,16 @@ def _side_by_side(y: Tensor, widths: list[int], comm: Any) -> Tensor:
     return torch.cat([piece[..., :width] for piece, width in zip(pieces, widths, strict=True)], -1)
 
 
+@torch.library.custom_op("fractalmm::agree_on_tokens", mutates_args=())
+def agree_on_tokens(tokens: Tensor, group: str) -> None:
+    """Raises unless every rank has the same."""
+    checksum = zlib.crc32(np.asarray(tokens.long().cpu()).tobytes())
+    with Exchange(named(group), None) as exchange:
+        exchange.agree((("the call", "a model's forward"), ("the checksum of input_ids", checksum)))
+
+
+agree_on_tokens.register_fake(lambda tokens, group: None)
 without_gradients(all_gather_matmul, quantize_x1, collective, _gather_columns)
+# Ranks match their calls by order, so a compiler must neither move one nor drop one whose result is empty or unused.
+for _op in (all_gather_matmul, quantize_x1, collective, _gather_columns, agree_on_tokens):
+    _op.register_effect(EffectType.ORDERED)

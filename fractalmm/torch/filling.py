@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import threading
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ from ..formats.weights import QuantizedWeight
 from .activations import module_named, scale_activation
 from .stored import Marked, StoredExperts, StoredWeight
 from .tensors import tensor_of
+
+_ONE_LOAD = threading.Lock()
+"""transformers patches PyTorch while it loads. Local ranks are threads, and would undo that out of order."""
 
 _PADDED = (
     " If auto-round's model_free mode wrote it, that has padded it to whole groups. Quantise it again, with a group "
@@ -74,15 +78,16 @@ def build(converted: Converted, state: dict[str, Any], dtype: Any) -> tuple[Any,
         generation = transformers.GenerationConfig.from_pretrained(
             folder, CONFIGS[bool(converted.settings[CONFIGS[1]])], _from_model_config=not converted.settings[CONFIGS[1]]
         )
-    model, found = kind.from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        dtype=dtype,
-        generation_config=generation,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # they are refused afterwards, by name
-    )
+    with _ONE_LOAD:
+        model, found = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=dtype,
+            generation_config=generation,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are refused afterwards, by name
+        )
     return model, Outcome(found["missing_keys"], found["mismatched_keys"], found["unexpected_keys"])
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..errors import ArgumentError
 from ..formats.sharding import bounds_of, cut, obstacle_to_cut
 from ..formats.weights import QuantizedWeight
 from ..runtime.arrays import to_host
+from .collective_ops import agree_on_tokens
 from .embedding import TiedEmbedding
 from .fusing import fuse, unfuse
 from .groups import Group
@@ -141,6 +143,8 @@ def _local_parts(
             return "it has fewer groups than there are ranks"
     config = getattr(module, "config", None) or model.config.get_text_config()
     heads, size = [getattr(config, name, None) or ranks for name in _HEAD_COUNTS], getattr(module, "head_dim", 1)
+    if any(each.shape in [(count, size) for count in heads] for each in module.parameters()):
+        return "it has a parameter with a row for each head"
     if any(
         count % ranks for count in (*heads, *extents.values(), *(e // size for e in extents.values() if e % size == 0))
     ):
@@ -165,7 +169,7 @@ def shard_layers(
         for name in names:
             axis = 1 if "colwise" in own[name] else 0 if "rowwise" in own[name] else None
             base = name if name in weights else f"{name}.{ADAPTED}"
-            if base in weights and axis is not None:
+            if base in weights and axis is not None and not _reads_its_weight(model.get_submodule(name)):
                 layer = model.get_submodule(base)
                 made[base] = _shard(layer, weights[base], axis, parts.get(name), group, options_of(layer))
             elif name in parts:
@@ -179,6 +183,11 @@ def shard_layers(
             setattr(model.get_submodule(owner), attribute, replacement)
             report.sharded += [name] * isinstance(replacement, ShardLinear)
     return report
+
+
+def _reads_its_weight(layer: Any) -> bool:
+    """PEFT's DoRA takes the norms of the whole of it."""
+    return any(getattr(layer, "use_dora", {}).values())
 
 
 def _shard(layer: Any, w: QuantizedWeight, axis: int, parts: Any, group: Group, options: dict[str, Any]) -> Any:
@@ -207,9 +216,20 @@ def share_the_rest(model: Any, comm: Any, report: ParallelReport) -> ParallelRep
     for name, layer in list(model.named_modules()):
         is_a_head = layer is model.get_output_embeddings() and type(layer) is nn.Linear and not has_hooks(layer)
         if is_a_head and layer.out_features >= group.size:
-            parts = [bounds_of(layer.out_features, 1, rank, group.size) for rank in range(group.size)]
-            model.set_submodule(name, SharedLinear(layer, comm, parts[group.rank], [p.stop - p.start for p in parts]))
+            model.set_submodule(name, SharedLinear(layer, comm))
         elif hasattr(layer, "packed") and not isinstance(layer, ShardLinear):
             report.whole.append(name)
     report.whole += [name.removesuffix(".weight") for name, each in model.named_parameters() if is_large(each.shape)]
+    model.get_decoder().register_forward_pre_hook(partial(_check_tokens, group), with_kwargs=True)
+    model._get_static_cache_init_shape = _unknown
     return report
+
+
+def _check_tokens(group: Group, decoder: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+    """Ranks that have sampled different tokens would add up parts of different texts."""
+    if isinstance(tokens := arguments[0] if arguments else named.get("input_ids"), torch.Tensor):
+        agree_on_tokens(tokens, group.name)
+
+
+def _unknown() -> None:
+    """transformers then sizes a static cache by its first keys, and not by the whole model's heads."""

@@ -10,6 +10,7 @@ from .. import checks
 from ..checkpoints.saved import FORM_TYPES
 from ..errors import ArgumentError
 from ..formats.packing import Packed
+from ..formats.sharding import bounds_of
 from ..formats.weights import QuantizedWeight
 from ..operators import AllGatherWeightQuantMatmul, WeightQuantMatmulReduce
 from ..operators.epilogue import check_epilogue
@@ -142,14 +143,18 @@ class RowParallelLinear(ShardLinear):
 class SharedLinear(nn.Linear):
     """A dense layer that every rank holds whole, such as a tied head. Each computes some of its columns."""
 
-    def __init__(self, linear: nn.Linear, comm: Any, part: slice, widths: list[int]) -> None:
+    def __init__(self, linear: nn.Linear, comm: Any) -> None:
         super().__init__(linear.in_features, linear.out_features, False, "meta")
         self.weight, self.bias = linear.weight, linear.bias
-        self.group, self._part, self.widths = Group(comm), part, widths
+        self.group = Group(comm)
 
     def forward(self, x: Tensor) -> Tensor:
-        own = nn.functional.linear(x, self.weight[self._part], None if self.bias is None else self.bias[self._part])
-        return collective_ops.gather_columns(own, self.widths, self.group)
+        # The weight may have been tied to a larger embedding since.
+        group, weight = self.group, self.weight
+        parts = [bounds_of(len(weight), 1, rank, group.size) for rank in range(group.size)]
+        own = parts[group.rank]
+        y = nn.functional.linear(x, weight[own], None if self.bias is None else self.bias[own])
+        return collective_ops.gather_columns(y, [each.stop - each.start for each in parts], group)
 
 
 class AllGatherLinear(_PackedLinear):

@@ -512,7 +512,8 @@ def test_a_gpus_kernel_runs_on_tvms_stream_and_workspace(tmp_path):
         slot = address.in_dll(library, f"__TVMBackend{name}Workspace")
         assert slot.value, "TVM's loader should have filled it"
         slot.value = ctypes.cast(stand_in, address).value
-    w, x = fm.quantize(dense, "int4", offset=True), np.random.default_rng(0).standard_normal((9, K)).astype(np.float16)
+    # Only many rows need a workspace.
+    w, x = fm.quantize(dense, "int4", offset=True), np.random.default_rng(0).standard_normal((130, K)).astype("e")
     arrays = [aligned_zeros(each.shape, each.dtype) for each in (x, *w.arrays, x)]
     for array, values in zip(arrays, (x, *w.arrays), strict=False):
         array[...] = values

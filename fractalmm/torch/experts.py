@@ -48,15 +48,19 @@ def obstacle_in(experts: Any) -> str | None:
     return "its experts are spread over ranks" if experts._is_expert_parallel else None
 
 
+def _is_silu(activation: Any) -> bool:
+    return full_name(type(activation)) in _SILUS
+
+
 def _is_plain_silu(activation: Any) -> bool:
     """A user may replace it, or give it a hook, at any time."""
-    return full_name(type(activation)) in _SILUS and can_be_skipped(activation)
+    return _is_silu(activation) and can_be_skipped(activation)
 
 
 def _gate_of(experts: Any) -> tuple[Any, bool]:
     """The epilogue that computes the module's `_apply_gate`, if one is known to, and whether gate and up alternate."""
     gate = full_name(experts._apply_gate)
-    if gate == _DEFAULT_GATE and full_name(type(experts.act_fn)) in _SILUS:
+    if gate == _DEFAULT_GATE and _is_silu(experts.act_fn):
         return epilogues.swiglu(), False
     if gate == _GPT_OSS_GATE and math.isfinite(experts.limit):
         return epilogues.clamped_swiglu(experts.alpha, experts.limit), True

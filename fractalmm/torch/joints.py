@@ -24,28 +24,26 @@ class Joint:
         )
         form = first.weight_dtype, first.in_features, sum(self.widths), False, first.group_size
         self.layer: Any = QuantLinear(weight_of(packed, scale, offset, None, form), activations=first.activations)
-        self._views: list[tuple[QuantLinear, str, Tensor]] = []
-        self._pieces: list[Tensor] = []
+        self._views: list[tuple[QuantLinear, str, Tensor, Tensor]] = []
+        """Each member's buffer by its name, and the piece of the joint's own that it stands for."""
         for name in (name for name in _JOINED if name in first._buffers):
             with torch.inference_mode(False):
                 pieces = getattr(self.layer, name).split([getattr(each, name).shape[-1] for each in members], -1)
             for member, piece in zip(members, pieces, strict=True):
                 member._buffers[name] = view = piece.detach()
-                self._views.append((member, name, view))
-                self._pieces.append(piece)
+                self._views.append((member, name, view, piece))
         for member in members:
             member._joint = self
         self.is_open = False
         self.pending: tuple[Tensor, Sequence[Tensor]] | None = None
 
     def _is_intact(self) -> bool:
-        return all(member._buffers[name] is view for member, name, view in self._views) and self._shares_memory()
+        return all(member._buffers[name] is view for member, name, view, _ in self._views) and self._shares_memory()
 
     @torch.compiler.assume_constant_result
     def _shares_memory(self) -> bool:
         """Setting `.data` gives the same tensor other memory."""
-        pairs = zip(self._views, self._pieces, strict=True)
-        return all(view.data_ptr() == piece.data_ptr() for (_, _, view), piece in pairs)
+        return all(view.data_ptr() == piece.data_ptr() for _, _, view, piece in self._views)
 
     def check(self) -> None:
         """A member calls it after it has moved, or been given another weight. That ends the joint."""
@@ -64,13 +62,13 @@ class Joint:
     def dissolve(self) -> None:
         if self.layer is None:
             return
-        for member, name, view in self._views:
+        for member, name, view, _ in self._views:
             if member._buffers[name] is view:
                 with torch.inference_mode(False):
                     member._buffers[name] = view.clone(memory_format=torch.contiguous_format)
         for member in self.members:
             member._joint = None
-        self.layer, self._views, self._pieces = None, [], []
+        self.layer, self._views = None, []
 
     def multiply(self, x: Tensor, epilogue: Any = None) -> Tensor:
         biases = [each.bias for each in self.members]

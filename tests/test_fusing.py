@@ -97,9 +97,20 @@ def test_a_static_step_and_its_package_follow_the_model(packaged, tmp_path):
     ]:
         with pytest.raises(fm.ArgumentError, match=message):
             step(given, own_state)
-    for windowed in (tiny_model("mistral", sliding_window=4), tiny_model("gpt_neo")):
-        with pytest.raises(fm.ArgumentError, match="full attention"):
-            StaticStep(windowed, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("mistral", {"sliding_window": 4}, "full attention"),
+        ("gpt_neo", {}, "full attention"),
+        ("bert", {"is_decoder": False}, "must be a decoder"),
+        ("rwkv", {}, "cannot run with a static cache"),
+    ],
+)
+def test_a_static_step_refuses_a_model_that_it_would_get_wrong(name, changes, message):
+    with pytest.raises(fm.ArgumentError, match=message):
+        StaticStep(tiny_model(name, **changes), 8)
 
 
 def test_adapters_and_hooks_that_come_later_are_not_bypassed():

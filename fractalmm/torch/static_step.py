@@ -69,9 +69,30 @@ class StaticStep(nn.Module):
         super().__init__()
         self.model, self._most_tokens = model, checks.integer("most_tokens", most_tokens, 1)
         self._batch = checks.integer("batch", batch, 1)
-        is_local = "local" in getattr(model.config, "attention_layers", ())  # GPT-Neo's cache does not show it
-        if is_local or any(type(layer).__name__ != "StaticLayer" for layer in self._cache().layers):
+        try:
+            has_full_attention = self._has_full_attention()
+            is_causal = has_full_attention and self._reads_only_earlier_tokens()
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise ArgumentError(f"model cannot run with a static cache: {error}. Use torch.compile for it.") from error
+        if not has_full_attention:
             raise ArgumentError("model has layers of other kinds than full attention. Use torch.compile for it.")
+        if not is_causal:
+            raise ArgumentError(
+                "model's logits depend on more than the tokens so far. It must be a decoder, and in eval() mode."
+            )
+
+    def _has_full_attention(self) -> bool:
+        is_local = "local" in getattr(self.model.config, "attention_layers", ())  # GPT-Neo's cache does not show it
+        return not is_local and all(type(layer).__name__ == "StaticLayer" for layer in self._cache().layers)
+
+    @torch.no_grad()
+    def _reads_only_earlier_tokens(self) -> bool:
+        """Whether a step counts its token, and is blind to the part of the state that it has yet to write."""
+        clean, dirty = self.new_state(), self.new_state()
+        for _, values, _ in dirty:
+            values[..., ::2] = 1  # a norm would remove what all channels share
+        expected, found = (self(self._zeros(1), state) for state in (clean, dirty))
+        return torch.equal(found, expected) and all(length == 1 for *_, length in clean)
 
     def _cache(self) -> Any:
         from transformers import StaticCache

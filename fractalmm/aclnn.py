@@ -5,8 +5,7 @@ Phase 1 checks the arguments and compiles. Phase 2 reads the inputs, so they may
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
@@ -27,7 +26,7 @@ from .runtime import native
 from .runtime.arrays import as_array
 from .runtime.call import Bound, Key, Launch, form_and_memory
 from .runtime.collective import call_collective, call_key
-from .runtime.device_arrays import on_gpu
+from .runtime.device_arrays import on_one_stream
 from .runtime.outputs import check_out
 from .runtime.tensor_memory import mark_written
 
@@ -127,15 +126,6 @@ class Executor:
             launch.result(None)
         return mark_written(key[-1])
 
-    @contextmanager
-    def on_stream(self, stream: Any) -> Iterator[None]:
-        """Each library that has an argument may copy it, and must do that on the same stream."""
-        libraries = {type(array): array for array in map(on_gpu, self._key[1:]) if array is not None}
-        with ExitStack() as streams:
-            for array in libraries.values():
-                streams.enter_context(array.on_stream(_handle_of(stream)))
-            yield
-
 
 def _handle_of(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
@@ -154,7 +144,7 @@ def _second_phase(is_collective: bool, workspace: Any, workspace_size: Any, exec
         if stream is None:
             executor.run(workspace, workspace_size)
         else:
-            with executor.on_stream(stream):
+            with on_one_stream(executor._key[1:], _handle_of(stream)):
                 executor.run(workspace, workspace_size)
     except _FAILURES as error:
         return _status_of(error)

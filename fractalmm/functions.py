@@ -15,7 +15,8 @@ from .operators import (
     WeightQuantMatmulReduce,
 )
 from .packaging.sources import IN_USE, source_with
-from .runtime.communicators.exchange import Exchange
+from .runtime.communicators.exchange import raise_together
+from .runtime.entry import Source
 
 
 def weight_quant_matmul(
@@ -112,7 +113,7 @@ def all_gather_matmul(
     Returns:
         y, of shape (ranks * m, n); and the stacked rows, or None.
     """
-    source = IN_USE if database is None else source_with(database)
+    source = IN_USE if database is None else _tuned_source(database, comm, timeout)
     if isinstance(x2, QuantizedWeight) and x1_scale is None and x2_scale is None:
         return AllGatherWeightQuantMatmul.call(
             source, x1, x2, comm, bias, out_dtype, gather_out, timeout, activations=activations, epilogue=epilogue
@@ -140,7 +141,7 @@ def _sum_across_ranks(scatter: bool) -> Any:
         activations: Any = None,
         epilogue: Any = None,
     ) -> Any:
-        source = IN_USE if database is None else source_with(database)
+        source = IN_USE if database is None else _tuned_source(database, comm, timeout)
         if isinstance(x2, QuantizedWeight) and x1_scale is None and x2_scale is None:
             return WeightQuantMatmulReduce.call(
                 source,
@@ -184,8 +185,13 @@ same `bias` and `epilogue`, which follow the sum. The other arguments are `all_g
 matmul_reduce_scatter.__doc__ = """`matmul_all_reduce`, but each rank gets only `np.array_split(y, ranks)[rank]`."""
 
 
+def _tuned_source(database: PathLike, comm: Any, timeout: Any) -> Source:
+    try:
+        return source_with(database)
+    except Exception as error:
+        raise_together(comm, timeout, error)
+
+
 def _refuse(comm: Any, timeout: Any, subject: str) -> NoReturn:
-    with Exchange(comm, timeout) as exchange:
-        exchange.refuse(
-            ArgumentError(f"{subject} x2 to be a QuantizedWeight, which takes neither x1_scale nor x2_scale.")
-        )
+    reason = f"{subject} x2 to be a QuantizedWeight, which takes neither x1_scale nor x2_scale."
+    raise_together(comm, timeout, ArgumentError(reason))

@@ -67,6 +67,28 @@ def test_the_same_memory_in_another_form(w, kind):
         fm.weight_quant_matmul(kind(x.reshape(2 * SIZE, -1)), w)
 
 
+def test_out_whose_rows_overlap_each_other_is_refused(w):
+    memory = np.zeros((3, 2 * SIZE), "float16")
+    checked(rows(), w, out=memory[::-1, ::2])
+    with pytest.raises(fm.ArgumentError, match="its elements share memory"):
+        fm.weight_quant_matmul(rows(), w, out=torch.from_numpy(memory[0]).unfold(0, SIZE, SIZE // 2))
+
+
+def test_a_result_for_tvm_is_aligned_as_its_kernels_expect(w):
+    import tvm
+
+    results = [fm.weight_quant_matmul(tvm.runtime.tensor(rows(m)), w) for m in range(1, 17)]
+    assert [np.from_dlpack(y).ctypes.data % 64 for y in results] == [0] * 16
+    assert np.array_equal(results[2].numpy(), checked(rows(3), w))
+
+
+def test_a_first_call_under_torch_compile_runs_outside_the_graph(w):
+    x = torch.from_numpy(rows()).bfloat16()
+    native.forget()
+    y = torch.compile(lambda x: fm.weight_quant_matmul(x, w), backend="eager")(x)
+    assert torch.equal(y, fm.weight_quant_matmul(x, w))
+
+
 def test_out_that_overlaps_or_is_read_only_after_one_that_was_not(w):
     memory = rows(300)
     checked(memory[:200], w, out=np.empty((200, SIZE), "float16"))

@@ -1,6 +1,7 @@
 """The collective on two ranks with emulated GPUs. Gloo stands in for NCCL, and the streams only keep a log."""
 
 import subprocess
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -82,10 +83,23 @@ def test_ranks_without_gloo_agree_in_four_store_operations_and_name_a_late_one()
             assert Exchange(transport, None).agree((), comm.rank) == list(range(8))
         used = counts[comm.rank]
         if comm.rank == 0:
-            assert store.num_keys() <= 2 * 8 + 7
+            assert store.num_keys() <= 3 * 8 + 7
         if comm.rank != 5:
             with pytest.raises(fm.CollectiveError, match="gave up: rank 5 did not answer"):
                 Exchange(transport, 2).agree(())
         return used
 
-    assert fm.run_local(8, rank) == [12] * 8
+    assert fm.run_local(8, rank) == [1 + 3 * 4] * 8
+
+
+def test_a_group_does_not_read_what_an_earlier_one_left_in_the_store():
+    store = torch.distributed.HashStore()
+
+    def rank(comm):
+        group = SimpleNamespace(get_group_store=lambda: store, rank=lambda: comm.rank, size=lambda: 2)
+        Exchange(StoreTransport(group), None).agree((), 1)
+        Exchange(comm, None).agree(())
+        time.sleep(0.2 * comm.rank)
+        return Exchange(StoreTransport(group), None).agree((), 2)
+
+    assert fm.run_local(2, rank) == [[2, 2]] * 2

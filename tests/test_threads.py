@@ -55,6 +55,21 @@ def test_a_child_forked_after_pytorch_used_its_threads():
 
 
 @two_cores
+def test_a_child_forked_before_our_first_use_runs_alone_and_says_so():
+    fork = """
+        import os, sys, torch
+        torch.ones(1 << 24).exp().sum()
+        if child := os.fork():
+            sys.exit(os.waitpid(child, 0)[1])
+    """
+    code = """
+        signal.alarm(100)
+        print(call(), fm.get_num_threads())
+    """
+    assert run_python(fork + SETUP + code) == "True 1"
+
+
+@two_cores
 def test_threads_stay_within_the_callers_cores():
     code = """
         import time

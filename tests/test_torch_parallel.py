@@ -10,7 +10,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from support import launch, thorough
+from support import constant_weight, launch, thorough
 from tiny_models import TASKS, logits_of, tiny_model
 
 import fractalmm as fm
@@ -57,6 +57,31 @@ def test_an_mlp_gathers_its_rows_and_scatters_them_again_eagerly_and_compiled():
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("fault", ["an infinity", "an epilogue", "a database", "a vendor's argument"])
+def test_a_call_that_one_rank_cannot_make_leaves_the_later_ones_in_step(fault, tmp_path):
+    w, dense = constant_weight("int8", 128, 16), torch.nn.Linear(64, 16, bias=False)
+    torch.nn.init.constant_(dense.weight, 2)
+
+    def rank(comm):
+        own = w.shard(comm.rank, 2, 0)
+        summing = RowParallelLinear(own, None, comm)
+        gathering = npu.AllGatherLinear.from_linear(dense, comm, "int8")
+        call = {
+            "an infinity": lambda x, bad: gathering(x / 0 if bad else x),
+            "an epilogue": lambda x, bad: summing(x, "silu" if bad else None),
+            "a database": lambda x, bad: fm.matmul_all_reduce(x, own, comm, database=tmp_path / "no" if bad else None),
+            "a vendor's argument": lambda x, bad: npu.npu_mm_all_reduce_base(
+                x.half(), torch.ones(64, 16).half(), hcom=comm, reduce_op="max" if bad else "sum"
+            ),
+        }[fault]
+        with pytest.raises(fm.ArgumentError, match=None if comm.rank else "rank 1 could not take part"):
+            call(torch.ones(1, 64), comm.rank == 1)
+        return call(torch.full((1, 64), 10.0), False).float()
+
+    for y in fm.run_local(2, rank):
+        torch.testing.assert_close(y, torch.full_like(y, 1280))
+
+
 def test_a_compiled_rank_makes_the_calls_whose_results_it_does_not_use():
     rng, x = np.random.default_rng(0), torch.randn(1, 48)
     weights = [fm.quantize(rng.standard_normal((96, 64)), "int8") for _ in range(2)]

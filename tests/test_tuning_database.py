@@ -13,11 +13,12 @@ import fractalmm as fm
 from fractalmm import cli, verification
 from fractalmm.packaging import contents as export
 from fractalmm.packaging import sources
+from fractalmm.packaging.host import resolve_target
 from fractalmm.runtime.communicators.gathering import Gathering
 from fractalmm.schedules.cuda.tiling import GpuTiling
 from fractalmm.schedules.settings import Override, Tiling
-from fractalmm.tuning.database import CHOICES, Choice, Database
-from fractalmm.tuning.lookup import key_here
+from fractalmm.tuning.database import CHOICES, Choice, Database, Key
+from fractalmm.tuning.lookup import key_here, schedule_anywhere, schedule_here
 
 OP = fm.WeightQuantMatmul(200, 70, "float16", "int4", 32)
 TILING = Tiling(9, 3, 1, row_tiles=3, unroll=2)
@@ -55,6 +56,14 @@ def test_export_uses_it_whatever_machine_it_came_from(database, tmp_path, monkey
     (variant,) = json.loads((path / "manifest.json").read_text())["operators"]["qkv"]["variants"]
     assert variant["gathering"]["overlap_from"] == 5
     verification.verify(OP, fm.load(path).up)
+
+
+def test_a_choice_for_another_target_does_not_hide_that_of_a_similar_operator(database):
+    fused = replace(OP, epilogue="t0 * t0")
+    Database(database).add_choices([Choice(Key(fused, "aarch64-i8mm", "elsewhere"), Override(1, TILING), 1.1)])
+    choices, target = Database(database).choices(), key_here(OP, "cpu").target
+    assert schedule_here(choices, fused, "cpu").tiling_for(3) == TILING
+    assert schedule_anywhere(choices, fused, resolve_target(target)).tiling_for(3) == TILING
 
 
 def test_what_was_tuned_on_other_hardware_is_reported_and_skipped(database, threads):

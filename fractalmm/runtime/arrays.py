@@ -131,8 +131,16 @@ def like(result: Any, template: Any) -> Any:
         libraries = [sys.modules.get(kind.__module__.partition(".")[0]) for kind in type(template).__mro__]
     for library in libraries:
         if hasattr(library, "from_dlpack"):
-            return library.from_dlpack(result)
+            return library.from_dlpack(_on_a_cache_line(result))
     return result
+
+
+def _on_a_cache_line(array: np.ndarray) -> np.ndarray:
+    """TVM's own kernels take that for granted."""
+    if array.ctypes.data % CACHE_LINE == 0:
+        return array
+    (copy := aligned_zeros(array.shape, array.dtype))[...] = array
+    return copy
 
 
 def dense(array: np.ndarray) -> np.ndarray:

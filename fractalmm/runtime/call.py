@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from . import native
 from .arrays import dense, empty_beside, like
-from .device_arrays import on_gpu
+from .device_arrays import on_gpu, on_one_stream
 from .entry import Entry, Source
 from .outputs import can_write_directly, check_out
 from .tensor_memory import mark_written
+from .watching import hidden_from_dynamo
 
 Key = tuple[Any, ...]
 """As `native` describes it."""
@@ -35,12 +36,17 @@ def form_and_memory(value: Any) -> tuple[str, Any]:
 def call(source: Source, key: Key, bind: Callable[..., Bound], *arguments: Any) -> Any:
     """y, for an operator that is no collective. `bind(*arguments)` applies its rules."""
     if (y := native.call(source.scope, key)) is None:
-        launch = Launch(source, key, bind(*arguments))
-        launch.run()
-        return launch.result(key[1])
+        return hidden_from_dynamo(_bind_and_run)(source, key, bind, arguments)
     if y is key[-1]:
         mark_written(y)
     return y
+
+
+def _bind_and_run(source: Source, key: Key, bind: Callable[..., Bound], arguments: tuple[Any, ...]) -> Any:
+    with on_one_stream(key[1:]):
+        launch = Launch(source, key, bind(*arguments))
+        launch.run()
+        return launch.result(key[1])
 
 
 class Launch:
@@ -61,8 +67,10 @@ class Launch:
         if self._is_new and self._out is not None:
             self.y = check_out("out", self._out, shape, dtype, self.inputs[0])
             self._destination = None if can_write_directly(self.y, self.inputs) else self.y
-        if self._out is None or self._destination is not None:
+        if self._out is None:
             self.y = self.empty(shape, dtype)
+        elif self._destination is not None:
+            self.y = empty_beside(self._destination, shape, dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return empty_beside(self.x, shape, dtype)

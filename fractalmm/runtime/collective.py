@@ -12,6 +12,7 @@ from .call import Bound, Key, Launch, form_and_memory
 from .communicators import DEFAULT_TIMEOUT, seconds_of
 from .communicators.channel import channel_for
 from .communicators.exchange import Exchange, Facts
+from .device_arrays import on_one_stream
 from .entry import Source, facts_of
 
 Binder = Callable[[int, int], Bound]
@@ -56,7 +57,7 @@ def call_collective(
                 exchange.arrays += found
                 launch = Launch(source, key, bind(exchange.size, exchange.rank), exchange.size, exchange.rank)
                 exchange.conclude(found[2], _facts(launch))
-    with Exchange(comm, timeout) as exchange:
+    with Exchange(comm, timeout) as exchange, on_one_stream(key[1:]):
         # All that can fail on one rank alone comes before the ranks agree, so that all hear of it.
         try:
             launch, gathered = _prepare(source, key, bind, exchange, gather_out)

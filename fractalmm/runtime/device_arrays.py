@@ -2,8 +2,8 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple, Self
@@ -250,3 +250,20 @@ def on_gpu(value: Any) -> DeviceArray | None:
     if isinstance(native, getattr(sys.modules.get("torch"), "Tensor", ())):
         return TorchArray(native) if getattr(native, "is_cuda", False) else None
     return CupyArray(native) if isinstance(native, getattr(sys.modules.get("cupy"), "ndarray", ())) else None
+
+
+@contextmanager
+def on_one_stream(values: Iterable[Any], handle: int | None = None) -> Iterator[None]:
+    """Each library that has an argument may copy it, and must do so on the kernel's stream: by default x's."""
+    libraries: dict[type, DeviceArray] = {}
+    for value in values:
+        with suppress(ArgumentError, TypeError):  # the rules for arguments name the fault
+            if (array := on_gpu(value)) is not None:
+                libraries.setdefault(type(array), array)
+    arrays = list(libraries.values())
+    if handle is None and arrays:
+        handle = arrays.pop(0).stream
+    with ExitStack() as streams:
+        for array in arrays:
+            streams.enter_context(array.on_stream(handle or 0))
+        yield

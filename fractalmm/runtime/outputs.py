@@ -17,11 +17,20 @@ def check_out(argument: str, out: Any, shape: tuple[int, ...], dtype: np.dtype[A
     checks.shape(argument, array, (shape,), "the result", "Pass an array of that shape.")
     if not array.flags.writeable:
         raise ArgumentError(f"{argument} is read-only, but must be writable. Pass another array.")
-    if array.size and any(stride == 0 and extent > 1 for stride, extent in zip(array.strides, shape, strict=True)):
+    if array.size and _may_overlap_itself(array):
         raise ArgumentError(
             f"{argument} has strides {array.strides}, so its elements share memory. Pass a dense array."
         )
     return array
+
+
+def _may_overlap_itself(array: Any) -> bool:
+    span = array.itemsize
+    for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1 and stride < span:
+            return True
+        span += stride * (extent - 1)
+    return False
 
 
 def can_write_directly(out: Any, inputs: tuple[np.ndarray | None, ...]) -> bool:

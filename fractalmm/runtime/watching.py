@@ -1,9 +1,12 @@
 """What PyTorch expects to see of a call. A kernel reads and writes memory, so its tracers and autograd see nothing."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import ArgumentError
+
+_hidden: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def is_watched() -> bool:
@@ -14,6 +17,13 @@ def is_watched() -> bool:
     # The modes that come before the dispatcher take longer to count.
     in_any_mode = torch.utils._python_dispatch.is_in_torch_dispatch_mode()
     return bool(in_any_mode and torch._ops._len_torch_dispatch_stack_pre_dispatch())
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `torch.compile`, Dynamo would follow a call into our NumPy, and run that on tensors."""
+    if "torch._dynamo" in sys.modules and function not in _hidden:
+        _hidden[function] = sys.modules["torch"].compiler.disable(function)
+    return _hidden.get(function, function)
 
 
 def has_tangent(tensor: Any) -> bool:

@@ -22,7 +22,7 @@ from ..packaging.sources import IN_USE
 from ..runtime.call import Bound
 from ..runtime.collective import call_collective
 from ..runtime.communicators.exchange import Exchange
-from .groups import name_of, named
+from .groups import name_of, named, raise_in_group
 from .native_ops import check_devices, fake, fields_of
 from .nz import tiles_of
 from .ops import needs_the_op, refuse_tangents, without_gradients
@@ -121,7 +121,11 @@ def _(x1: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op("fractalmm::quantize_x1", mutates_args=())
 def quantize_x1(x: Tensor, dtype: str, mode: str, group: str) -> tuple[Tensor, Tensor]:
     """The bytes of x's rows in `dtype`, and their scales in a `mode` that has them."""
-    x1, scale = quantize_operands.quantize_x1(x.detach(), dtype, mode, named(group) if mode == "per_tensor" else None)
+    comm = named(group) if mode == "per_tensor" else None
+    try:
+        x1, scale = quantize_operands.quantize_x1(x.detach(), dtype, mode, comm)
+    except Exception as error:  # such as a NaN in this rank's rows. The others have gone on to the gather.
+        raise_in_group(group, error)
     return (tensor_of(x1.data) if isinstance(x1, Packed) else x1).view(torch.uint8), scale
 
 

@@ -1,12 +1,16 @@
 """Communicators by name, since a custom op takes no objects."""
 
+import inspect
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed
 
 from ..errors import ArgumentError
 from ..operators.vendor import size_of_group
+from ..runtime.communicators.exchange import raise_together
 from ..runtime.communicators.local import only_rank
 
 _others: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -30,6 +34,27 @@ def named(name: str) -> Any:
         return _others[name] if name in _others else torch.distributed.distributed_c10d._resolve_process_group(name)
     except (RuntimeError, ValueError) as error:
         raise ArgumentError(f"no process group is named {name!r}. Pass the group itself, or its group_name.") from error
+
+
+def raise_in_group(group: Any, error: Exception) -> NoReturn:
+    """`raise_together`, for a communicator or its name. While a graph is traced, no other rank is waiting."""
+    if torch.compiler.is_compiling():
+        raise error
+    raise_together(named(name_of(group)), None, error)
+
+
+def raising_in_hcom[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """For a collective that takes its group as `hcom`."""
+    place = list(inspect.signature(function).parameters).index("hcom")
+
+    @wraps(function)
+    def guarded(*arguments: P.args, **options: P.kwargs) -> R:
+        try:
+            return function(*arguments, **options)
+        except Exception as error:
+            raise_in_group(arguments[place] if len(arguments) > place else options.get("hcom"), error)
+
+    return guarded
 
 
 class Group:

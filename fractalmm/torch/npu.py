@@ -14,6 +14,7 @@ from ..operators.scaled import OPERAND_TYPES, mode_of
 from ..operators.vendor import check_comm_mode, check_group_sizes, check_reserved
 from ..runtime.arrays import as_array, moved, to_host
 from . import collective_ops, ops
+from .groups import raising_in_hcom
 from .nz import NzStack, NzTensor, tile, tiles_of
 from .tensors import tensor_of
 
@@ -121,6 +122,7 @@ def _all_gather(
     return y, gathered if gather_output else x1.new_empty(0)
 
 
+@raising_in_hcom
 def npu_all_gather_base_mm(
     input: Any,
     x2: Any,
@@ -156,6 +158,7 @@ def _relabelled(argument: str, scale: Any, label: Any) -> Any:
     return scale.view(torch.uint8)
 
 
+@raising_in_hcom
 def npu_all_gather_quant_mm(
     input: Any,
     x2: Any,

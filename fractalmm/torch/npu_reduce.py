@@ -11,7 +11,7 @@ from ..operators import MatmulReduce, WeightQuantMatmulReduce
 from ..operators.scaled import MODES, mode_of
 from ..operators.vendor import check_comm_mode, check_group_sizes, check_reserved
 from . import collective_ops
-from .groups import Group, group_for
+from .groups import Group, group_for, raising_in_hcom
 from .native_ops import form_of
 from .npu import _BITS, _element_type, _relabelled, _weight, scaled_output
 
@@ -36,6 +36,7 @@ def _scaled(
     return collective_ops.call(form, (x1, data, bias, x1_scale, x2_scale, x3), group)
 
 
+@raising_in_hcom
 def npu_mm_reduce_scatter_base(
     input: Any,
     x2: Any,
@@ -59,6 +60,7 @@ def npu_mm_reduce_scatter_base(
     return _scaled(input, x2, group, (bias, x1_scale, x2_scale), None, out, (None, None), True)
 
 
+@raising_in_hcom
 def npu_mm_all_reduce_base(
     x1: Any,
     x2: Any,

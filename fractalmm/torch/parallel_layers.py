@@ -18,7 +18,7 @@ from ..operators.scaled import MODES, check_mode, mode_of
 from ..quantize_operands import quantize_x2
 from ..runtime.arrays import as_array
 from . import collective_ops, ops
-from .groups import Group
+from .groups import Group, raise_in_group
 from .layers import _FLOATS, QuantLinear, _autocast, _own, _PackedLinear, dense_weight
 from .tensors import tensor_of
 
@@ -93,10 +93,13 @@ class ColumnParallelLinear(ShardLinear):
             raise ArgumentError(f"widths is {widths}, but must have each rank's columns: {self.out_features} for this.")
 
     def forward(self, x: Tensor, epilogue: Any = None, out_dtype: Any = None) -> Tensor:
-        if self.gather_input:
-            y = self._together(AllGatherWeightQuantMatmul.kind, x, epilogue, out_dtype)
-        else:
-            y = super().forward(x, epilogue, out_dtype)
+        try:
+            if self.gather_input:
+                y = self._together(AllGatherWeightQuantMatmul.kind, x, epilogue, out_dtype)
+            else:
+                y = super().forward(x, epilogue, out_dtype)
+        except Exception as error:
+            raise_in_group(self.group.name if self.gather_input or self.widths else None, error)
         if not self.widths:
             return y
         parts = self.out_features // y.shape[-1]
@@ -133,11 +136,14 @@ class RowParallelLinear(ShardLinear):
             self.register_buffer("columns", _own(columns).to(self.packed.device))
 
     def forward(self, x: Tensor, epilogue: Any = None, out_dtype: Any = None) -> Tensor:
-        if self.columns is not None:
-            x = x.index_select(-1, self.columns)
-        elif self._range:
-            x = x[..., self._range]
-        return self._together(WeightQuantMatmulReduce.kind, x, epilogue, out_dtype, self.scatter)
+        try:
+            if self.columns is not None:
+                x = x.index_select(-1, self.columns)
+            elif self._range:
+                x = x[..., self._range]
+            return self._together(WeightQuantMatmulReduce.kind, x, epilogue, out_dtype, self.scatter)
+        except Exception as error:
+            raise_in_group(self.group.name, error)
 
 
 class SharedLinear(nn.Linear):
@@ -153,7 +159,10 @@ class SharedLinear(nn.Linear):
         group, weight = self.group, self.weight
         parts = [bounds_of(len(weight), 1, rank, group.size) for rank in range(group.size)]
         own = parts[group.rank]
-        y = nn.functional.linear(x, weight[own], None if self.bias is None else self.bias[own])
+        try:
+            y = nn.functional.linear(x, weight[own], None if self.bias is None else self.bias[own])
+        except Exception as error:
+            raise_in_group(group.name, error)
         return collective_ops.gather_columns(y, [each.stop - each.start for each in parts], group)
 
 
@@ -200,6 +209,12 @@ class AllGatherLinear(_PackedLinear):
 
     def forward(self, x: Any, x_scale: Tensor | None = None, out_dtype: Any = None) -> Tensor:
         """x is quantised for the layer's mode, unless it has been already."""
+        try:
+            return self._gather_and_multiply(x, x_scale, out_dtype)
+        except Exception as error:
+            raise_in_group(self.group.name, error)
+
+    def _gather_and_multiply(self, x: Any, x_scale: Tensor | None, out_dtype: Any) -> Tensor:
         if isinstance(x, Packed):
             wanted = self.weight_dtype, self.in_features, "nd", False
             if (x.dtype, x.shape[1], x.layout, x.transposed) != wanted:

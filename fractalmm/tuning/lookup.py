@@ -46,10 +46,9 @@ def key_here(op: Operator, target: str) -> Key:
 
 
 def _tuned_keys(choices: list[Choice], op: Operator, target: Cpu | Gpu) -> list[Key]:
-    """Oldest first."""
-    like = op.tuned_like(isinstance(target, Gpu))
-    own, similar = ([choice.key for choice in choices if choice.key.op == each] for each in (op, like))
-    return own or similar
+    """Those of the operator that it is tuned like, and then its own. Of each, the oldest comes first."""
+    kin = dict.fromkeys((op.tuned_like(isinstance(target, Gpu)), op))
+    return [choice.key for each in kin for choice in choices if choice.key.op == each]
 
 
 def schedule_of(choices: list[Choice], key: Key) -> Schedule:
@@ -66,7 +65,8 @@ def schedule_here(choices: list[Choice], op: Operator, target: str) -> Schedule:
     if _lacking(resolved):
         return schedule_anywhere(choices, op, resolved)
     tuned = _tuned_keys(choices, op, resolved)
-    key = key_here(tuned[-1].op if tuned else op, target)
+    here = key_here(op, target)
+    key = next((each for each in reversed(tuned) if (each.target, each.hardware) == (here.target, here.hardware)), here)
     if tuned and key not in tuned:
         other = f"{tuned[-1].target} on {tuned[-1].hardware}"
         message = f"skipped the tuning of {op}: it is for {other}, and this is {key.target} on {key.hardware}."
@@ -77,7 +77,7 @@ def schedule_here(choices: list[Choice], op: Operator, target: str) -> Schedule:
 def schedule_anywhere(choices: list[Choice], op: Operator, target: Cpu | Gpu) -> Schedule:
     """For a kernel that will run elsewhere: what was found on the hardware that tuned it last."""
     tuned = [key for key in _tuned_keys(choices, op, target) if key.target == target.name]
-    if len(set(tuned)) > 1:
+    if len({key.hardware for key in tuned}) > 1:
         message = f"{op} was tuned for {target.name} on several machines. Skipped all but {tuned[-1].hardware}."
         warnings.warn(f"{message} Keep a database for each.", TuningWarning, stacklevel=3)
     return schedule_of(choices, tuned[-1] if tuned else Key(op, target.name, ""))

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..packaging.host import gpu_named
@@ -33,6 +34,12 @@ class OutOfTime(Exception):
     """The budget ended first, which says nothing about the candidate."""
 
 
+def _import_path() -> str:
+    """Ours, less the script's folder, whose files may hide a library's. That stays if fractalmm came from it."""
+    first, *others = (os.path.abspath(each) for each in sys.path if isinstance(each, str))
+    return os.pathsep.join([first] * Path(first, "fractalmm", "tuning").is_dir() + others)
+
+
 class Worker:
     """A request starts it if it is not running."""
 
@@ -48,7 +55,7 @@ class Worker:
             return self._running
         ours, theirs = Pipe()
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # NumPy's threads would spin during the timings
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path[1:]))
+        environment["PYTHONPATH"] = _import_path()
         with theirs:
             process = subprocess.Popen(
                 [*COMMAND, str(theirs.fileno()), self._cache, "cuda" if self._on_gpu else "cpu"],

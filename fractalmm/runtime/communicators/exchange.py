@@ -23,6 +23,8 @@ _NUMBER = struct.Struct("<d")
 _REPORT_BYTES = 1024
 _REPORTING, _REFUSING = 0, 1
 """They stand for a digest of facts."""
+_SETTLED = "_fractalmm_settled"
+"""Marks an error that has left an `Exchange`: the other ranks have heard of it, or the communicator is abandoned."""
 
 
 @lru_cache(maxsize=256)
@@ -56,7 +58,10 @@ class Exchange:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error is not None and self.size > 1 and not (self._all_heard or self.transport.failure):
+        if error is None:
+            return
+        setattr(error, _SETTLED, True)
+        if self.size > 1 and not (self._all_heard or self.transport.failure):
             self._abandon(f"rank {self.rank} was interrupted")
 
     def agree(self, facts: Facts, number: float = 0) -> list[float]:
@@ -137,6 +142,16 @@ class Exchange:
 
     def _abandon(self, reason: str) -> None:
         self.transport.abandon(reason, [self.channel, *self.arrays])
+
+
+def raise_together(comm: Any, timeout: Any, error: Exception) -> NoReturn:
+    """Raises what ended this rank's call. Calls match by order, so the others must not wait on for its next one."""
+    if hasattr(error, _SETTLED) or isinstance(error, CollectiveError):
+        raise error
+    with Exchange(comm, timeout) as exchange:
+        if isinstance(error, MemoryError | RuntimeError):  # an allocation may as well have followed the exchange
+            raise error
+        exchange.refuse(error)
 
 
 def _explain(reports: list[dict[str, Any]]) -> CollectiveError:

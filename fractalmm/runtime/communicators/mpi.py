@@ -65,11 +65,14 @@ def transport_for(comm: Any, timeout: float) -> Transport:
     duplicate, request = comm.Idup()
     try:
         _poll(request.Test, timeout)
-    except TimeoutError:
+    except BaseException as error:  # another Idup would never match the one that is under way
         _abandon([request, duplicate])
         transport = MpiTransport(comm)
-        transport.failure = f"not every rank made its first call within {timeout:g} s"
+        transport.failure = f"rank {comm.rank} was interrupted"
         comm.Set_attr(_TRANSPORT, transport)
+        if not isinstance(error, TimeoutError):
+            raise
+        transport.failure = f"not every rank made its first call within {timeout:g} s"
         raise CollectiveError(f"rank {comm.rank} gave up: {transport.failure}.") from None
     transport = MpiTransport(duplicate)
     comm.Set_attr(_TRANSPORT, transport)

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,13 @@ class StoreTransport(Messenger):
         self._store, self.rank, self.size = group.get_group_store(), group.rank(), group.size()
         self._sent, self._received, self._awaited = Counter[int](), Counter[int](), dict[str, np.ndarray]()
 
+    @cached_property
+    def _generation(self) -> int:
+        """The store outlives a group, and each exported package has a transport of its own."""
+        return int(self._store.add(f"fractalmm/generation of {self.rank}", 1))
+
     def _key(self, sender: int, number: int) -> str:
-        return f"{__package__}/{sender}/{number}"
+        return f"fractalmm/{self._generation}/{sender}/{number}"
 
     def send(self, peer: int, tag: int, data: np.ndarray) -> None:
         self._sent[peer] += 1

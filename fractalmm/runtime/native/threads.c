@@ -54,7 +54,7 @@ static int threads_on(cpu_set_t *cores) {
 }
 
 void fmm_set_num_threads(int threads) { thread_limit = threads; }
-int fmm_get_num_threads(void) { return threads_on(&(cpu_set_t){0}); }
+int fmm_get_num_threads(void) { return team_is_lost() ? 1 : threads_on(&(cpu_set_t){0}); }
 
 /* How many of `allowed` threads so much work keeps busy. It is one, unless that pays for waking them all. */
 static int64_t workers(int64_t cycles, int allowed) {

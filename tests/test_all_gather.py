@@ -88,6 +88,7 @@ def test_every_code_on_either_side(target, dtype):
     assert np.array_equal(on_ranks(1, column, one, target, **scales)[:, 0], format.values, equal_nan=True)
 
 
+@pytest.mark.thorough
 def test_64_ranks():
     for m in (3, 64):
         Case.random(0, "per_block", FP8[0], 64, m, 130, 5).run()

@@ -3,7 +3,7 @@ import stat
 import subprocess
 
 import pytest
-from support import python_command, run_python, thorough
+from support import python_command, run_python
 
 from fractalmm.packaging import cache
 
@@ -24,7 +24,8 @@ def load(key, library=b"built"):
     return cache.load(key, lambda: library, lambda path: path.read_bytes()[: len(library)])
 
 
-@pytest.mark.parametrize("count", [2, thorough(8)])
+@pytest.mark.parametrize("count", [2, 8])
+@pytest.mark.thorough
 def test_processes_race_on_a_cold_cache_and_then_a_truncated_one(folder, count):
     def race():
         processes = [subprocess.Popen(python_command(CALL), stdout=subprocess.PIPE, text=True) for _ in range(count)]

@@ -141,6 +141,7 @@ def test_a_missing_nvcc(monkeypatch):
         fm.compile(fm.WeightQuantMatmul(96, 17), "cuda:sm_80")
 
 
+@pytest.mark.thorough
 def test_a_missing_driver():
     code = """
         import ctypes, pytest, fractalmm as fm

@@ -141,6 +141,7 @@ def test_a_link_gives_the_package_its_name_and_stays_a_link(copied):
     assert fm.load(copied).operators == {"small": SMALL}
 
 
+@pytest.mark.thorough
 def test_a_volume_inside_an_export_is_not_emptied(copied, monkeypatch):
     (volume := copied / "weights").mkdir()
     monkeypatch.setattr(os.path, "ismount", lambda path: Path(path) == volume)

@@ -138,13 +138,16 @@ def tutorial_package(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize(("compiler", "flags"), [("gcc", ["-fsanitize=address", "-std=c99", "-pedantic"]), ("g++", [])])
+@pytest.mark.parametrize(
+    ("compiler", "flags"), [("gcc", ["-fsanitize=address", "-std=c99", "-pedantic"]), thorough("g++", [])]
+)
 def test_the_example(tutorial_package, compiler, flags):
     done = run(build(tutorial_package, TUTORIALS / "example.c", *flags, compiler=compiler))
     assert (done.returncode, done.stdout) == (0, "C: 56832 of 56832 results are 4096\n"), done.stderr
 
 
 @on_x86
+@pytest.mark.thorough
 def test_an_older_cpu_gets_a_variant_that_fits_or_the_name_of_what_it_lacks(tutorial_package):
     emulator, program = tool("qemu-x86_64"), build(tutorial_package, TUTORIALS / "example.c")
     script = python_command("""

@@ -36,6 +36,7 @@ def test_a_stalled_rank_is_named_and_the_job_ends(launcher):
         assert f"rank {rank} gave up: rank 2 did not answer within 2 s." in job.stdout, job.stdout + job.stderr
 
 
+@pytest.mark.thorough
 def test_ctrl_c_ends_a_native_wait():
     job = launch("mpiexec", 2, PROGRAM, "mpiexec", "is interrupted")
     assert "rank 0 goes on" in job.stdout, job.stderr

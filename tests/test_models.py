@@ -211,6 +211,7 @@ def test_a_quantised_model_can_be_offloaded(tmp_path):
         assert torch.equal(logits_of(offload(model, torch.device("cpu"))), expected)
 
 
+@pytest.mark.thorough
 def test_idefics_keeps_the_extra_logits_of_its_head(folder):
     vision = {"embed_dim": WIDTH, "image_size": 16, "patch_size": 8, "intermediate_size": 2 * WIDTH}
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2}
@@ -301,6 +302,7 @@ def test_a_dense_model_may_share_a_quantised_ones_config(folder):
 
 
 @pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
+@pytest.mark.thorough
 def test_a_model_with_offloaded_codes_is_saved(folder, tmp_path):
     from accelerate import dispatch_model
 

@@ -52,6 +52,7 @@ def test_compiling_and_exporting_change_nothing_and_ctrl_c_still_interrupts(tmp_
     """)
 
 
+@pytest.mark.thorough
 def test_a_write_that_fails_is_an_exception():
     run_python(f"""{SETUP}
     import resource
@@ -65,6 +66,7 @@ def test_a_write_that_fails_is_an_exception():
     """)
 
 
+@pytest.mark.thorough
 def test_a_user_without_a_home_runs_without_a_cache():
     environment = {name: value for name, value in os.environ.items() if name not in ("HOME", "XDG_CACHE_HOME")}
     code = f"""{SETUP}
@@ -82,6 +84,7 @@ def test_a_schedule_of_the_wrong_kind():
             make()
 
 
+@pytest.mark.thorough
 def test_a_thread_that_outlives_the_main_one_can_compile():
     code = """
         import threading, fractalmm as fm, fractalmm.codegen.build

@@ -166,6 +166,7 @@ def test_a_full_disk_while_tuning_costs_one_line(tmp_path):
     ],
     ids=["convert", "export"],
 )
+@pytest.mark.thorough
 def test_a_kill_just_before_the_end_leaves_what_was_stored(stored, call):
     if "export" in call:
         fm.export({"up": OP}, stored / "kernels", "portable")
@@ -194,6 +195,7 @@ def test_a_write_leaves_another_that_is_under_way_alone(tmp_path):
     assert fm.load_weights(tmp_path / "outer") == {"one": 1}
 
 
+@pytest.mark.thorough
 def test_a_kill_while_storing_a_kernel_leaves_the_cache_usable(tmp_path):
     call = "print(fm.weight_quant_matmul(np.ones((1, {0}), 'f'), constant_weight('int4', {0}, 1))[0, 0])"
     start = "import os, numpy as np, fractalmm as fm; from support import constant_weight; "

@@ -55,6 +55,7 @@ def test_a_child_forked_after_pytorch_used_its_threads():
 
 
 @two_cores
+@pytest.mark.thorough
 def test_a_child_forked_before_our_first_use_runs_alone_and_says_so():
     fork = """
         import os, sys, torch

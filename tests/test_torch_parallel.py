@@ -220,6 +220,7 @@ def test_a_shared_model_grows_generates_and_notices_other_tokens(llama):
     assert all(torch.equal(each, model.generate(tokens, **options)) for each in fm.run_local(2, rank))
 
 
+@pytest.mark.thorough
 def test_norms_by_head_and_dora_keep_what_they_need_whole():
     quantize_model(cohere := tiny_model("cohere", **SIZES, use_qk_norm=True), "int4", 32)
     assert list(check_parallel(cohere, 2)[1].gathering.values()) == ["it has a parameter with a row for each head"]

@@ -86,6 +86,7 @@ def test_a_winner_takes_over_where_it_wins_and_a_second_run_goes_on(scripted, tm
     assert all(tiling.unroll == 1 for tiling in again.schedule.tilings)
 
 
+@pytest.mark.thorough
 def test_a_shape_first_tries_what_won_on_another(scripted, tmp_path):
     scripted(UNROLLED_WINS, 30)
     fm.tune(OP, m=16, seconds=600, database=tmp_path)
@@ -105,6 +106,7 @@ def test_a_candidate_that_was_only_lucky_is_not_chosen(scripted, tmp_path):
     assert report.timings[0].tuned == report.timings[0].default
 
 
+@pytest.mark.thorough
 def test_a_crash_a_hang_or_a_wrong_answer_costs_one_trial(scripted, tmp_path):
     spoil = f"""
 def spoil(kernel, tiling):

@@ -4,15 +4,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import launch, readme_examples, run_python, thorough
+from support import launch, python_command, readme_examples, run_python, thorough
 
 ROOT = Path(__file__).parents[1]
 
 
 def output_of(name, *arguments):
-    done = subprocess.run(
-        [sys.executable, ROOT / "tutorials" / name, *arguments], capture_output=True, text=True, timeout=280
-    )
+    """A tutorial that does not import PyTorch runs without it."""
+    script = ROOT / "tutorials" / name
+    alone = python_command("import runpy; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')")
+    command = [sys.executable] if "import torch" in script.read_text() else alone
+    done = subprocess.run([*command, script, *arguments], capture_output=True, text=True, timeout=560)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

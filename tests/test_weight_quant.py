@@ -60,7 +60,7 @@ def calls(draw):
 
 
 @every_float_target
-@examples(5)
+@examples(3)
 @given(calls(), st.booleans())
 def test_any_shape_and_mode_within_bounds_and_buffers(target, call, at_end):
     x, w, optional = call

@@ -89,6 +89,7 @@ def test_an_outlier_does_not_wipe_out_its_neighbours(target):
     assert (run_on(target, x, constant_weight("int8", 32, 64, value=codes)) == 31).all()
 
 
+@pytest.mark.thorough
 def test_repeated_runs_and_processes_give_the_same_bits():
     rng = np.random.default_rng(0)
     w, x = random_weight(rng, "int4", 3584, 512, 128), rng.standard_normal((16, 3584)).astype("float16")

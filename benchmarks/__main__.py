@@ -83,7 +83,7 @@ def traffic() -> None:
 
 
 @main.command()
-@click.option("--seed", default=208, show_default=True)
+@click.option("--seed", default=209, show_default=True)
 @click.option("--cases", default=120, show_default=True)
 @click.option("--only", type=int, multiple=True, help="The number of a case to run alone.")
 def sweep(seed: int, cases: int, only: tuple[int, ...]) -> None:

@@ -13,7 +13,7 @@ import fractalmm as fm
 from fractalmm.tuning.measure import race, rotation
 
 SHAPES, ROWS = ((1024, 4096), (4096, 4096)), (1, 16, 256)
-_SECONDS, _ROUNDS = 0.5, 15
+_SECONDS, _ROUNDS, _TURNS_AT_ONE_ROW = 0.5, 15, 500
 
 
 def _swiglu(y: Any) -> Any:
@@ -51,7 +51,8 @@ def _row(name: str, k: int, n: int, m: int, after: Any) -> dict[str, Any]:
     }
     for call in calls.values():
         call()
-    times = race(calls, _SECONDS, _ROUNDS)
+    # Short turns, since a neighbour that is busy for half of every 100 ms would meet the same contender in each round.
+    times = race(calls, _SECONDS, max(_ROUNDS, _TURNS_AT_ONE_ROW // m))
     return {"epilogue": name, "k": k, "m": m} | {each: times[each] / times["plain"] for each in ("fused", "PyTorch")}
 
 

@@ -9,6 +9,7 @@ import sys
 import tarfile
 import warnings
 from contextlib import contextmanager
+from types import SimpleNamespace
 from pathlib import Path
 
 import emulation
@@ -106,18 +107,19 @@ def test_another_librarys_argument_is_copied_on_the_kernels_stream(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", cupy := libraries.cupy())
     x, bias = torch.ones(4, 256).half().cuda(), cupy.empty((128,), np.float16)
     bias[:] = 1
-    entered, allocated_on, empty = [], [], cupy.empty
+    current, allocated_on, empty = [0], [], cupy.empty
 
     @contextmanager
     def own_stream(handle):  # the stand-ins otherwise share one current stream
-        entered.append(handle)
+        current.append(handle)
         yield
-        entered.pop()
+        current.pop()
 
-    cupy.cuda.ExternalStream, cupy.empty = own_stream, lambda *given: allocated_on.append(entered[:]) or empty(*given)
+    cupy.cuda.ExternalStream, cupy.cuda.get_current_stream = own_stream, lambda: SimpleNamespace(ptr=current[-1])
+    cupy.empty = lambda *given: allocated_on.append(current[-1]) or empty(*given)
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         y = fm.weight_quant_matmul(x, constant_weight("int4", 256, 64, 128).to(x), bias[::2])
-    assert (y.cpu() == 257).all() and allocated_on == [[stream.ptr]]
+    assert (y.cpu() == 257).all() and allocated_on == [stream.ptr]
 
 
 def test_a_weight_moves_without_change(tmp_path):

@@ -256,14 +256,15 @@ def on_gpu(value: Any) -> DeviceArray | None:
 def on_one_stream(values: Iterable[Any], handle: int | None = None) -> Iterator[None]:
     """Each library that has an argument may copy it, and must do so on the kernel's stream: by default x's."""
     libraries: dict[type, DeviceArray] = {}
-    for value in values:
-        with suppress(ArgumentError, TypeError):  # the rules for arguments name the fault
-            if (array := on_gpu(value)) is not None:
-                libraries.setdefault(type(array), array)
-    arrays = list(libraries.values())
-    if handle is None and arrays:
-        handle = arrays.pop(0).stream
+    if handle is not None or "cupy" in sys.modules:  # or else all are PyTorch's, and on its stream already
+        for value in values:
+            with suppress(ArgumentError, TypeError):  # the rules for arguments name the fault
+                if (array := on_gpu(value)) is not None:
+                    libraries.setdefault(type(array), array)
     with ExitStack() as streams:
-        for array in arrays:
-            streams.enter_context(array.on_stream(handle or 0))
+        for array in libraries.values():
+            if handle is None:
+                handle = array.stream
+            elif array.stream != handle:
+                streams.enter_context(array.on_stream(handle))
         yield

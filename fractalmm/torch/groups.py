@@ -38,7 +38,7 @@ def named(name: str) -> Any:
 
 def raise_in_group(group: Any, error: Exception) -> NoReturn:
     """`raise_together`, for a communicator or its name. While a graph is traced, no other rank is waiting."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         raise error
     raise_together(named(name_of(group)), None, error)
 

@@ -10,10 +10,10 @@ import torch
 from torch.nn import functional
 
 import fractalmm as fm
-from fractalmm.tuning.measure import race, rotation
+from fractalmm.tuning.measure import race, rotation, seconds_of
 
 SHAPES, ROWS = ((1024, 4096), (4096, 4096)), (1, 16, 256)
-_SECONDS, _ROUNDS, _TURNS_AT_ONE_ROW = 0.5, 15, 500
+_SECONDS, _LEAST_ROUNDS = 0.5, 15
 
 
 def _swiglu(y: Any) -> Any:
@@ -51,8 +51,8 @@ def _row(name: str, k: int, n: int, m: int, after: Any) -> dict[str, Any]:
     }
     for call in calls.values():
         call()
-    # Short turns, since a neighbour that is busy for half of every 100 ms would meet the same contender in each round.
-    times = race(calls, _SECONDS, max(_ROUNDS, _TURNS_AT_ONE_ROW // m))
+    # One call a turn. With longer ones, a neighbour that is busy every 100 ms could meet one contender in each round.
+    times = race(calls, _SECONDS, max(_LEAST_ROUNDS, int(_SECONDS / seconds_of(calls["plain"]))))
     return {"epilogue": name, "k": k, "m": m} | {each: times[each] / times["plain"] for each in ("fused", "PyTorch")}
 
 

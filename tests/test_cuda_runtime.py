@@ -9,8 +9,8 @@ import sys
 import tarfile
 import warnings
 from contextlib import contextmanager
-from types import SimpleNamespace
 from pathlib import Path
+from types import SimpleNamespace
 
 import emulation
 import numpy as np

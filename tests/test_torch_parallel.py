@@ -56,7 +56,6 @@ def test_an_mlp_gathers_its_rows_and_scatters_them_again_eagerly_and_compiled():
     torch.testing.assert_close(torch.cat(fm.run_local(2, rank)), expected, rtol=1e-5, atol=1e-3)
 
 
-@torch.no_grad()
 @pytest.mark.parametrize("fault", ["an infinity", "an epilogue", "a database", "a vendor's argument"])
 def test_a_call_that_one_rank_cannot_make_leaves_the_later_ones_in_step(fault, tmp_path):
     w, dense = constant_weight("int8", 128, 16), torch.nn.Linear(64, 16, bias=False)
@@ -82,6 +81,7 @@ def test_a_call_that_one_rank_cannot_make_leaves_the_later_ones_in_step(fault, t
         torch.testing.assert_close(y, torch.full_like(y, 1280))
 
 
+@torch.no_grad()
 def test_a_compiled_rank_makes_the_calls_whose_results_it_does_not_use():
     rng, x = np.random.default_rng(0), torch.randn(1, 48)
     weights = [fm.quantize(rng.standard_normal((96, 64)), "int8") for _ in range(2)]

@@ -67,12 +67,12 @@ def transport_for(comm: Any, timeout: float) -> Transport:
         _poll(request.Test, timeout)
     except BaseException as error:  # another Idup would never match the one that is under way
         _abandon([request, duplicate])
-        transport = MpiTransport(comm)
-        transport.failure = f"rank {comm.rank} was interrupted"
+        transport, timed_out = MpiTransport(comm), isinstance(error, TimeoutError)
+        late = f"not every rank made its first call within {timeout:g} s"
+        transport.failure = late if timed_out else f"rank {comm.rank} was interrupted"
         comm.Set_attr(_TRANSPORT, transport)
-        if not isinstance(error, TimeoutError):
+        if not timed_out:
             raise
-        transport.failure = f"not every rank made its first call within {timeout:g} s"
         raise CollectiveError(f"rank {comm.rank} gave up: {transport.failure}.") from None
     transport = MpiTransport(duplicate)
     comm.Set_attr(_TRANSPORT, transport)
